@@ -1,0 +1,1 @@
+"""The machinery under the stages: base classes, the graph, positions and seeds. Private to this project."""

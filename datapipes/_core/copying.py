@@ -1,0 +1,41 @@
+"""Copies of items that share nothing mutable with the original, at a fraction of `copy.deepcopy`'s cost."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from datapipes._core.graph import PIPES
+
+IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, range, type(None)})
+
+
+def copy_item(item: Any, depth: int = 8) -> Any:
+    """A deep copy. What cannot be copied, such as an open file, is returned as it is."""
+    kind = type(item)
+    if kind in IMMUTABLE:
+        return item
+    if kind is torch.Tensor:
+        return item.clone()
+    if kind is np.ndarray and not item.dtype.hasobject:
+        return item.copy(order="K")
+    if depth:  # beyond that it may be a cycle, which deepcopy handles
+        if kind is tuple or kind is list:
+            flat = IMMUTABLE.issuperset(map(type, item))
+            return kind(item if flat else [copy_item(part, depth - 1) for part in item])
+        if kind is dict:
+            return {key: copy_item(part, depth - 1) for key, part in item.items()}
+    if isinstance(item, (*PIPES, PurePath)):
+        return item
+    try:
+        return copy.deepcopy(item)
+    except Exception:
+        return item
+
+
+def copy_items(items: list[Any]) -> list[Any]:
+    return items if IMMUTABLE.issuperset(map(type, items)) else [copy_item(item) for item in items]

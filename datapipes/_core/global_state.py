@@ -1,0 +1,105 @@
+"""Seed, save and load the global generators of `random`, NumPy and torch (CPU).
+
+The public `getstate` calls build 625 Python objects each and cost 60 µs together, more than a small
+batch. The two Mersenne Twisters are plain C arrays, so we copy their bytes instead (3 µs), but only
+after checking on scratch generators that the bytes are where we expect them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import random
+import struct
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+_TWISTER_BYTES = 625 * 4  # 624 words and the place of the next one
+_GAUSS_BYTES = 16  # NumPy's spare normal draw: a flag, padding and a double
+_PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = np.random.random_sample.__self__  # type: ignore[attr-defined]
+_TORCH = torch.default_generator
+_bit_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
+
+
+def seed_all(key: int, number: int) -> None:
+    """Seed the three generators. Under one key, 2**32 numbers in a row get distinct seeds."""
+    value = key + number * 0x9E3779B97F4A7C15
+    random.seed(value)
+    np.random.seed(value & 0xFFFFFFFF)
+    # With equal seeds, NumPy's and torch's twisters would give the same bits.
+    _TORCH.manual_seed((value + (key >> 32 | 1)) & 0xFFFFFFFF)
+
+
+class PublicState:
+    """Saves and loads through the documented calls. Works everywhere."""
+
+    def save(self) -> Any:
+        return random.getstate(), np.random.get_state(legacy=False), _TORCH.get_state()
+
+    def load(self, state: Any) -> None:
+        random.setstate(state[0])
+        np.random.set_state(state[1])
+        _TORCH.set_state(state[2])
+
+
+class _RawState(PublicState):
+    def __init__(self, gauss_offset: int) -> None:
+        self._bits = _bit_generator()  # keeps the viewed memory alive
+        self._views = _views(_PYTHON, _NUMPY, self._bits, gauss_offset)
+
+    def save(self) -> Any:
+        a, b, c = self._views
+        return a.tobytes(), b.tobytes(), c.tobytes(), _PYTHON.gauss_next, _TORCH.get_state()
+
+    def load(self, state: Any) -> None:
+        a, b, c = self._views
+        a[:], b[:], c[:], _PYTHON.gauss_next, torch_state = state
+        _TORCH.set_state(torch_state)
+
+
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+def _views(python: Any, numpy: Any, bits: Any, gauss_offset: int) -> tuple[memoryview, ...]:
+    return (
+        _memory(id(python) + object.__basicsize__, _TWISTER_BYTES),
+        _memory(bits.ctypes.state_address, _TWISTER_BYTES),
+        _memory(id(numpy) + gauss_offset, _GAUSS_BYTES),
+    )
+
+
+@functools.cache
+def _checked_gauss_offset() -> int | None:
+    """Where a `RandomState` keeps its spare normal, or None unless all three layouts are as expected."""
+    room = random.Random.__basicsize__ - object.__basicsize__
+    if sys.implementation.name != "cpython" or room < _TWISTER_BYTES:
+        return None
+    python, bits = random.Random(1), np.random.MT19937(1)
+    numpy = np.random.RandomState(bits)
+    numpy.standard_normal()
+    state: Any = numpy.get_state()
+    _, words, place, flag, gauss = state
+    offset = bytes(_memory(id(numpy), type(numpy).__basicsize__)).find(struct.pack("d", gauss)) - 8
+    if offset < 0:
+        return None
+    a, b, c = map(bytes, _views(python, numpy, bits, offset))
+    *python_words, python_place = python.getstate()[1]
+    matches = (
+        a == struct.pack("i624I", python_place, *python_words)
+        and b == struct.pack("624Ii", *words, place)
+        and struct.unpack("id", c) == (flag, gauss)
+    )
+    return offset if matches else None
+
+
+def state_access() -> PublicState:
+    """The quickest safe way to save and load the generators that are global now."""
+    offset = _checked_gauss_offset()
+    if offset is None or type(_bit_generator()) is not np.random.MT19937:
+        return PublicState()
+    return _RawState(offset)

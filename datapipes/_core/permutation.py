@@ -1,0 +1,68 @@
+"""A keyed permutation of range(n) in constant memory. Saved states depend on it; golden tests pin it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datapipes._core.seeds import derive
+
+Positions = NDArray[np.int64]
+
+# A Feistel network is far from uniform on a small domain. Up to this size we sort hashes instead.
+_SORTED_UP_TO = 4096
+# Four rounds are the theoretical minimum. Two more cover halves as small as 64 values.
+_ROUNDS = 6
+_STEP, _MIX_A, _MIX_B = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_30, _27, _31 = map(np.uint64, (30, 27, 31))
+
+
+def _hash(values: NDArray[np.uint64], key: np.uint64) -> NDArray[np.uint64]:
+    """Outputs number `values` of the SplitMix64 stream that starts at `key`."""
+    x = values * _STEP
+    x += key
+    x ^= x >> _30
+    x *= _MIX_A
+    x ^= x >> _27
+    x *= _MIX_B
+    x ^= x >> _31
+    return x
+
+
+def shuffled(length: int, key: int) -> Positions:
+    """All of range(length) in an order that follows from `key`."""
+    return np.argsort(_hash(np.arange(length, dtype=np.uint64), np.uint64(key))).astype(np.int64, copy=False)
+
+
+class Permutation:
+    """Maps positions in range(length) to distinct positions in range(length)."""
+
+    def __init__(self, length: int, key: int) -> None:
+        self._length = length
+        self._key = key
+        self._table: Positions | None = None
+        self._round_keys: list[np.uint64] = []
+
+    def __call__(self, positions: Positions) -> Positions:
+        if self._length <= _SORTED_UP_TO:
+            if self._table is None:
+                self._table = shuffled(self._length, self._key)
+            return self._table[positions]
+        result = self._encrypt(positions.astype(np.uint64))
+        # The network permutes a rectangle slightly larger than the range. Walk on until back inside.
+        while (outside := np.flatnonzero(result >= self._length)).size:
+            result[outside] = self._encrypt(result[outside])
+        return result.astype(np.int64)
+
+    def _encrypt(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        if not self._round_keys:
+            self._round_keys = [np.uint64(derive(self._key, number)) for number in range(_ROUNDS)]
+        side = math.isqrt(self._length)
+        rows, columns = np.uint64(-(-self._length // side)), np.uint64(side)
+        left, right = np.divmod(values, columns)
+        for key in self._round_keys:
+            left, right = right, (left + (_hash(right, key) >> _30)) % rows
+            rows, columns = columns, rows
+        return left * columns + right

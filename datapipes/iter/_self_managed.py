@@ -1,0 +1,90 @@
+"""Sources that shard or resume by themselves: `sharded=True`, `stateful=True` and torchdata's nodes."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from datapipes._core import plain_data
+from datapipes._core.cursor import END, Cursor, Position
+from datapipes._core.graph import label
+from datapipes._core.group_stages import changed_data
+from datapipes._core.run import Run
+from datapipes._core.torch_shim import make_worker_info, swap_worker_info
+
+# Items between two calls of a source's `state_dict`. A resume reads at most so many again.
+_MARK_EVERY = 64
+# torch keeps the worker info in one global, so threads take turns inside sharded sources.
+_worker_info_lock = threading.RLock()
+
+
+def _new_lock() -> None:
+    global _worker_info_lock
+    _worker_info_lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)
+
+
+def own_copy(source: Any) -> Any:
+    """A deep copy of `source`, or `source` itself if it cannot be copied."""
+    try:
+        return copy.deepcopy(source)
+    except Exception:
+        return source
+
+
+def split_by_itself(run: Run, pipe: Any, source: Any) -> Iterator[Any]:
+    """Iterate `source` while `get_worker_info()` describes this lane."""
+    info = make_worker_info(run.lane, run.lanes, run.key(pipe) >> 1, source)
+    iterator = None
+    while True:
+        with _worker_info_lock:
+            before = swap_worker_info(info)
+            try:
+                iterator = iter(source) if iterator is None else iterator
+                item = next(iterator, END)
+            finally:
+                swap_worker_info(before)
+        if item is END:
+            return
+        yield item
+
+
+def open_stateful(run: Run, pipe: Any, at: Position, is_node: bool) -> Cursor:
+    """A cursor whose position is the source's own state at the last mark, and a count of items."""
+    state, resume_at = at or (None, 0)
+    given = resume_at - resume_at % _MARK_EVERY
+    draws = run.draws(pipe)
+    name = label(pipe)
+
+    def items() -> Iterator[Any]:
+        nonlocal state, given
+        draws.seed(given)
+        if is_node:
+            source = pipe.iterable
+            source.reset(None if state is None else plain_data.loads(state))
+        else:
+            # A copy, because a source may keep a loaded state and start its later passes there too.
+            source = pipe.iterable if pipe._read_once else own_copy(pipe.iterable)
+            if state is not None:
+                source.load_state_dict(plain_data.loads(state))
+        for item in split_by_itself(run, pipe, source) if pipe._sharding_level else source:
+            given += 1
+            marked = given % _MARK_EVERY == 0
+            if marked and not run.plain:
+                state = plain_data.dumps(source.state_dict())
+            if given > resume_at:
+                yield item
+            if marked:
+                draws.seed(given)
+            else:
+                draws.enter()
+        if given < resume_at:
+            raise changed_data(pipe)
+
+    return Cursor(items(), lambda: (state, max(given, resume_at)), lambda: (name, "item", given - 1))

@@ -1,0 +1,3 @@
+"""Stages that list, open and parse files."""
+
+__all__: list[str] = []

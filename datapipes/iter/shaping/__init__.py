@@ -1,0 +1,3 @@
+"""Stages that reshape, group, branch and mix items."""
+
+__all__: list[str] = []

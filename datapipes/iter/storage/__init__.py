@@ -1,0 +1,3 @@
+"""Stages for archives, remote stores, caches and writing."""
+
+__all__: list[str] = []

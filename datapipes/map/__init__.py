@@ -1,0 +1,5 @@
+"""Pipes that are looked up by index."""
+
+from datapipes._core.pipe import MapDataPipe
+
+__all__ = ["MapDataPipe"]
