@@ -1,0 +1,221 @@
+"""Stages that name files: folder listings and numbered shards."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from datapipes._core.cursor import Cursor, Fetch, Index, Position
+from datapipes._core.digest import digest
+from datapipes._core.errors import at_least, blame, warn
+from datapipes._core.graph import PIPES, Kind, label
+from datapipes._core.group_stages import ExpandStage
+from datapipes._core.permutation import Positions
+from datapipes._core.pipe import unknown_length
+from datapipes._core.run import Run
+
+Masks = str | Sequence[str] | None
+
+_RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
+
+
+def check_masks(masks: Masks) -> list[str]:
+    """The masks as a list. An empty one matches every file."""
+    listed = [] if not masks else list(masks) if isinstance(masks, list | tuple | set) else [masks]
+    if not all(isinstance(mask, str) for mask in listed):
+        raise TypeError(f"masks must be a pattern such as '*.csv' or a list of them, got {masks!r}.")
+    return listed  # type: ignore[return-value]
+
+
+def _lower_extension(name: str) -> str:
+    stem, dot, extension = name.partition(".")
+    return stem + dot + extension.lower()
+
+
+def matches(name: str, masks: Masks) -> bool:
+    """Whether `name` fits one of the shell patterns, in whatever case its extension is.
+
+    >>> matches("A.CSV", "*.csv"), matches("A.CSV", "a*")
+    (True, False)
+    """
+    if not masks:
+        return True
+    return any(
+        fnmatchcase(name, mask) or fnmatchcase(_lower_extension(name), _lower_extension(mask))
+        for mask in ([masks] if isinstance(masks, str) else masks)
+    )
+
+
+def matching(root: str, paths: Iterable[str], masks: Masks) -> Iterator[str]:
+    """The `paths` of one folder or prefix whose last part fits `masks`. Warns if there is none."""
+    found = False
+    for path in paths:
+        if matches(os.path.basename(path), masks):
+            found = True
+            yield path
+    if not found:
+        warn_no_match(root, masks)
+
+
+def warn_no_match(root: str, masks: Masks) -> None:
+    """Say that a listing came out empty."""
+    if masks:
+        warn(f"The mask {masks!r} matches no file in {root!r}. Masks are compared with file names only.")
+    else:
+        warn(f"The folder {root!r} matches no file: it has none, or only in folders below it.")
+
+
+def as_path(path: Any) -> str:
+    """`path` as a string, or an error that shows what came in its place."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"Expected a path, got {path!r:.100}. Pick the path out with map() first.")
+    return os.fsdecode(path)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+class _Listing:
+    """Many paths in two objects, so that forked workers share them instead of copying them."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self._text = "".join(paths)
+        self._bounds = np.cumsum([0, *map(len, paths)])
+        # Without the folders: each machine may have the same files in another place.
+        sampled = [digest(os.path.basename(path)) for path in paths[:: len(paths) // 256 + 1]]
+        self.contents = len(paths), digest(str(sampled))
+
+    def select(self, positions: Positions) -> Fetch:
+        spans = list(zip(self._bounds[positions].tolist(), self._bounds[positions + 1].tolist()))
+        return lambda start, stop: [self._text[first:last] for first, last in spans[start:stop]]
+
+
+class FileLister(ExpandStage[str]):
+    """Yield, in sorted order, the files whose names fit `masks` in `root`: a path, or a list or pipe of them.
+
+    A plain loop lists the folder on each pass, a loader once. Unless `root` is a pipe the listing is indexed,
+    so `shuffle()` permutes all of it. It is sorted even with `non_deterministic`, since workers must agree.
+
+    >>> import os
+    >>> [os.path.basename(path) for path in FileLister(os.path.dirname(__file__), "list*.PY")]
+    ['listing.py']
+    """
+
+    _stage_kind = Kind.SOURCE
+    _stage_name = "list_files"
+    _user_code = False
+    _unit = "file"
+    _roots: list[str] | None = None  # None if they come from a pipe
+    _kept: _Listing | None = None  # only on a loader's private copy
+
+    def __new__(cls, root: Any = ".", *args: Any, **kwargs: Any) -> FileLister:
+        return object.__new__(_PipedLister if cls is FileLister and isinstance(root, PIPES) else cls)
+
+    def __init__(
+        self,
+        root: Any = ".",
+        masks: Masks = "",
+        *,
+        recursive: bool = False,
+        abspath: bool = False,
+        non_deterministic: bool = False,
+        length: int = -1,
+    ) -> None:
+        if isinstance(root, PIPES):
+            super().__init__(root)
+        else:
+            several = isinstance(root, Iterable) and not isinstance(root, str | bytes)
+            roots = [as_path(path) for path in (root if several else [root])]
+            self._roots = sorted(roots) if isinstance(root, set | frozenset) else roots
+        check_masks(masks)
+        self.masks = masks
+        self.recursive = recursive
+        self.abspath = abspath
+        self.non_deterministic = non_deterministic
+        self.length = at_least(-1, "length", length)
+
+    def expand(self, item: Any) -> Iterator[str]:
+        root = as_path(item)
+        return matching(root, self._files(os.path.abspath(root) if self.abspath else root), self.masks)
+
+    def _files(self, root: str) -> Iterator[str]:
+        if os.path.isfile(root):
+            yield root
+            return
+        for folder, folders, names in os.walk(root, onerror=_raise):
+            folders[:] = sorted(folders) if self.recursive else []
+            yield from (os.path.join(folder, name) for name in sorted(names))
+
+    def _listing(self) -> _Listing:
+        try:
+            return self._kept or _Listing([path for root in self._roots or () for path in self.expand(root)])
+        except OSError as error:
+            raise blame(error, label(self))  # noqa: B904
+
+    def _planned(self, consumers: list[Any]) -> None:
+        if self._roots is not None:
+            self._kept = self._listing()
+
+    def _contents(self) -> tuple[int, int] | None:
+        """The number of files and a digest of their names, for ranks and workers to compare."""
+        return None if self._roots is None else self._listing().contents
+
+    def __len__(self) -> int:
+        if self.length >= 0:
+            return self.length
+        if self._roots is None:
+            raise unknown_length(self)
+        return self._listing().contents[0]
+
+    def _indexed(self, run: Run) -> Index | None:
+        if self._roots is None:
+            return None
+        if (listing := self._kept or run.shared.get(("listing", id(self)))) is None:
+            listing = run.shared["listing", id(self)] = self._listing()
+        name = label(self)
+        return Index(listing.contents[0], listing.select, lambda position: (name, "index", position), False)
+
+    def _cursor(self, run: Run, at: Position) -> Cursor:
+        index = self._indexed(run)
+        return super()._cursor(run, at) if index is None else run.scan(self, index, at)
+
+
+class _PipedLister(FileLister):
+    """What `FileLister` gives for a pipe of folders: the same stage, but no source."""
+
+    _stage_kind = Kind.EXPAND
+    _stage_name = "list_files"
+
+
+class ShardExpander(ExpandStage[str]):
+    """Expand each `{low..high}` in a name, both ends included. Leading zeros set the width.
+
+    >>> list(ShardExpander(["train-{08..10}.tar"]))
+    ['train-08.tar', 'train-09.tar', 'train-10.tar']
+    """
+
+    _stage_name = "shard_expand"
+    _user_code = False
+    _unit = "shard"
+
+    def __init__(self, source_datapipe: Any) -> None:
+        super().__init__(source_datapipe)
+
+    def expand(self, item: Any) -> Iterator[str]:
+        parts = _RANGE.split(name := as_path(item))
+        choices = [[parts[0]]]
+        for low, high, text in zip(parts[1::3], parts[2::3], parts[3::3]):
+            if int(low) > int(high):
+                raise ValueError(f"The range {{{low}..{high}}} in {name!r} runs backwards. Swap its ends.")
+            padded = any(len(end) > 1 and end.startswith("0") for end in (low, high))
+            if padded and len(low) != len(high):
+                raise ValueError(f"Give both ends of {{{low}..{high}}} in {name!r} as many digits.")
+            choices.append([str(n).zfill(len(low)) + text for n in range(int(low), int(high) + 1)])
+        return map("".join, product(*choices))
