@@ -1,0 +1,40 @@
+"""Files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+
+def partial_name(tag: str | None = None) -> str:
+    """Not from `random`, which a loader seeds alike in several processes."""
+    return f".{tag or secrets.token_hex(8)}.part"
+
+
+def local_path(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+        raise ValueError(f"Expected a local path, got {path!r:.200}. Make one from it with filepath_fn=.")
+    return str(os.fspath(path))
+
+
+@contextmanager
+def atomic(path: str, tag: str | None = None) -> Iterator[IO[bytes]]:
+    """Write beside `path`, then rename. A writer that holds a lock passes a `tag`, to reuse what a killed
+    one left."""
+    folder = os.path.dirname(path)
+    os.makedirs(folder or ".", exist_ok=True)
+    partial = os.path.join(folder, partial_name(tag))
+    try:
+        with open(partial, "wb") as file:
+            with suppress(OSError):  # a private file stays private
+                shutil.copymode(path, partial)
+            yield file
+        os.replace(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(partial)
+        raise
