@@ -41,7 +41,8 @@ class Download(io.RawIOBase):
 
     def start(self) -> None:
         """Fetch the first bytes. For a small file that is all of it, and no connection stays open."""
-        self._ahead = self._retrying(lambda: self._receive(CHUNK))
+        while len(self._ahead) < CHUNK and not self._ended:
+            self._ahead += self._retrying(lambda: self._receive(CHUNK))
 
     def readinto(self, buffer: Any) -> int:
         with self._busy:
@@ -52,8 +53,8 @@ class Download(io.RawIOBase):
         return len(data)
 
     def suspend(self) -> None:
-        """Give up the connection until the next read, unless another thread is reading now."""
-        if self._busy.acquire(blocking=False):
+        """Give up the connection until the next read, unless it is in use or could not be continued."""
+        if any(self._version or ()) and self._busy.acquire(blocking=False):
             self._disconnect()
             self._busy.release()
 

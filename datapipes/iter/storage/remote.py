@@ -116,7 +116,9 @@ class FSSpecFileOpener(ItemStage[tuple[str, StreamWrapper]]):
     def process(self, item: Any) -> tuple[str, StreamWrapper]:
         url = as_path(item)
         filesystem, path = _locate(url, self.kwargs_for_connection)
-        return url, Portable(filesystem.open(path, self.mode, **self.kwargs_for_open), name=url)
+        stream = Portable(filesystem.open(path, self.mode, **self.kwargs_for_open), name=url)
+        vars(stream)["_filesystem"] = filesystem  # some, such as zip, close their files when collected
+        return url, stream
 
 
 class FSSpecSaver(ItemStage[str]):
