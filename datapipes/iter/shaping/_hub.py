@@ -1,0 +1,212 @@
+"""One pass over an input that several branches read, each at its own pace and maybe on its own thread.
+
+Invariants:
+- Only the holder of a hub's lock reads the input or changes which branches are fed.
+- A queue gets its branch's items in order and without gaps. A branch that is no longer fed empties its
+  queue and then goes on from its own position with a hub of its own.
+- A failure is kept, so that every branch meets it and none takes it for the end of the data.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from datapipes._core.cursor import END, Cursor, Position
+from datapipes._core.draws import NO_DRAWS
+from datapipes._core.errors import Origin, blame, warn
+from datapipes._core.facts import RUN_LENGTH
+from datapipes._core.graph import label
+from datapipes._core.run import Run
+
+# An output, how many inputs were read up to it, and the input's position and origin there.
+Entry = tuple[Any, int, Position, Origin]
+
+
+class Reader:
+    """One branch's place in a pass. Its position is the inputs behind it, and the input's position there."""
+
+    hub: Hub
+
+    def __init__(self, run: Run, branch: int, at: Position) -> None:
+        self.run, self.branch = run, branch
+        self.count, self.mark = at or (0, None)
+        self.origin: Origin = None
+        self.queue: deque[Entry] = deque()
+        self.started = self.left = False
+        self.missed: set[int] = set()  # branches that had come and gone when this one joined
+
+    def cursor(self) -> Cursor:
+        self.run.closers.add(self.leave)
+        return Cursor(self._items(), lambda: (self.count, self.mark), lambda: self.origin)
+
+    def _items(self) -> Iterator[Any]:
+        self.started = True
+        try:
+            while self.queue or self.hub.fill(self):
+                item, self.count, self.mark, self.origin = self.queue.popleft()
+                yield item
+            if self.hub.count > self.count:
+                self.count, self.mark = self.hub.count, self.hub.mark
+        finally:
+            self.leave()
+
+    def leave(self) -> None:
+        self.left = True  # without the lock, which a thread stuck in users' code may hold
+        self.run.closers.discard(self.leave)
+
+
+class Hub:
+    """Reads the input of `stage` once, and queues each output for its branch."""
+
+    def __init__(self, stage: Any, run: Run, branches: Iterable[int]) -> None:
+        self.stage, self.run = stage, run
+        self.readers: dict[int, Reader] = {}
+        self.count, self.mark = 0, None
+        self._queues: dict[int, deque[Entry]] = {branch: deque() for branch in branches}
+        self._lock = threading.RLock()
+        self._source: Cursor | None = None
+        self._draws = NO_DRAWS
+        self._first: int | None = None  # the number of the first input read
+        self._resumed = False
+        self._failure: BaseException | None = None
+
+    @property
+    def idle(self) -> bool:
+        return all(reader.left for reader in list(self.readers.values()))
+
+    def join(self, reader: Reader) -> None:
+        with self._lock:
+            self._resumed |= reader.count > 0
+            queue = self._queues.get(reader.branch)
+            if reader.branch in self.readers or reader.count < (self._first or 0):
+                if reader.branch not in self.readers:
+                    self._queues.pop(reader.branch, None)
+                return self._part_with(reader)
+            if queue is None:
+                if not self._resumed:
+                    if self.idle:
+                        raise self._overflow(reader.branch)
+                    warn(f"{self._overflow(reader.branch)} It now reads the input a second time.")
+                return self._part_with(reader)
+            while queue and queue[0][1] <= reader.count:
+                queue.popleft()
+            reader.missed = {branch for branch, other in self.readers.items() if other.left}
+            reader.hub, reader.queue, self.readers[reader.branch] = self, queue, reader
+            if reader.run.turn is None and self.run.turn is not None:
+                # A background thread may now read the input, and must not swap the global generators.
+                self.run, self._source = self.run.threaded(), None
+
+    def _part_with(self, reader: Reader) -> None:
+        Hub(self.stage, reader.run, [reader.branch]).join(reader)
+
+    def fill(self, reader: Reader) -> bool:
+        """Read on until the reader has an item. False at the end."""
+        with self._lock:
+            if not reader.queue and reader.branch not in self._queues:
+                self._part_with(reader)
+                return reader.hub.fill(reader)
+            while not reader.queue:
+                if self._failure is not None:
+                    raise self._failure
+                try:
+                    if not self._advance(reader):
+                        return False
+                except BaseException as error:
+                    self._failure = error
+                    raise
+            return True
+
+    def _advance(self, asking: Reader) -> bool:
+        stage = self.stage
+        if self._first is None:
+            hindmost = min(self.readers.values(), key=lambda reader: reader.count)
+            self._first, self.count, self.mark = hindmost.count, hindmost.count, hindmost.mark
+        if self._source is None:
+            self._source = self.run.open(stage.datapipe, self.mark)
+            self._draws = self.run.draws(stage, continues=False) if stage._user_code else NO_DRAWS
+        if (item := next(self._source.items, END)) is END:
+            return False
+        origin = self._source.origin()
+        self._draws.seed(self.count)
+        try:
+            outputs = stage._route(item, self.count, self._queues)
+        except Exception as error:
+            raise blame(error, label(stage), origin, item)  # noqa: B904
+        self.count, self.mark = self.count + 1, self._source.position()
+        # A resume within the first run of records looks like a new pass, and replays it branch by branch.
+        replaying = not self.run.plain and self.count <= RUN_LENGTH
+        room = math.inf if stage.buffer_size < 0 or replaying else stage.buffer_size
+        for branch, output in outputs:
+            queue, reader = self._queues.get(branch), self.readers.get(branch)
+            if queue is None or (reader and (reader.left or self.count <= reader.count)):
+                continue
+            if len(queue) < room or reader is asking:
+                queue.append((output, self.count, self.mark, origin))
+            elif self.run.plain or (reader and not self._resumed):
+                raise self._overflow(branch)
+            else:
+                # It may never come, as in another lap of a cycle; or later stages are refilling their buffers
+                # after a resume, one branch after the other.
+                del self._queues[branch]
+        return True
+
+    def _overflow(self, branch: int) -> BufferError:
+        return BufferError(
+            f"Branch {branch} of {label(self.stage)} lags more than buffer_size={self.stage.buffer_size} "
+            "items behind. Read the branches in step, or raise buffer_size (-1 for no limit)."
+        )
+
+
+class Hubs:
+    """The open passes over one branching stage. Pickling leaves them behind."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open: dict[Any, Hub] = {}
+
+    def __reduce__(self) -> Any:
+        return Hubs, ()
+
+    def join_planned(self, stage: Any, reader: Reader) -> None:
+        """Under a loader: branches share a pass if they are read with the same seeds."""
+        run = reader.run
+        with self._lock:
+            key = (run.seed, run.salt, run.laps)
+            if key not in self._open:
+                self._open = {other: hub for other, hub in self._open.items() if not hub.idle}
+                self._open[key] = Hub(stage, run, stage._present)
+            hub = self._open[key]
+        hub.join(reader)
+
+    def join_plain(self, stage: Any, reader: Reader) -> None:
+        """In plain loops: a branch joins the latest pass, unless it has been in that one already."""
+        with self._lock:
+            key = os.getpid()  # a forked worker must not go on with its parent's pass
+            hub = self._open.get(key)
+            if hub is None or reader.branch in hub.readers:
+                others = (
+                    [r for r in hub.readers.values() if not r.left and r.branch != reader.branch]
+                    if hub
+                    else []
+                )
+                # The pass may outlive the loop that began it, so it closes its input by itself.
+                hub = self._open[key] = Hub(stage, reader.run.but(closers=set()), stage._present)
+                weakref.finalize(hub, hub.run.close)
+                for other in others:
+                    if other.started and stage._aligned and reader.branch in other.missed:
+                        raise RuntimeError(
+                            f"Branch {reader.branch} of {label(stage)} starts a new pass while branch "
+                            f"{other.branch} reads what an earlier loop left, so their items may not match. "
+                            f"Start branch {reader.branch} first, or join them with the zip() method."
+                        )
+                for other in others:
+                    if not other.started:
+                        del other.hub.readers[other.branch], other.hub._queues[other.branch]
+                        hub.join(other)
+            hub.join(reader)

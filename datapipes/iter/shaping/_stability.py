@@ -1,0 +1,20 @@
+"""Finding the stages that make a stream differ from one epoch to the next."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from datapipes._core.opaque import has_method
+from datapipes.iter.shaping.mixing import Mixer
+from datapipes.iter.sources import IterableWrapper
+
+
+def varies(pipe: Any) -> bool:
+    """Whether this one stage, ours or not, takes a seed or an epoch from the loader and acts on it."""
+    if isinstance(pipe, IterableWrapper):
+        return has_method(pipe.iterable, "set_epoch")
+    if isinstance(pipe, Mixer):
+        return pipe.seed is None
+    if has_method(pipe, "set_shuffle"):
+        return bool(getattr(pipe, "_enabled", True))
+    return has_method(pipe, "set_seed") or has_method(pipe, "set_epoch")
