@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, TypeVar
 
+from datapipes._core.errors import warn
 from datapipes._core.group_stages import Failure
 from datapipes._core.skips import OnError
 from datapipes._methods.readers import MAX_SIZE
@@ -275,5 +276,10 @@ def _names(table: _Table, header: Any) -> list[Any]:
         raise ValueError(
             f"The header at line {table.line} of {table.name} repeats the column name {repeated[0]!r}. "
             f"Name the columns with fieldnames=[...] and skip_lines={table.line}."
+        )
+    if spaced := [name for name in names if isinstance(name, str) and name != name.strip()]:
+        warn(
+            f"The column name {spaced[0]!r} in {table.name} has a space around it, which is kept. For spaces "
+            "after separators pass skipinitialspace=True; otherwise fieldnames= and skip_lines=."
         )
     return names

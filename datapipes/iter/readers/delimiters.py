@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+_CANDIDATES = ",\t;"  # the first is the default
+
 
 def is_blank(row: list[Any]) -> bool:
     """Whether a row has no cell with anything in it."""
@@ -44,11 +46,12 @@ def _fit(lines: list[str], options: dict[str, Any]) -> _Fit:
 def find_delimiter(name: Any, first_line: int, lines: list[str], options: dict[str, Any]) -> str:
     """The delimiter that makes a table of `lines`. Raises if two do so equally well."""
     named_tab = any(suffix in (".tsv", ".tab") for suffix in PurePath(str(name).lower()).suffixes)
-    candidates = "\t,;" if named_tab else ",\t;"
-    fits = {mark: _fit(lines, {**options, "delimiter": mark}) for mark in candidates}
-    best = max(candidates, key=fits.__getitem__)
-    equals = [mark for mark in candidates if fits[mark] == fits[best]]
-    if len(equals) > 1 and fits[best].every and not (named_tab and best == "\t"):
+    fits = {mark: _fit(lines, {**options, "delimiter": mark}) for mark in _CANDIDATES}
+    best = max(_CANDIDATES, key=fits.__getitem__)
+    if named_tab and (fits["\t"].every or not fits[best].every):
+        return "\t"
+    equals = [mark for mark in _CANDIDATES if fits[mark] == fits[best]]
+    if len(equals) > 1 and fits[best].every:
         raise ValueError(
             f"From line {first_line}, {name} makes a table with {' and with '.join(map(repr, equals))}. "
             "Say which one separates its columns, with delimiter=."
