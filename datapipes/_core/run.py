@@ -79,9 +79,9 @@ class Run:
             self.shared["key", id(pipe)] = derive(draw_seed() if seed is None else seed, *shards)
         return derive(self.shared["key", id(pipe)], *self.laps)
 
-    def draws(self, pipe: Any, continues: bool = True) -> Draws:
+    def draws(self, pipe: Any, continues: bool = True, purpose: int = 0) -> Draws:
         """Global generators for the users' code that `pipe` calls."""
-        return NO_DRAWS if self.turn is None else Draws(self.turn, derive(self.key(pipe), 0), continues)
+        return NO_DRAWS if self.turn is None else Draws(self.turn, derive(self.key(pipe), purpose), continues)
 
     def count(self, pipe: Any) -> Count:
         return self.tally[self._slot(pipe)]

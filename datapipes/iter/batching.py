@@ -19,6 +19,7 @@ from datapipes._core.item_stage import ItemStage
 from datapipes._core.permutation import Positions
 from datapipes._core.pipe import Stage, length_of
 from datapipes._core.run import Run
+from datapipes._core.tally import Count
 from datapipes._core.torch_shim import DataChunk
 
 T_co = TypeVar("T_co", covariant=True)
@@ -33,6 +34,10 @@ class Batcher(Stage[Any]):
 
     _stage_kind = Kind.BATCH
     _stage_name = "batch"
+    _peer = (
+        0,
+        1,
+    )  # set by the plan: this rank's index among the ranks that split each batch, and their number
 
     def __init__(
         self, datapipe: Any, batch_size: int, drop_last: bool = False, wrapper_class: Any = DataChunk
@@ -46,7 +51,25 @@ class Batcher(Stage[Any]):
         return f"{self.batch_size}{', drop_last' * bool(self.drop_last)}"
 
     def _batches(self, items: int) -> int:
-        return items // self.batch_size if self.drop_last else -(-items // self.batch_size)
+        return items // self.batch_size + (items % self.batch_size >= self._smallest)
+
+    @property
+    def _smallest(self) -> int:
+        """A shorter batch is dropped."""
+        return self.batch_size if self.drop_last else self._peer[1]
+
+    def _part(self, size: int) -> slice:
+        """This rank's part of a batch of `size`, cut as `torch.tensor_split` does."""
+        index, count = self._peer
+        each, spare = divmod(size, count)
+        return slice(index * each + min(index, spare), (index + 1) * each + min(index + 1, spare))
+
+    def _wrap(self, items: list[Any], count: Count) -> list[Any]:
+        """The batch that these items make, if any."""
+        if len(items) < self._smallest:
+            count.dropped += len(items)
+            return []
+        return [self.wrapper_class(items if self._peer[1] == 1 else items[self._part(len(items))])]
 
     def __len__(self) -> int:
         return self._batches(length_of(self.datapipe))
@@ -57,20 +80,17 @@ class Batcher(Stage[Any]):
             self.wrapper_class = list
 
     def _cursor(self, run: Run, at: Position) -> Cursor:
-        source = run.open(self.datapipe, at)
+        source, count = run.open(self.datapipe, at), run.count(self)
 
         def items() -> Iterator[Any]:
             while batch := list(islice(source.items, self.batch_size)):
-                if self.drop_last and len(batch) < self.batch_size:
-                    run.count(self).dropped += len(batch)
-                else:
-                    yield self.wrapper_class(batch)
+                yield from self._wrap(batch, count)
 
         return Cursor(items(), source.position)
 
     def _indexed(self, run: Run) -> Index | None:
         source, size = run.index(self.datapipe), self.batch_size
-        if source is None:
+        if source is None or self._peer[1] > 1:
             return None
 
         def load(number: int) -> Any:

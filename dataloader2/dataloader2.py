@@ -1,0 +1,321 @@
+"""What the training loop holds: epochs, the saved state, and the iterator."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from multiprocessing.util import Finalize
+from time import perf_counter
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from dataloader2 import _state
+from dataloader2._passes import Passes
+from dataloader2._state import (
+    RANDOMNESS_STATE_KEY_NAME,
+    READING_SERVICE_STATE_KEY_NAME,
+    SERIALIZED_DATAPIPE_KEY_NAME,
+)
+from dataloader2.adapter import Adapter
+from dataloader2.statistics import Stats
+from datapipes._core.errors import at_least
+from datapipes._core.graph import clone
+from datapipes._core.pipe import as_pipe
+from datapipes._core.seeds import draw_seed
+from datapipes._core.torch_shim import profiler_enabled
+from reading_service import DistributedReadingService, InProcessReadingService, ReadingServiceInterface
+from reading_service._engine.engine import Pass
+from reading_service._engine.progress import Progress
+from reading_service.interface import check_service, checkpoint_of, members_of
+from reading_service.seed_generator import check_seed
+
+__all__ = [
+    "RANDOMNESS_STATE_KEY_NAME",
+    "READING_SERVICE_STATE_KEY_NAME",
+    "SERIALIZED_DATAPIPE_KEY_NAME",
+    "DataLoader2",
+    "DataLoader2Iterator",
+]
+
+T_co = TypeVar("T_co", covariant=True)
+
+_NEEDS_PIPE = (
+    "A state holds a position, not a pickled pipeline. Build the pipeline again and pass it, as in "
+    "DataLoader2(datapipe).load_state_dict(state) or from_state(state, reading_service, datapipe=datapipe)."
+)
+
+
+class DataLoader2(Generic[T_co]):
+    """Reads a pipeline, one epoch for each loop, wherever its reading service says.
+
+    Args:
+        datapipe: a pipe, a dataset or any iterable.
+        datapipe_adapter_fn: an `Adapter`, or several, applied to a private copy of the pipeline.
+        reading_service: where the work runs; by default in this process.
+        seed: decides every shuffle and draw. By default one is drawn from torch's generator.
+
+    >>> from datapipes.iter import IterableWrapper
+    >>> loader = DataLoader2(IterableWrapper(range(5)).batch(2).collate(), seed=0)
+    >>> list(loader), loader.epoch
+    ([tensor([0, 1]), tensor([2, 3]), tensor([4])], 1)
+    """
+
+    def __init__(
+        self,
+        datapipe: Iterable[T_co] | torch.utils.data.Dataset[T_co],
+        datapipe_adapter_fn: Adapter | Iterable[Adapter] | None = None,
+        reading_service: ReadingServiceInterface | None = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        if datapipe is None:
+            raise TypeError(f"DataLoader2 needs a datapipe, got None. {_NEEDS_PIPE}")
+        if isinstance(datapipe_adapter_fn, ReadingServiceInterface):
+            raise TypeError("The second argument is for adapters. Pass the service as reading_service=.")
+        self.datapipe = as_pipe(datapipe)
+        adapters = [datapipe_adapter_fn] if callable(datapipe_adapter_fn) else datapipe_adapter_fn or []
+        for adapter in adapters:
+            self.datapipe = as_pipe(adapter(clone(self.datapipe)))
+        service = InProcessReadingService() if reading_service is None else check_service(reading_service)
+        self.reading_service = service
+        self._seed = draw_seed() if seed is None else check_seed(seed)
+        self._seed_given = seed is not None
+        self._epoch = 0
+        self._restored: Progress | None = None  # where the coming pass starts
+        self._just_loaded = False
+        self._pass: Pass | None = None
+        self._begun = False  # a pass of this epoch has started, though it may have failed since
+        self._reached: tuple[Progress, Any] | None = None  # the pass's start, and its positions since
+        self._iterator_id = 0
+        self._waited, self._steps = 0.0, 0
+        self._busy, self._last_step = 0.0, 0.0
+        self.is_padding = False
+        """Whether the last batch only repeats an earlier one, under `uneven="pad"`."""
+        self._passes = Passes(self.datapipe, service)
+        # Unlike `weakref.finalize`, this runs before multiprocessing waits for children, and in no child.
+        self._finalize = Finalize(self, self._passes.shutdown, exitpriority=10)
+
+    @property
+    def epoch(self) -> int:
+        """The number of the current pass, or of the coming one."""
+        return self._epoch
+
+    @property
+    def initial_seed(self) -> int:
+        """The seed in use. On several ranks it is rank 0's, from the first batch on."""
+        return self._seed
+
+    @property
+    def sampler(self) -> _Epochs:
+        """Has `set_epoch`, where Lightning and loops written for `DistributedSampler` look for it."""
+        return _Epochs(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass epoch `epoch`. The present epoch's number changes nothing."""
+        if at_least(0, "epoch", epoch) != self._epoch:
+            self._move_to(int(epoch))
+
+    def seed(self, seed: int) -> None:
+        """Start the sequence of epochs of `seed` afresh. A restored position with that seed is kept."""
+        if check_seed(seed) != self._seed or not self._just_loaded:
+            self._move_to(0)
+        self._seed, self._seed_given = int(seed), True
+
+    def _move_to(self, epoch: int) -> None:
+        if self._pass is not None:
+            self._iterator_id += 1
+        self._close_pass()
+        self._epoch, self._restored, self._reached = epoch, None, None
+        self._begun = self._just_loaded = False
+
+    def _close_pass(self) -> None:
+        self._pass = None
+        self._passes.end()
+
+    def __iter__(self) -> DataLoader2Iterator[T_co]:
+        self._check_open()
+        return DataLoader2Iterator(self, None)
+
+    def _check_open(self) -> None:
+        if self._passes.finished:
+            raise RuntimeError(
+                "This loader was shut down. Make a new one, and load the state if you need it."
+            )
+
+    def _begin(self) -> int:
+        """Start a pass, in place of any that has begun, and return its iterator's id."""
+        self._check_open()
+        if self._begun:
+            self._move_to(self._epoch + 1)
+        self._iterator_id += 1
+        self._pass = self._passes.begin(self._seed, self._seed_given, self._epoch, self._restored)
+        self._seed, self._begun, self._just_loaded = self._pass.seed, True, False
+        self._last_step = 0.0
+        return self._iterator_id
+
+    def _next(self, this: Pass) -> Any:
+        start = perf_counter()
+        try:
+            output, positions, self.is_padding = next(this.steps)
+        except StopIteration:
+            self._move_to(self._epoch + 1)
+            raise
+        except BaseException:
+            self._close_pass()  # the state stays at the last batch delivered
+            raise
+        finally:
+            this.release()
+        self._reached = (this.start, positions)
+        self._busy += start - (self._last_step or start)
+        self._last_step = now = perf_counter()
+        self._waited += now - start
+        self._steps += 1
+        return output
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch. Raises `TypeError` if that is unknown."""
+        return self._passes.engine().length(self._progress_start())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _progress_start(self) -> Progress | None:
+        return self._reached[0] if self._reached else self._restored
+
+    def explain(self) -> str:
+        """The pipeline's class, and which stages run where."""
+        return self._passes.engine().explain(self._progress_start())
+
+    def stats(self) -> Stats:
+        """What this rank's stages and workers have done so far. Prints as a table."""
+        return Stats.of(self._passes.engine(), self._steps, self._waited, self._busy)
+
+    def _fingerprint(self) -> list[list[Any]]:
+        services = members_of(self.reading_service)
+        own_data = any(isinstance(each, DistributedReadingService) and not each.shard for each in services)
+        return _state.fingerprint(self.datapipe, lengths=not own_data)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch received, for all ranks. It never communicates."""
+        progress = self._restored
+        if self._reached is not None:
+            progress = dataclasses.replace(self._reached[0], positions=self._reached[1]())
+        service = self._passes.service_state
+        service = checkpoint_of(self.reading_service) if service is None else service
+        return _state.encode(_state.State(self._fingerprint(), self._seed, self._epoch, progress, service))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from a state. One that is damaged or of another pipeline is refused, and nothing changes."""
+        state = _state.decode(state_dict)
+        _state.check_pipeline(state.pipeline, self._fingerprint())
+        if state.progress is not None and state.service is None:
+            self._passes.engine().check(state.progress)
+        self._move_to(state.epoch)
+        self._seed, self._seed_given, self._restored, self._just_loaded = (
+            state.seed,
+            True,
+            state.progress,
+            True,
+        )
+        self._passes.restore_service(state.service)
+
+    @classmethod
+    def from_state(
+        cls,
+        state: Mapping[str, Any],
+        reading_service: ReadingServiceInterface | None,
+        *,
+        datapipe: Any = None,
+    ) -> DataLoader2[Any]:
+        """A loader over `datapipe` that continues from `state`."""
+        if datapipe is None:
+            raise TypeError(f"from_state needs datapipe=. {_NEEDS_PIPE}")
+        loader = cls(datapipe, reading_service=reading_service, seed=0)
+        loader.load_state_dict(state)
+        return loader
+
+    def shutdown(self) -> None:
+        """End the workers. The state and the statistics can still be read."""
+        self._pass = None
+        self._finalize()
+
+    def __enter__(self) -> DataLoader2[T_co]:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as `torch.multiprocessing.spawn` makes, has the same position and no workers yet."""
+        service = copy.copy(self.reading_service)
+        return _rebuild, (type(self), self.datapipe, service, self.state_dict())
+
+
+def _rebuild(cls: Any, datapipe: Any, service: ReadingServiceInterface, state: dict[str, Any]) -> Any:
+    loader = object.__new__(cls)
+    DataLoader2.__init__(loader, datapipe, reading_service=service, seed=0)
+    loader.load_state_dict(state)
+    return loader
+
+
+@dataclasses.dataclass
+class _Epochs:
+    loader: DataLoader2[Any]
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch)
+
+
+class DataLoader2Iterator(Iterator[T_co]):
+    """One pass of a loader, which starts at the first `next()`.
+
+    >>> batches = iter(DataLoader2(range(5)))
+    >>> batches.limit(2)
+    >>> list(batches)
+    [0, 1]
+    >>> batches.resume()
+    >>> list(batches)
+    [2, 3]
+    """
+
+    def __init__(self, dataloader: DataLoader2[T_co], iterator_id: int | None) -> None:
+        self.dataloader, self.iterator_id = dataloader, iterator_id
+        self._limit: int | None = None
+        self._given = 0
+        self._ended = False
+
+    def __next__(self) -> T_co:
+        loader = self.dataloader
+        if self._ended or (self._limit is not None and self._given >= self._limit):
+            raise StopIteration
+        if self.iterator_id is None:
+            self.iterator_id = loader._begin()
+        this = loader._pass
+        if this is None or self.iterator_id != loader._iterator_id:
+            loader._check_open()
+            raise RuntimeError(
+                "This iterator's pass is over: it raised, or a new pass, set_epoch, seed or load_state_dict "
+                "replaced it. Call iter(loader) again."
+            )
+        try:
+            if profiler_enabled():
+                with torch.profiler.record_function("DataLoader2.wait_for_batch"):
+                    output = loader._next(this)
+            else:
+                output = loader._next(this)
+        except StopIteration:
+            self._ended = True
+            raise
+        self._given += 1
+        return output
+
+    def limit(self, num_batches: int | None) -> None:
+        """Report the end after every `num_batches` further batches, until `resume`. None lifts the limit."""
+        self._limit = None if num_batches is None else at_least(0, "num_batches", num_batches)
+        self._given = 0
+
+    def resume(self) -> None:
+        """Go on after a `limit` was reached."""
+        self._given = 0

@@ -1,0 +1,130 @@
+"""What `DataLoader2.stats()` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from datapipes._core.graph import Kind, kind_of, label
+from reading_service._engine.engine import Engine
+from reading_service._plan.explain import parts
+
+__all__ = ["StageStats", "Stats"]
+
+# Waiting for less than this share of the loop's time is not worth a change.
+_NEGLIGIBLE = 0.05
+# Workers that are busy for less of the time than this are not what holds the loop up.
+_BUSY = 0.5
+
+
+@dataclass(frozen=True)
+class StageStats:
+    """One stage, summed over this rank's workers. `seconds` leaves out the stages before it."""
+
+    name: str
+    part: str  # "head", "body" or "tail"
+    items_in: int
+    items_out: int
+    seconds: float
+    skipped: int
+    dropped: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """This rank's work since the loader was made.
+
+    `skipped` counts `on_error`'s samples, `dropped` those of `drop_last` and `uneven="drop"` (a lower bound
+    where lengths are unknown), and `padded` the steps that `uneven="pad"` added.
+
+    >>> from dataloader2 import DataLoader2
+    >>> from datapipes.iter import IterableWrapper
+    >>> loader = DataLoader2(IterableWrapper(range(5)).batch(2, drop_last=True))
+    >>> list(loader), loader.stats().dropped
+    ([[0, 1], [2, 3]], 1)
+    """
+
+    stages: tuple[StageStats, ...]
+    batches: int
+    wait_seconds: float  # that the loop spent inside `next()`
+    loop_seconds: float  # and outside it, between two batches of a pass
+    skipped: int
+    dropped: int
+    padded: int
+    restarts: int
+    bottleneck: str
+
+    @classmethod
+    def of(cls, engine: Engine, batches: int, waited: float, busy: float) -> Stats:
+        plan, out = engine.plan, dict[int, int]()
+        for stage in plan.pipes:
+            slot = stage._facts.slot
+            out[slot] = engine.tally[slot].items
+            if not out[slot] and kind_of(stage) in (Kind.SHARD, Kind.PASS):  # the engine did its work
+                taken = engine.tally[plan.outlet._facts.slot].items if stage in plan.tail else None
+                out[slot] = taken or out[plan.feeds[slot][0]]
+        stages, elsewhere = [], []
+        for stage, part in parts(plan):
+            slot = stage._facts.slot
+            count = engine.tally[slot]
+            seconds = 0.0 if kind_of(stage) is Kind.PASS else count.seconds  # a prefetch only waits
+            items_in = sum(out[source] for source in plan.feeds[slot])
+            stages.append(
+                StageStats(label(stage), part, items_in, out[slot], seconds, count.skipped, count.dropped)
+            )
+            read_here = part == "head" and (plan.body.fed or bool(plan.supplied))
+            elsewhere.append(engine.worker_count > 0 and part != "tail" and not read_here)
+        skipped, dropped = sum(row.skipped for row in stages), sum(row.dropped for row in stages)
+        dropped += engine.evening.dropped
+        verdict = (
+            _bottleneck(engine, stages, elsewhere, waited, busy)
+            if batches
+            else "none yet; read some batches."
+        )
+        return cls(
+            tuple(stages),
+            batches,
+            waited,
+            busy,
+            skipped,
+            dropped,
+            engine.evening.padded,
+            engine.restarts,
+            verdict,
+        )
+
+    def __str__(self) -> str:
+        width = max(len(row.name) for row in self.stages)
+        lines = [f"{'stage':<{width}}  part {'in':>11} {'out':>11} {'own time':>11}"]
+        lines += [
+            f"{row.name:<{width}}  {row.part} {row.items_in:>11,} {row.items_out:>11,} {row.seconds:>9.3f} s"
+            for row in self.stages
+        ]
+        lines += [
+            f"{self.batches:,} batches; the loop waited {self.wait_seconds:.3f} s and worked {self.loop_seconds:.3f} s",
+            f"skipped {self.skipped:,}, dropped {self.dropped:,}, padded {self.padded:,}, restarts {self.restarts:,}",
+            f"Bottleneck: {self.bottleneck}",
+        ]
+        return "\n".join(lines)
+
+
+def _bottleneck(
+    engine: Engine, stages: list[StageStats], elsewhere: list[bool], waited: float, busy: float
+) -> str:
+    if waited < _NEGLIGIBLE * (waited + busy):
+        return "the training loop. The loader keeps up, so there is nothing to tune here."
+    workers = max(1, engine.worker_count)
+    row, remote = max(zip(stages, elsewhere), key=lambda pair: pair[0].seconds / (workers if pair[1] else 1))
+    if not engine.worker_count:
+        return (
+            f"{row.name}. Try workers: MultiProcessingReadingService, or ThreadedReadingService if it waits."
+        )
+    if not remote:
+        move = "Move it before the first stage of the tail" if row.part == "tail" else "Shard before it"
+        return f"{row.name}, in the training process. {move}, so that the workers share it."
+    if sum(stage.seconds for stage, far in zip(stages, elsewhere) if far) < _BUSY * workers * waited:
+        return (
+            "starting workers or handing batches over, not a stage. Try larger batches, as tensors or arrays."
+        )
+    if row.part == "head" and not engine.plan.body.indexed:
+        return f"{row.name}, which every worker repeats. Put sharding_filter() before it."
+    return f"{row.name}, in the workers. Try more than {workers} of them, or make it cheaper."

@@ -1,0 +1,245 @@
+"""Keeps the workers supplied with the orders of one job, and gives their records back in order."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from datapipes._core.run import Run
+from reading_service._engine.dispatch import Dispatcher
+from reading_service._engine.pool import Pool, Ticket
+from reading_service._engine.protocol import Ask, Dealt, Job, Order, Reply
+from reading_service._engine.reading import RankItems
+from reading_service._plan.placement import Workers
+from reading_service._plan.plan import Body
+from reading_service._transport.errors import Carried
+
+# An order aims at this much work and this many bytes: enough to hide the cost of a message (about
+# 60 µs on each side), and little enough to stay in the processor's cache and to share work evenly.
+_ORDER_SECONDS, _ORDER_BYTES, _MOST_RECORDS = 0.004, 1 << 21, 128
+_MOST_ORDERS = 8  # ahead, per worker
+_MOST_UNANSWERED = 3  # per worker; the rest goes to whoever is free first
+_ids = itertools.count()
+
+
+class Pace:
+    """How many records go in one order, and how many orders a worker may be ahead. Learnt from replies."""
+
+    def __init__(self, settings: Workers) -> None:
+        self._bytes, self._records = settings.prefetch_bytes, settings.prefetch_count
+        self.size, self.depth = 1, min(2, self._records or 2)
+
+    def learn(self, reply: Reply) -> None:
+        seconds, nbytes = reply.seconds / reply.size + 1e-9, reply.nbytes / reply.size + 1
+        size = min(_ORDER_SECONDS / seconds, min(_ORDER_BYTES, self._bytes / 4) / nbytes, 4 * self.size)
+        self.size = max(1, int(min(size, _MOST_RECORDS, (self._records or 3 * _MOST_RECORDS) / 3)))
+        # Never fewer than two by bytes, or a worker would idle while its batch is in use.
+        depth = max(2, min(_MOST_ORDERS, int(self._bytes / (nbytes * self.size))))
+        self.depth = depth if self._records is None else min(depth, self._records // self.size)
+
+
+class Flow:
+    """One job on the pool. A subclass says which orders make it up."""
+
+    def __init__(self, pool: Pool, pace: Pace, job: Job, run: Run) -> None:
+        self.id = next(_ids)
+        self.job, self.run = job, run
+        self.closed = False
+        self.when_issued: Callable[[], None] | None = None  # called while no order is left to give
+        self._pool, self._pace = pool, pace
+
+    def fill(self) -> None:
+        if not self.closed and self._issue() and self.when_issued is not None:
+            self.when_issued()
+
+    def _issue(self) -> bool:
+        """Give out orders as far as there is room, and return whether none is left."""
+        return True
+
+    def job_now(self) -> Job:
+        """The job for a worker that joins now."""
+        return dataclasses.replace(self.job, positions=dict(self.job.positions))
+
+    def describe(self, order: Order) -> str:
+        return f"the start of epoch {self.job.epoch}"
+
+    def answer(self, ask: Ask) -> Dealt:
+        raise NotImplementedError
+
+    def received(self, ticket: Ticket, reply: Reply) -> None:
+        ticket.replies.append(reply)
+        if reply.size and ticket.order.size:
+            self._pace.learn(reply)
+            ticket.order, ticket.deaths = self._rest(ticket.order, reply), 0
+
+    def _rest(self, order: Order, reply: Reply) -> Order:
+        return order._replace(size=order.size - reply.size)
+
+    def close(self) -> None:
+        self.closed = True
+        self._pool.crew.wake()  # a prefetch thread may be waiting, with the lock
+        with self._pool.lock:
+            self._pool.cancel(self.id)
+
+    def _records(self, tickets: deque[Ticket]) -> Iterator[Any]:
+        while (reply := self._take(tickets)) is not None:
+            self.run.tally.add(reply.counts)
+            for key, value in reply.witnessed:
+                assert self.run.witness is not None
+                self.run.witness(key, value)
+            yield from reply.records
+            if reply.error is not None:
+                raise reply.error.error
+            if reply.ended:
+                return
+            del reply  # frees its memory for reuse while we wait
+
+    def _take(self, tickets: deque[Ticket]) -> Reply | None:
+        with self._pool.lock:
+            try:
+                if not tickets:
+                    self.fill()
+                    if not tickets and not self.closed:
+                        return None
+                reply = self._pool.next_reply(tickets[0] if tickets else Ticket(self, Order(0, 0, 0, 0), 0))
+                if reply.final:
+                    tickets.popleft()
+                    self.fill()
+                return reply
+            except BaseException:
+                # After Ctrl-C or a time-out, a message may be half read or a worker stuck.
+                if not self.closed:
+                    self._pool.stop()
+                raise
+
+
+class ProbeFlow(Flow):
+    """Has every worker run its hooks."""
+
+    def changed(self) -> bool:
+        with self._pool.lock:
+            order, workers = Order(self.id, None, 0, 0), range(len(self._pool.queues))
+            tickets = deque(self._pool.submit(self, order, worker) for worker in workers)
+        try:
+            return any(list(self._records(tickets)))
+        finally:
+            self.close()
+
+
+class TaskFlow(Flow):
+    """The tasks of an item pipeline, each given to the worker with the least to do."""
+
+    def __init__(
+        self, pool: Pool, pace: Pace, job: Job, run: Run, body: Body, start: int, freeze: Any
+    ) -> None:
+        super().__init__(pool, pace, job, run)
+        self._body, self._next, self._freeze = body, start, freeze
+        self._items = RankItems(body, job, run)
+        self._tickets: deque[Ticket] = deque()
+        self._ended = False
+        self._turn = 0
+
+    def results(self) -> Iterator[Any]:
+        for result in self._records(self._tickets):
+            self.job.mark = result[3]
+            yield result
+
+    def _issue(self) -> bool:
+        queues, size, length = self._pool.queues, self._body.task_size, self._items.length
+        while not self._ended and (length is None or self._next < length):
+            if len(self._tickets) >= self._pace.depth * len(queues):
+                return False
+            loads = list(map(len, queues))
+            least = min(loads)
+            if least >= _MOST_UNANSWERED and self._tickets:
+                return False
+            worker = (loads * 2).index(least, self._turn) % len(queues)
+            self._turn = (worker + 1) % len(queues)
+            count = self._pace.size
+            if length is not None:  # near the end, smaller orders keep all workers busy
+                count = max(1, min(count, -(-(length - self._next) // (size * len(queues)))))
+            feed = self._read(count) if self._body.fed else None
+            self._tickets.append(
+                self._pool.submit(self, Order(self.id, None, self._next, count, feed), worker)
+            )
+            self._next += count * size
+        return True
+
+    def _read(self, count: int) -> list[Any]:
+        size, feed = self._body.task_size, []
+        for start in range(self._next, self._next + count * size, size):
+            mark, items, error = None, [], None
+            try:
+                mark, loaded = self._items.load(self._items.positions(start, start + size).tolist())
+                for item, origin in loaded:
+                    items.append((self._freeze(item), origin))
+            except Exception as failure:
+                error = Carried(failure)  # the worker raises it in its place, after the earlier batches
+            feed.append((mark, items, error))
+            if len(items) < size:
+                self._ended = True
+                break
+        return feed
+
+    def received(self, ticket: Ticket, reply: Reply) -> None:
+        self._ended = self._ended or reply.ended
+        if ticket.order.feed:  # what is sent counts against the bound in bytes too
+            sent = (item for task in ticket.order.feed[: reply.size] for item, _ in task[1])
+            reply.nbytes += sum(len(item) for item in sent if isinstance(item, bytes))
+        super().received(ticket, reply)
+
+    def _rest(self, order: Order, reply: Reply) -> Order:
+        feed = None if order.feed is None else order.feed[reply.size :]
+        return Order(
+            self.id, None, order.start + reply.size * self._body.task_size, order.size - reply.size, feed
+        )
+
+    def describe(self, order: Order) -> str:
+        last = order.start + order.size * self._body.task_size - 1
+        return f"items {order.start} to {last} of this rank in epoch {self.job.epoch}"
+
+
+class LaneFlow(Flow):
+    """The lanes of a rank, each on one worker for the whole pass."""
+
+    def __init__(self, pool: Pool, pace: Pace, job: Job, run: Run, dispatcher: Dispatcher) -> None:
+        super().__init__(pool, pace, job, run)
+        self._dispatcher = dispatcher
+        self._tickets: dict[int, deque[Ticket]] = {lane: deque() for lane in job.positions}
+        self._made = dict.fromkeys(job.positions, 0)
+        self._live = list(job.positions)
+
+    def lane(self, lane: int) -> Iterator[Any]:
+        return self._records(self._tickets[lane])
+
+    def _issue(self) -> bool:
+        workers = len(self._pool.queues)
+        depth = max(1, self._pace.depth * min(workers, len(self._live)) // max(1, len(self._live)))
+        for level in range(depth):  # a round at a time, in the order in which they will be taken
+            for lane in self._live:
+                if len(self._tickets[lane]) <= level:
+                    order = Order(self.id, lane, 0, self._pace.size)
+                    self._tickets[lane].append(
+                        self._pool.submit(self, order, lane // self.job.ranks % workers)
+                    )
+        return not self._live
+
+    def received(self, ticket: Ticket, reply: Reply) -> None:
+        lane = ticket.order.lane
+        assert lane is not None
+        if reply.size:
+            self.job.positions[lane] = reply.position
+            self._made[lane] += reply.size
+        if (reply.ended or reply.error is not None) and lane in self._live:
+            self._live.remove(lane)
+        super().received(ticket, reply)
+
+    def answer(self, ask: Ask) -> Dealt:
+        return self._dispatcher.answer(ask)
+
+    def describe(self, order: Order) -> str:
+        assert order.lane is not None
+        return f"output {self._made[order.lane]} of lane {order.lane} in this pass of epoch {self.job.epoch}"

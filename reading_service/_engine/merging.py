@@ -1,0 +1,62 @@
+"""Joins what the body made into the one stream that the tail reads, with a position after each output."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from datapipes._core.cursor import Cursor, Position
+from datapipes._core.skips import Skips
+from reading_service._engine.reading import Result
+from reading_service._plan.plan import Body
+
+ITEMS, LANES = "items", "lanes"
+
+
+def item_position(count: int, task_start: int | None = None, mark: Position = None) -> Position:
+    """After `count` of a rank's items. A resume runs the task at `task_start` again, for the same draws."""
+    return {ITEMS: (count, count if task_start is None else task_start, mark)}
+
+
+def merge_tasks(body: Body, results: Iterator[Result], at: Position, skips: Skips) -> Cursor:
+    count, start, mark = at[ITEMS]
+    size, itemwise = body.task_size, body.itemwise
+
+    def items() -> Iterator[Any]:
+        nonlocal count, start, mark
+        for outputs, ends, stop, mark, events in results:  # noqa: B007, B020
+            for stage, failure in events:
+                if failure is None:
+                    skips.passed(stage)
+                else:
+                    skips.failed(stage, failure.error)
+            full = start + size
+            for output, end in zip(outputs, ends):
+                if end > count:
+                    count = end
+                    if end == full or not itemwise:
+                        start = end
+                    yield output
+            count = max(count, stop)
+            if stop == full or not itemwise:
+                start = stop
+
+    return Cursor(items(), lambda: {ITEMS: (count, start, mark)})
+
+
+def merge_lanes(open_lane: Callable[[int], Iterator[tuple[Any, Position]]], at: Position) -> Cursor:
+    """One output from each lane in turn. The position lists the lanes that are left, the next one first."""
+    waiting = deque(map(tuple, at[LANES]))
+    streams = {lane: open_lane(lane) for lane, _ in waiting}
+
+    def items() -> Iterator[Any]:
+        while waiting:
+            lane = waiting[0][0]
+            record = next(streams[lane], None)
+            waiting.popleft()
+            if record is not None:
+                waiting.append((lane, record[1]))
+                yield record[0]
+
+    return Cursor(items(), lambda: {LANES: tuple(waiting)})

@@ -1,0 +1,48 @@
+"""Compares what the readers of one stream say they saw."""
+
+from __future__ import annotations
+
+from reading_service._engine.worker import FIRST_OUTPUT
+
+# An endless `cycle` reports anew in each lap. Old laps are forgotten once there are so many entries.
+_REMEMBERED = 50_000
+
+
+class Witness:
+    def __init__(self, lanes: int) -> None:
+        self._seen: dict[str, int] = {}
+        self._first_outputs: list[int] = []
+        self._lanes = lanes
+        self._news: list[tuple[str, int]] | None = None
+
+    def __call__(self, key: str, value: int) -> None:
+        """Hear a reader of this rank."""
+        if key == FIRST_OUTPUT:
+            self._first_output(value)
+            return
+        if self._news is not None and key not in self._seen:
+            self._news.append((key, value))
+        self.compare(key, value, "Two workers or lanes")
+
+    def compare(self, key: str, value: int, who: str) -> None:
+        if len(self._seen) > _REMEMBERED:
+            self._seen = {}
+        if self._seen.setdefault(key, value) != value:
+            raise RuntimeError(
+                f"{who} disagree about {key.rpartition(' [')[0]}, so dividing it would repeat some samples and "
+                "lose others. Give it one order everywhere, for instance with sorted(...) and a pipe's "
+                "shuffle(), or read it once with sharding_round_robin_dispatch()."
+            )
+
+    def news(self) -> list[tuple[str, int]]:
+        """What was heard since the last call, for the other ranks. The first call starts the list."""
+        news, self._news = self._news or [], []
+        return news
+
+    def _first_output(self, value: int) -> None:
+        self._first_outputs.append(value)
+        if value and self._lanes > 1 and self._first_outputs == [value] * self._lanes:
+            raise RuntimeError(
+                "worker_init_fn or worker_reset_fn changed a pipeline that has no sharding point, and all "
+                "workers begin with the same output, so each would give every sample. Add sharding_filter()."
+            )

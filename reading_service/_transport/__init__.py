@@ -1,0 +1,1 @@
+"""Moves pipelines, batches and errors between processes."""

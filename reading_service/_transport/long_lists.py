@@ -1,0 +1,72 @@
+"""Long lists of paths and the like, packed into shared memory before workers start.
+
+Reading a Python object writes its reference count, so a forked worker would slowly copy the whole list,
+and a spawned one would get a copy at once.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from multiprocessing.reduction import DupFd
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from datapipes._core.copying import IMMUTABLE
+from reading_service._transport.segments import Segment
+
+PACKED_FROM = 200_000  # items; a shorter list costs each worker a few tens of megabytes at most
+_BLOCK = 16  # items per pickle: packing is quick, and a fetch still takes only about 2 µs
+
+
+def _is_plain(item: Any, depth: int = 2) -> bool:
+    if type(item) in (tuple, list, dict):
+        parts = item.values() if isinstance(item, dict) else item
+        return depth > 0 and len(item) <= 16 and all(_is_plain(part, depth - 1) for part in parts)
+    return type(item) in IMMUTABLE or isinstance(item, PurePath)
+
+
+def worth_packing(source: Any) -> bool:
+    if type(source) not in (list, tuple) or len(source) < PACKED_FROM:
+        return False
+    return all(map(_is_plain, source[:: len(source) // 64]))
+
+
+class PackedList(Sequence[Any]):
+    """Stands in for a list source. Every fetch gives a fresh copy of the item."""
+
+    def __init__(self, segment: Segment, length: int, type_name: str, sample_digest: int) -> None:
+        self.segment, self._length = segment, length
+        self._type_name, self._sample_digest = type_name, sample_digest
+        memory = memoryview(segment.array())
+        table = 8 * (-(-length // _BLOCK) + 1)
+        self._offsets, self._blocks = memory[:table].cast("q"), memory[table:]
+
+    @classmethod
+    def of(cls, source: Sequence[Any], sample_digest: int, anonymous: bool) -> PackedList:
+        offsets, data = [0], bytearray()
+        for start in range(0, len(source), _BLOCK):
+            data += pickle.dumps(source[start : start + _BLOCK], pickle.HIGHEST_PROTOCOL)
+            offsets.append(len(data))
+        table = np.array(offsets, np.int64).view(np.uint8)
+        segment = Segment.create(len(table) + len(data), anonymous)
+        np.concatenate([table, np.frombuffer(data, np.uint8)], out=segment.array())
+        return cls(segment, len(source), type(source).__name__, sample_digest)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, position: Any) -> Any:
+        block, place = divmod(position, _BLOCK)
+        return pickle.loads(self._blocks[self._offsets[block] : self._offsets[block + 1]])[place]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        handle = self.segment.handle
+        passed = DupFd(handle) if isinstance(handle, int) else handle
+        return _attach, (self.segment.size, passed, self._length, self._type_name, self._sample_digest)
+
+
+def _attach(size: int, handle: Any, *rest: Any) -> PackedList:
+    return PackedList(Segment(size, handle if isinstance(handle, str) else handle.detach()), *rest)

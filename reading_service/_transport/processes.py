@@ -1,0 +1,265 @@
+"""A crew of local processes, as the training process sees it. Every wait blocks; nothing polls."""
+
+from __future__ import annotations
+
+import dataclasses
+import multiprocessing
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from datapipes._core.graph import Kind, kind_of, walk
+from reading_service._engine.pool import Crew
+from reading_service._engine.protocol import Died, Setup
+from reading_service._transport import segments, worker_process
+from reading_service._transport.long_lists import PackedList, worth_packing
+from reading_service._transport.pickling import dumps_pipeline
+from reading_service._transport.segments import Segment
+from reading_service._transport.slots import Unpacker
+from reading_service._transport.worker_process import STACK_SIGNAL, TRAINERS_SIGNALS, as_socket
+
+# How long a worker may take to finish its item and flush its files before it is killed.
+_GRACE_SECONDS = 0.5
+# Our ends of all links. A forked child must close them, or workers would not notice that we are gone.
+_our_ends: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def _close_our_ends() -> None:
+    for connection in list(_our_ends):
+        with suppress(OSError):
+            connection.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_our_ends)
+
+
+class _PickledLater:
+    """Pickles the pipeline while a process is being spawned, the only time when locks and queues allow it.
+
+    The bytes go through our own link, because multiprocessing hangs if a child dies before reading its own.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self.data: bytes | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        roots = [root for root in (self._setup.body.root, self._setup.whole) if root is not None]
+        self.data = dumps_pipeline(self._setup, roots, spawning=True)
+        return type(None), ()
+
+
+@dataclasses.dataclass
+class _Child:
+    process: Any
+    connection: Connection
+    lifeline: Connection
+    ended: int  # readable once the process has ended
+    own_descriptor: bool
+    unsent: bytes | None
+    unpacker: Unpacker = dataclasses.field(default_factory=Unpacker)
+
+    def signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            if self.own_descriptor:
+                signal.pidfd_send_signal(self.ended, number)
+            elif self.process.exitcode is None:
+                os.kill(self.process.pid, number)
+
+
+class ProcessCrew(Crew):
+    def __init__(self, context: Any, timeout: float | None, setup: Setup, count: int) -> None:
+        self._context: Any = (
+            multiprocessing.get_context(context) if isinstance(context, str | None) else context
+        )
+        self._timeout, self._setup, self._count = timeout, setup, count
+        self._linux = segments.has_anonymous_memory()
+        self._children: dict[int, _Child] = {}
+        self._woken, self._waker = multiprocessing.Pipe(duplex=False)
+        _our_ends.update((self._woken, self._waker))
+        self._wake_sent = False
+        self._wait: Callable[[float | None], list[Any]] | None = None
+        if not self._linux and sys.platform != "win32":
+            resource_tracker.ensure_running()  # one for all, or each worker's would remove names still in use
+        self._packed = self._pack_long_lists()
+
+    def _pack_long_lists(self) -> list[PackedList]:
+        packed = []
+        for source in walk(self._setup.body.root):
+            if kind_of(source) is Kind.SOURCE and worth_packing(vars(source).get("iterable")):
+                with suppress(pickle.PicklingError, TypeError, AttributeError):  # then it stays a list
+                    source.iterable = PackedList.of(source.iterable, source._contents()[1], self._linux)
+                    packed.append(source.iterable)
+        return packed
+
+    def start(self, worker: int) -> None:
+        method = self._context.get_start_method()
+        connection, theirs = multiprocessing.Pipe()
+        lifeline, their_lifeline = multiprocessing.Pipe()
+        _our_ends.update((connection, lifeline))
+        setup = self._setup if method == "fork" else _PickledLater(self._setup)
+        arguments = (setup, worker, self._count, theirs, their_lifeline, self._linux)
+        process = self._context.Process(
+            target=worker_process.main, args=arguments, name=f"dataloader2-{worker}"
+        )
+        # Until the worker has its own handlers. A fork server would keep the mask for users' processes too.
+        masks = sys.platform != "win32" and method != "forkserver"
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, TRAINERS_SIGNALS) if masks else None
+        try:
+            process.start()
+        finally:
+            if before is not None:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            theirs.close()
+            their_lifeline.close()
+        ended, own = process.sentinel, False
+        if self._linux:  # a fork server's sentinel also fires when the server is ended
+            with suppress(OSError, AttributeError):
+                ended, own = os.pidfd_open(process.pid), True
+        if self._timeout is not None and sys.platform != "win32":
+            with as_socket(connection) as link:  # for a worker that stops in the middle of a message
+                limit = struct.pack("ll", int(self._timeout) + 30, 0)
+                link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+                link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+        self._children[worker] = _Child(
+            process, connection, lifeline, ended, own, getattr(setup, "data", None)
+        )
+        self._wait = None
+
+    def send(self, worker: int, message: Any) -> None:
+        child = self._children[worker]
+        data = pickle.dumps((message, child.unpacker.returned()), pickle.HIGHEST_PROTOCOL)
+        try:
+            self._send_setup(child)
+            child.connection.send_bytes(data)
+        except BlockingIOError:
+            child.signal(signal.SIGKILL)
+        except OSError:
+            pass
+
+    def _send_setup(self, child: _Child) -> None:
+        """Not in `start`, so that all workers import their modules at the same time."""
+        if child.unsent is not None:
+            data, child.unsent = child.unsent, None
+            child.connection.send_bytes(data)
+
+    def _waiter(self) -> Callable[[float | None], list[Any]]:
+        things = [self._woken.fileno()]
+        for child in self._children.values():
+            things += [child.connection.fileno(), child.ended]
+        if not self._linux:
+            connections = [self._woken, *(child.connection for child in self._children.values())]
+            waited: list[Any] = [*connections, *(child.ended for child in self._children.values())]
+            return lambda timeout: [x if isinstance(x, int) else x.fileno() for x in wait(waited, timeout)]
+        poller = select.poll()  # `wait` would build a selector for every call
+        for thing in things:
+            poller.register(thing, select.POLLIN)
+        return lambda timeout: [
+            thing for thing, _ in poller.poll(None if timeout is None else min(timeout, 1e6) * 1000)
+        ]
+
+    def receive(self, timeout: float | None) -> list[tuple[int, Any]]:
+        self._wait = self._wait or self._waiter()
+        ready = self._wait(timeout)
+        if not ready:
+            return []
+        if self._woken.fileno() in ready:
+            self._woken.recv_bytes()
+            self._wake_sent = False
+        messages = []
+        for worker, child in self._children.items():
+            if child.connection.fileno() in ready:
+                messages.append((worker, self._read(child)))
+            elif child.ended in ready and not child.connection.poll(0):
+                messages.append((worker, self._death(child)))
+        return messages
+
+    def _read(self, child: _Child) -> Any:
+        try:
+            data = child.connection.recv_bytes()
+        except (EOFError, OSError):
+            return self._death(child)
+        message, manifest = pickle.loads(data)
+        if manifest is None:
+            return message
+        for slot, size, handle in manifest.new:
+            try:
+                if isinstance(handle, int):
+                    with as_socket(child.connection) as link:
+                        mark, descriptors, _, _ = socket.recv_fds(link, 1, 1)
+                    if mark and not descriptors:
+                        raise RuntimeError(
+                            "This process has too many open files to receive a batch. Raise ulimit -n."
+                        )
+                    (handle,) = descriptors
+                child.unpacker.segments[slot] = segment = Segment(size, handle)
+            except (ValueError, OSError):
+                return self._death(child)
+            segment.drop_handle(unlink=True)
+        message.records = child.unpacker.open(manifest, message.records)
+        return message
+
+    def _death(self, child: _Child) -> Died:
+        if not wait([child.ended], 10):  # its link closes a moment before it ends
+            child.signal(signal.SIGKILL)
+        child.process.join(10)
+        code = child.process.exitcode
+        if code is not None and code < 0:
+            return Died(f"was killed by {signal.Signals(-code).name}", by_itself=False)
+        return Died(f"exited with code {code}", by_itself=True)
+
+    def wake(self) -> None:
+        if not self._wake_sent and not self._waker.closed:
+            self._wake_sent = True
+            self._waker.send_bytes(b"")
+
+    def kill(self, workers: list[int]) -> None:
+        children = [self._children.pop(worker) for worker in workers if worker in self._children]
+        self._wait = None
+        for child in children:
+            child.connection.close()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        try:
+            for child in children:
+                wait([child.ended], max(0, deadline - time.monotonic()))
+        finally:
+            for child in children:
+                child.signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+                child.lifeline.close()
+            for child in children:
+                child.process.join(10)
+                if child.own_descriptor:
+                    os.close(child.ended)
+                with suppress(ValueError):
+                    child.process.close()
+
+    def stack(self, worker: int) -> str:
+        child = self._children[worker]
+        if STACK_SIGNAL is None:
+            return "not available on this system"
+        child.signal(STACK_SIGNAL)
+        text = b""
+        with suppress(OSError):
+            while child.lifeline.poll(0.2 if text else 2) and (
+                part := os.read(child.lifeline.fileno(), 65536)
+            ):
+                text += part
+        return text.decode(errors="replace") or "none; it had not finished starting"
+
+    def close(self) -> None:
+        self._woken.close()
+        self._waker.close()
+        while self._packed:
+            self._packed.pop().segment.drop_handle(unlink=True)

@@ -1,0 +1,68 @@
+"""Pieces of memory that two processes share.
+
+On Linux they are anonymous: they count against no `/dev/shm`, and vanish with the last process that maps
+them, even after `kill -9`. Elsewhere they have a name until the second process has opened them.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any
+
+import numpy as np
+import torch
+
+from reading_service._transport.recycling import lease
+
+
+def has_anonymous_memory() -> bool:
+    return hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+
+
+class Segment:
+    """`handle` is a descriptor or a name, by which another process opens the same memory."""
+
+    def __init__(self, size: int, handle: int | str) -> None:
+        self.size, self.handle = size, handle
+        self._keep: Any
+        if isinstance(handle, int):
+            # Python's mmap would hold a descriptor for as long as the caller keeps a batch.
+            self._keep = torch.from_file(
+                f"/proc/self/fd/{handle}", True, size, dtype=torch.uint8, device="cpu"
+            )
+            self.address = self._keep.data_ptr()
+        else:
+            self._attach(SharedMemory(handle))
+
+    def _attach(self, memory: SharedMemory) -> None:
+        self._keep = memory
+        self.address = np.frombuffer(memory.buf, np.uint8).ctypes.data  # type: ignore[arg-type]
+
+    @classmethod
+    def create(cls, size: int, anonymous: bool) -> Segment:
+        if anonymous:
+            descriptor = os.memfd_create("dataloader2")
+            os.ftruncate(descriptor, size)
+            return cls(size, descriptor)
+        segment, memory = cls.__new__(cls), SharedMemory(create=True, size=size)
+        segment.size, segment.handle = size, memory.name
+        segment._attach(memory)
+        return segment
+
+    def array(self) -> Any:
+        """All of it, as bytes."""
+        return lease(self.address, self.size, _forget, self._keep)
+
+    def drop_handle(self, unlink: bool) -> None:
+        """Keep only the mapping. The last process that needs the handle passes `unlink=True`."""
+        if isinstance(self.handle, int):
+            os.close(self.handle)
+        elif unlink:
+            with suppress(FileNotFoundError):
+                self._keep.unlink()
+
+
+def _forget(token: Any) -> None:
+    pass

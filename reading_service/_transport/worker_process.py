@@ -1,0 +1,131 @@
+"""What runs in a worker process: signals, the link to the training process, and the end of both."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from reading_service._engine.protocol import Ask, Ready, Reply, Setup
+from reading_service._engine.worker import Channel, serve
+from reading_service._transport.errors import Carried
+from reading_service._transport.segments import Segment
+from reading_service._transport.slots import Packer
+
+# The trainer decides what these mean: it may want one more batch and a save.
+TRAINERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STACK_SIGNAL = getattr(signal, "SIGUSR2", None)
+
+
+@contextmanager
+def as_socket(connection: Connection) -> Iterator[socket.socket]:
+    link = socket.socket(fileno=connection.fileno())
+    try:
+        link.setblocking(True)  # `socket.setdefaulttimeout` would have changed that
+        yield link
+    finally:
+        link.detach()
+
+
+class _ProcessChannel(Channel):
+    def __init__(self, connection: Connection, anonymous: bool) -> None:
+        super().__init__()
+        self._connection = connection
+        self._packer = Packer(lambda size: Segment.create(size, anonymous))
+        self._sending = threading.Lock()
+
+    def listen(self) -> None:
+        """Always reading, so that the training process never blocks on a send while we block on ours."""
+        with suppress(EOFError, OSError):
+            while True:
+                message, returned = pickle.loads(self._connection.recv_bytes())
+                self._packer.returned.extend(returned)
+                self.deliver(message)
+        self.deliver(None)
+
+    def allocate(self, nbytes: int) -> Any:
+        return self._packer.allocate(nbytes)
+
+    def pack(self, record: Any) -> Any:
+        packed = self._packer.pack(record)
+        self.nbytes = self._packer.nbytes
+        return packed
+
+    def send(self, message: Reply | Ask | Ready) -> None:
+        manifest = self._packer.finish() if isinstance(message, Reply) else None
+        data = pickle.dumps((message, manifest), pickle.HIGHEST_PROTOCOL)
+        with self._sending, suppress(OSError):  # the listener notices that the other end is closed
+            self._connection.send_bytes(data)
+            for slot, _, handle in manifest.new if manifest else ():
+                if isinstance(handle, int):
+                    with as_socket(self._connection) as link:
+                        socket.send_fds(link, [b"."], [handle])
+                self._packer.slots[slot][0].drop_handle(unlink=False)
+
+
+def _die_with(lifeline: Connection, linux: bool) -> None:
+    """End this process when the other end of `lifeline` is closed, as it is when the trainer dies."""
+    if linux:
+        import fcntl
+
+        # The kernel sends the signal, so this works even while users' code holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+        if lifeline.poll(0):
+            os._exit(1)
+        return
+
+    def watch() -> None:
+        with suppress(EOFError, OSError):
+            lifeline.recv_bytes()
+        os._exit(1)
+
+    threading.Thread(target=watch, name="dataloader2-lifeline", daemon=True).start()
+
+
+def _leave_signals_to_the_trainer() -> None:
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():  # a forked worker has inherited the trainer's handlers
+        if number in TRAINERS_SIGNALS or callable(signal.getsignal(number)):
+            # Not SIG_IGN, which the programs that users' code starts would inherit.
+            signal.signal(number, lambda *_: None)
+            if sys.platform != "win32":
+                signal.siginterrupt(number, False)
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, TRAINERS_SIGNALS)
+
+
+def main(
+    setup: Setup | None, index: int, count: int, connection: Connection, lifeline: Connection, linux: bool
+) -> None:
+    """`setup` is None unless this process was forked; then it is the first message."""
+    _leave_signals_to_the_trainer()
+    _die_with(lifeline, linux)
+    if STACK_SIGNAL is not None:
+        faulthandler.register(STACK_SIGNAL, lifeline.fileno(), all_threads=True)
+    if hasattr(os, "register_at_fork"):  # or a child of users' code would hide our death
+        os.register_at_fork(after_in_child=connection.close)
+    torch.set_num_threads(1)
+    channel = _ProcessChannel(connection, linux)
+    try:
+        setup = setup or pickle.loads(connection.recv_bytes())
+    except BaseException as error:
+        channel.send(Ready(Carried(error)))
+        return
+    assert setup is not None
+    gc.freeze()  # the collector would write to, and so copy, every page of inherited objects
+    channel.send(Ready())
+    threading.Thread(target=channel.listen, name="dataloader2-listener", daemon=True).start()
+    serve(setup, index, count, channel)

@@ -1,0 +1,124 @@
+"""The service that divides the data among the ranks of `torch.distributed`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from datapipes._core.errors import at_least
+from reading_service._plan.placement import Placement, Share
+from reading_service._worker_count import check_timeout
+from reading_service.interface import ReadingServiceInterface
+
+
+class DistributedReadingService(ReadingServiceInterface):
+    """Gives each rank its share of the data. Without a process group there is one rank, with all of it.
+
+    Args:
+        timeout: seconds that a rank waits for the others.
+        uneven: what happens when ranks have different numbers of batches. "drop" ends with the shortest,
+            "pad" repeats a batch and sets `loader.is_padding`, and "keep" lets each rank end by itself.
+        shard: False if each rank's pipeline already has its own data. Ranks still end together.
+        group: the ranks that share the data; by default all.
+        ranks_per_replica: so many ranks in a row, or those of a "node", get the same batches.
+        split: each rank of a replica gets only its slice of the replica's batch.
+        mesh, data_dims: ranks get different data only along these dimensions of a `DeviceMesh`.
+    """
+
+    def __init__(
+        self,
+        timeout: float = 1800,
+        *,
+        uneven: Literal["drop", "pad", "keep"] = "drop",
+        shard: bool = True,
+        group: Any = None,
+        ranks_per_replica: int | Literal["node"] = 1,
+        split: bool = False,
+        mesh: Any = None,
+        data_dims: Sequence[str | int] | str | None = None,
+    ) -> None:
+        if uneven not in ("drop", "pad", "keep"):
+            raise ValueError(f"uneven must be 'drop', 'pad' or 'keep', got {uneven!r}.")
+        if (mesh is None) != (data_dims is None):
+            raise ValueError("mesh and data_dims go together, as in mesh=mesh, data_dims=('dp',).")
+        if mesh is not None and (group is not None or ranks_per_replica != 1):
+            raise ValueError("mesh already says who shares the data. Leave group and ranks_per_replica out.")
+        if split and uneven != "drop":
+            raise ValueError(
+                f"split=True drops a last batch with fewer samples than ranks, so it cannot be uneven={uneven!r}. "
+                "Evaluate without split."
+            )
+        if ranks_per_replica != "node":
+            at_least(1, 'ranks_per_replica (or "node")', ranks_per_replica)
+        self.timeout = check_timeout(timeout) or 10**8
+        self.uneven, self.shard, self.group = uneven, shard, group
+        self.ranks_per_replica, self.split = ranks_per_replica, split
+        self.mesh, self.data_dims = mesh, [data_dims] if isinstance(data_dims, str) else data_dims
+
+    def initialize(self, datapipe: Any) -> Any:
+        return Placement(datapipe, self._share)
+
+    def _share(self) -> Share:
+        """Asked at the start of each pass, so a loader may be built before the process group."""
+        if not (dist.is_available() and dist.is_initialized()):
+            if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+                raise RuntimeError(
+                    f"WORLD_SIZE is {os.environ['WORLD_SIZE']} but there is no process group, so every rank "
+                    "would read all the data. Call torch.distributed.init_process_group() first."
+                )
+            return Share()
+        table, rank = self._table(), dist.get_rank()
+        for index, replica in enumerate(table):
+            if rank in replica:
+                peer = replica.index(rank)
+                return Share(
+                    index,
+                    len(table),
+                    peer,
+                    len(replica),
+                    self.split and len(replica) > 1,
+                    self.shard,
+                    self.uneven,
+                    self.timeout,
+                    members=tuple(row[peer] for row in table),
+                    everyone=tuple(member for row in table for member in row),
+                )
+        raise ValueError(f"Rank {rank} is not in the group or mesh of this loader, so it must not use it.")
+
+    def _table(self) -> list[list[int]]:
+        """The global ranks, with a row for each shard and a column for each peer."""
+        if self.mesh is not None:
+            grid, names = self.mesh.mesh, self.mesh.mesh_dim_names or ()
+            for dim in self.data_dims or ():
+                if dim not in (*names, *range(grid.ndim)):
+                    raise ValueError(f"data_dims names {dim!r}, but the mesh's dimensions are {names}.")
+            data = [names.index(dim) if isinstance(dim, str) else dim for dim in self.data_dims or ()]
+            others = [dim for dim in range(grid.ndim) if dim not in data]
+            return (
+                grid.permute(*data, *others).reshape(math.prod(grid.shape[dim] for dim in data), -1).tolist()
+            )
+        if self.group is not None and dist.get_rank(self.group) < 0:
+            return []
+        ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
+        size = _node_size(len(ranks)) if self.ranks_per_replica == "node" else self.ranks_per_replica
+        if len(ranks) % size:
+            raise ValueError(f"ranks_per_replica={size} does not divide the {len(ranks)} ranks.")
+        return [ranks[first : first + size] for first in range(0, len(ranks), size)]
+
+
+def _node_size(ranks: int) -> int:
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        raise ValueError(
+            "ranks_per_replica='node' needs LOCAL_WORLD_SIZE, which torchrun sets. Pass a number."
+        )
+    size, nodes = int(os.environ["LOCAL_WORLD_SIZE"]), os.environ.get("GROUP_WORLD_SIZE")
+    if nodes is not None and ranks == dist.get_world_size() and size * int(nodes) != ranks:
+        raise ValueError(
+            f"ranks_per_replica='node' needs the same number of ranks on every node, but this one has {size} of "
+            f"{ranks} on {nodes} nodes."
+        )
+    return size

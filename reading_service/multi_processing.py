@@ -1,0 +1,110 @@
+"""Workers as local processes that deliver through shared memory."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+from collections.abc import Callable
+from multiprocessing.context import BaseContext
+from typing import Any
+
+from datapipes._core.errors import at_least, warn
+from reading_service._plan.placement import Placement, Workers
+from reading_service._transport.processes import ProcessCrew
+from reading_service._worker_count import (
+    DEFAULT_PREFETCH_BYTES,
+    DEFAULT_TIMEOUT,
+    WorkerCount,
+    check_timeout,
+    worker_count,
+)
+from reading_service.in_process import InProcessReadingService
+from reading_service.interface import PipeFunction, ReadingServiceInterface
+from reading_service.seed_generator import SeedGenerator
+
+
+class MultiProcessingReadingService(ReadingServiceInterface):
+    """Runs the body in worker processes, which live on from epoch to epoch. A dead one is replaced.
+
+    Args:
+        num_workers: how many processes, or "auto". With 0 the work stays in the training process.
+        multiprocessing_context: "fork", "forkserver", "spawn" or a context; by default the platform's.
+        worker_prefetch_cnt: the most batches that a worker may run ahead. By default that follows from
+            their cost and size.
+        main_prefetch_cnt: accepted for old programs. Finished batches already wait in shared memory.
+        worker_init_fn: `worker_init_fn(datapipe, worker_info)` returns the worker's pipe; called once.
+        worker_reset_fn: the same with a third argument, a `SeedGenerator`; called for each epoch.
+        timeout: seconds that a worker may send nothing before the loader raises; None for no limit.
+        max_restarts: how often a worker is replaced at one position before the loader raises.
+        prefetch_bytes: how far each worker may run ahead. It always may by two batches.
+        prefetch_next_epoch: from the second pass on, idle workers start the next epoch. Switch it off if
+            you change files or shared values between epochs.
+    """
+
+    def __init__(
+        self,
+        num_workers: WorkerCount = 0,
+        multiprocessing_context: str | BaseContext | None = None,
+        worker_prefetch_cnt: int | None = None,
+        main_prefetch_cnt: int = 10,
+        worker_init_fn: Callable[..., Any] | None = None,
+        worker_reset_fn: Callable[..., Any] | None = None,
+        *,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        max_restarts: int = 3,
+        prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
+        prefetch_next_epoch: bool = True,
+    ) -> None:
+        methods = multiprocessing.get_all_start_methods()
+        if (
+            not isinstance(multiprocessing_context, BaseContext | None)
+            and multiprocessing_context not in methods
+        ):
+            raise ValueError(
+                f"multiprocessing_context must be one of {methods}, got {multiprocessing_context!r}."
+            )
+        self.num_workers = worker_count(num_workers)
+        self.multiprocessing_context = multiprocessing_context
+        self.worker_prefetch_cnt = worker_prefetch_cnt
+        if worker_prefetch_cnt is not None:
+            self.worker_prefetch_cnt = at_least(0, "worker_prefetch_cnt", worker_prefetch_cnt)
+        self.main_prefetch_cnt = at_least(0, "main_prefetch_cnt", main_prefetch_cnt)
+        self.worker_init_fn, self.worker_reset_fn = worker_init_fn, worker_reset_fn
+        self.timeout = check_timeout(timeout)
+        self.max_restarts = at_least(0, "max_restarts", max_restarts)
+        self.prefetch_bytes = at_least(1, "prefetch_bytes", prefetch_bytes)
+        self.prefetch_next_epoch = prefetch_next_epoch
+
+    def _without_workers(self) -> InProcessReadingService:
+        return InProcessReadingService(0, self.worker_init_fn, self.worker_reset_fn)
+
+    def initialize(self, datapipe: Any) -> Any:
+        if not self.num_workers:
+            return self._without_workers().initialize(datapipe)
+        workers = Workers(
+            self.num_workers,
+            functools.partial(ProcessCrew, self.multiprocessing_context, self.timeout),
+            timeout=self.timeout,
+            max_restarts=self.max_restarts,
+            prefetch_count=None if self.worker_prefetch_cnt is None else max(1, self.worker_prefetch_cnt),
+            prefetch_bytes=self.prefetch_bytes,
+            next_epoch=self.prefetch_next_epoch,
+            init_fn=self.worker_init_fn,
+            reset_fn=self.worker_reset_fn,
+        )
+        return Placement(datapipe, workers)
+
+    def initialize_iteration(
+        self, seed_generator: SeedGenerator, iter_reset_fn: PipeFunction | None = None
+    ) -> PipeFunction | None:
+        if self.num_workers:
+            return iter_reset_fn
+        return self._without_workers().initialize_iteration(seed_generator, iter_reset_fn)
+
+
+class PrototypeMultiProcessingReadingService(MultiProcessingReadingService):
+    """The old name of `MultiProcessingReadingService`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        warn("PrototypeMultiProcessingReadingService is now MultiProcessingReadingService.", FutureWarning)
+        super().__init__(*args, **kwargs)

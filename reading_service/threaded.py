@@ -1,0 +1,52 @@
+"""Workers as threads of the training process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from datapipes._core.errors import at_least
+from reading_service._plan.placement import Placement, Workers
+from reading_service._transport.threads import ThreadCrew
+from reading_service._worker_count import (
+    DEFAULT_PREFETCH_BYTES,
+    DEFAULT_TIMEOUT,
+    WorkerCount,
+    check_timeout,
+    worker_count,
+)
+from reading_service.interface import ReadingServiceInterface
+
+
+class ThreadedReadingService(ReadingServiceInterface):
+    """Runs the body on threads: for work that waits, or that releases the GIL.
+
+    Threads share your dataset and the global generators, so only the draws of `random_map` repeat.
+
+    Args:
+        num_workers: how many threads, or "auto".
+        timeout: seconds that a worker may send nothing before the loader raises; None for no limit.
+        prefetch_bytes: how far each worker may run ahead. It always may by two batches.
+    """
+
+    def __init__(
+        self,
+        num_workers: WorkerCount,
+        *,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
+    ) -> None:
+        self.num_workers = worker_count(num_workers)
+        self.timeout = check_timeout(timeout)
+        self.prefetch_bytes = at_least(1, "prefetch_bytes", prefetch_bytes)
+
+    def initialize(self, datapipe: Any) -> Any:
+        if not self.num_workers:
+            return datapipe
+        workers = Workers(
+            self.num_workers,
+            ThreadCrew,
+            threads=True,
+            timeout=self.timeout,
+            prefetch_bytes=self.prefetch_bytes,
+        )
+        return Placement(datapipe, workers)
