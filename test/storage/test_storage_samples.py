@@ -2,15 +2,18 @@ import gzip
 import io
 import os
 import pickle
+import random
 import warnings
 
 import numpy as np
 import pytest
 import torch
 import webdataset
+from PIL import Image
 from storage_files import image_bytes, pixels, story, tar_bytes
 
 from datapipes.iter import IterableWrapper, write_tar_shards
+from datapipes.iter.storage._jpeg import quick_jpeg
 from datapipes.testing import assert_resumes, same
 
 
@@ -186,3 +189,41 @@ def test_routed_decode():
     pipe.add_handler(lambda key, data: "mine" if key == "cls" else None)
     assert dict(pipe)["b.cls"] == "mine"
     assert len(pipe) == 2
+
+
+def jpeg(mode="RGB", **options):
+    Image.fromarray(np.tile(pixels(), (5, 3, 1))).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
+    return file.getvalue()
+
+
+JPEGS = [
+    jpeg(),
+    jpeg("L"),
+    jpeg(progressive=True),
+    jpeg(subsampling=0, comment=jpeg("L")),
+    jpeg(keep_rgb=True),
+]
+
+
+def test_the_jpeg_short_cut_gives_pillows_pixels():
+    assert all(quick_jpeg(Image, data) is not None for data in JPEGS)
+    for data in [*JPEGS, jpeg("CMYK")]:
+        assert same(decoded(".jpg", data, "array"), np.array(Image.open(io.BytesIO(data)).convert("RGB")))
+        for size in range(0, len(data) - 2, 13):
+            with pytest.raises((OSError, ValueError)):
+                decoded(".jpg", data[:size])
+
+
+def test_fuzzed_jpegs_give_the_right_pixels_or_take_the_long_way():
+    rng, compared = random.Random(0), 0
+    for _ in range(2000):
+        data = bytearray(clean := rng.choice(JPEGS))
+        data[rng.randrange(200)] = rng.choice([0, 1, 3, 0xC0, 0xFF, rng.randrange(256)])
+        if (quick := quick_jpeg(Image, bytes(data))) is not None:
+            try:
+                slow = Image.open(io.BytesIO(data))
+            except OSError:  # libjpeg passes over a marker that Pillow refuses: the pixels must be right
+                slow = Image.open(io.BytesIO(clean))
+            assert (quick.size, quick.mode, quick.tobytes()) == (slow.size, slow.mode, slow.tobytes())
+            compared += 1
+    assert 500 < compared < 2000

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from datapipes._core.errors import require
+from datapipes.iter.storage._jpeg import quick_jpeg
 
 Decoders = dict[str, Callable[[bytes], Any]]
 
@@ -36,13 +37,20 @@ def _pillow() -> Any:
     return require("PIL.Image", "images")
 
 
-def read_image(form: str, mode: str | None, data: bytes) -> Any:
+def _open_image(data: bytes) -> Any:
     pillow = _pillow()
     try:
         image = pillow.open(io.BytesIO(data), formats=_OPENED)
     except pillow.UnidentifiedImageError:
         raise ValueError(f"Not an image: its {len(data):,} bytes start with {data[:12]!r}.") from None
     image.load()
+    return image
+
+
+def read_image(form: str, mode: str | None, data: bytes) -> Any:
+    image = None if form == "pil" else quick_jpeg(_pillow(), data)
+    if image is None:
+        image = _open_image(data)
     if mode is not None and image.mode != mode:
         if image.mode.startswith(_DEEP_MODES) and not mode.startswith(_DEEP_MODES):
             raise ValueError(
@@ -53,7 +61,7 @@ def read_image(form: str, mode: str | None, data: bytes) -> Any:
     if form == "pil":
         return image
     if image.mode == "RGB":  # the usual case, without the slow array interface
-        array = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, 3)
+        array: Any = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, 3)
     else:
         array = np.asarray(image)
         # Pillow stores True as 255, and some TIFF files are big-endian. torch takes neither.
