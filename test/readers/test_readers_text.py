@@ -117,6 +117,8 @@ def test_csv_options():
     ]
     assert list(memory("0,0\n").parse_csv(quoting=csv.QUOTE_NONNUMERIC)) == [[0.0, 0.0]]
     assert list(memory(",a,,\n0,1,,\n").parse_csv_as_dict()) == [{"": "0", "a": "1"}]
+    with pytest.warns(UserWarning, match="title, pass skip_lines=1"):
+        assert list(memory("Sales,,\na,b,c\n").parse_csv()) == [["Sales", "", ""], ["a", "b", "c"]]
     with pytest.warns(UserWarning, match="skipinitialspace"):
         assert list(memory("a, b\n1, 2\n").parse_csv_as_dict()) == [{"a": "1", " b": " 2"}]
     with pytest.raises(ValueError, match=r"Line 2 of data\.csv has 1 cells.*ragged=True"):

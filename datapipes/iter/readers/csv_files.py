@@ -190,6 +190,12 @@ class CSVParser(_CSVStage[Any]):
             if type(row) is not Failure:
                 if not width:
                     width, since = len(row), f"line {table.line}"
+                    # Only a warning, since it may be a row of data; with two columns it very often is.
+                    if width > 2 and is_blank(row[1:]) and not is_blank(row):
+                        warn(
+                            f"Line {table.line} of {table.name} has only its first cell filled, and is given "
+                            f"as a row. If it is a title, pass skip_lines={table.line}."
+                        )
                 if len(row) != width and row and not self.ragged:
                     row = table.ragged(row, width, since)
                 elif self.as_tuple:
