@@ -6,8 +6,9 @@ import random
 import numpy as np
 import pytest
 from shaping_helpers import Calls, Planned, numbers, stream
+from torch.utils.data import RandomSampler
 
-from datapipes.iter import IterableWrapper, mix
+from datapipes.iter import IterableWrapper, Sampler, mix
 
 HALVES = {"train": 1, "valid": 1}
 
@@ -41,6 +42,7 @@ def test_a_skipped_row_does_not_move_the_others():
         (mix({numbers(4): 1, numbers(4): 1}), "mix"),
         (numbers(8).batch(4).in_batch_shuffle().unbatch(), "in_batch_shuffle"),
         (numbers(8).random_map(lambda n, rng: rng.random()).filter(bool), "random_map"),
+        (Sampler(numbers(8), RandomSampler), "RandomSampler"),
         (IterableWrapper(set("abcdefgh")), "Sort it"),
     ],
 )

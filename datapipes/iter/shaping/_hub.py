@@ -35,7 +35,8 @@ class Reader:
 
     def __init__(self, run: Run, branch: int, at: Position) -> None:
         self.run, self.branch = run, branch
-        self.count, self.mark = at or (0, None)
+        self.count: int = at[0] if at else 0
+        self.mark: Position = at[1] if at else None
         self.origin: Origin = None
         self.queue: deque[Entry] = deque()
         self.started = self.left = False
@@ -67,7 +68,8 @@ class Hub:
     def __init__(self, stage: Any, run: Run, branches: Iterable[int]) -> None:
         self.stage, self.run = stage, run
         self.readers: dict[int, Reader] = {}
-        self.count, self.mark = 0, None
+        self.count = 0
+        self.mark: Position = None
         self._queues: dict[int, deque[Entry]] = {branch: deque() for branch in branches}
         self._lock = threading.RLock()
         self._source: Cursor | None = None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
 from datapipes._core.opaque import has_method
 from datapipes.iter.shaping.mixing import Mixer
 from datapipes.iter.sources import IterableWrapper
@@ -12,7 +14,9 @@ from datapipes.iter.sources import IterableWrapper
 def varies(pipe: Any) -> bool:
     """Whether this one stage, ours or not, takes a seed or an epoch from the loader and acts on it."""
     if isinstance(pipe, IterableWrapper):
-        return has_method(pipe.iterable, "set_epoch")
+        source = pipe.iterable
+        draws = isinstance(source, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+        return draws or has_method(source, "set_epoch")
     if isinstance(pipe, Mixer):
         return pipe.seed is None
     if has_method(pipe, "set_shuffle"):

@@ -66,8 +66,9 @@ class InMemoryCacheHolder(Stage[T_co]):
     (['a', 'b'], ['a', 'b'])
     """
 
-    _stage_kind = Kind.GROUP
+    _stage_kind = Kind.EXPAND  # a plan may put workers before a GROUP stage, and they read in every epoch
     _stage_name = "in_memory_cache"
+    _warned: str | None = None
 
     def __init__(self, source_dp: Any, size: float | None = None) -> None:
         super().__init__(source_dp)
@@ -81,21 +82,22 @@ class InMemoryCacheHolder(Stage[T_co]):
 
     def _planned(self, consumers: list[Any]) -> None:
         self._store = _Store()  # adapters may have changed this copy's input
+        self._warned = None
         self._warn_if_idle()
 
-    def _obstacle(self) -> Any:
-        """The stage that keeps the input from being cached, if any."""
+    def _obstacle(self) -> str | None:
+        """What keeps the input from being cached, if anything."""
         for stage in walk(self.datapipe):
             if varies(stage) or (kind_of(stage) is Kind.SHARD and (stage._supplied or stage._dispatches)):
-                return stage
+                return f"{label(stage)} runs in every epoch. Put the cache before it"
+            if "_facts" in vars(self) and stage._facts.slot < 0:  # it stands for the workers' output
+                return "it runs once per rank. Put it before header(), enumerate() and device stages"
         return None
 
     def _warn_if_idle(self) -> None:
-        if (stage := self._obstacle()) is not None:
-            warn(
-                f"in_memory_cache() caches nothing, because {label(stage)} before it runs in every epoch. "
-                "Put the cache before that stage."
-            )
+        if (obstacle := self._obstacle()) is not None and obstacle != self._warned:
+            self._warned = obstacle
+            warn(f"in_memory_cache() caches nothing, because {obstacle}.")
 
     def _share(self, run: Run) -> Any:
         """What tells apart the readers in one process that get different items."""
@@ -144,8 +146,7 @@ class InMemoryCacheHolder(Stage[T_co]):
 
     def _cursor(self, run: Run, at: Position) -> Cursor:
         if self._obstacle() is not None:
-            if run.plain:
-                self._warn_if_idle()
+            self._warn_if_idle()
             return run.open(self.datapipe, at, holes=True)
         if (index := self._indexed(run)) is not None:
             return run.scan(self, index, at)

@@ -42,6 +42,10 @@ def _like(item: Any, columns: dict[Any, Any]) -> Any:
     return tuple(columns.values()) if isinstance(item, tuple) else list(columns.values())
 
 
+def _is_start(index: Any, item: Mapping[Any, Any]) -> bool:
+    return isinstance(index, int) and index not in item
+
+
 class Dropper(_ColumnStage):
     """Remove one column, or a list of them, from each item. A column that an item lacks gives a warning.
 
@@ -80,7 +84,7 @@ class Slicer(_ColumnStage):
 
     def process(self, item: Any) -> Any:
         if isinstance(item, Mapping):
-            if self.stop is not None or self.step is not None:
+            if self.stop is not None or self.step is not None or _is_start(self.index, item):
                 raise TypeError("A dict has no range of columns. Give slice() a list of keys.")
         elif not isinstance(self.index, list):
             return item[self.index : self.stop : self.step]

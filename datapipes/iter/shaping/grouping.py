@@ -117,12 +117,13 @@ class BucketBatcher(Shuffling, GroupStage[Any]):
     def _sorted(self, bucket: list[Any]) -> list[Any]:
         assert self.sort_key is not None
         size, result = len(bucket), self.sort_key(bucket)
-        if not isinstance(result, Iterable) or len(result := list(result)) != size:
+        ordered = list(result) if isinstance(result, Iterable) else []
+        if len(ordered) != size:
             raise ValueError(
                 f"sort_key was given a list of {size} items and must return them all, got {result!r:.80}. "
                 "To sort by length, pass lambda bucket: sorted(bucket, key=len)."
             )
-        return result
+        return ordered
 
 
 class MaxTokenBucketizer(GroupStage[Any]):

@@ -27,6 +27,9 @@ _DRAWN = 1024
 class _Part:
     """One input of a mix, in its current lap. With `again`, it starts over when it ends."""
 
+    lap: int
+    taken: int  # in this lap
+
     def __init__(self, run: Run, pipe: Any, at: Position, again: bool) -> None:
         self._run, self._pipe, self._again = run, pipe, again
         self.lap, self.taken, inner = at or (0, 0, None)

@@ -16,7 +16,7 @@ from datapipes._core.group_stages import changed_data
 from datapipes._core.pipe import Stage
 from datapipes._core.run import Run
 
-Tokens = NDArray[np.int64]
+Tokens = NDArray[Any]
 _INT64_MIN = -(2**63)
 
 
