@@ -1,6 +1,8 @@
 """What the training loop holds: a loader that gives the same batches anywhere and resumes exactly."""
 
-from dataloader2.dataloader2 import DataLoader2, DataLoader2Iterator
+from dataloader2 import adapter, graph, random, utils
+from dataloader2.adapter import ShuffleSpec
+from dataloader2.dataloader2 import DataLoader2, DataLoader2Iterator, PauseIteration
 from reading_service import (
     CheckpointableReadingServiceInterface,
     DistributedReadingService,
@@ -10,6 +12,7 @@ from reading_service import (
     SequentialReadingService,
     ThreadedReadingService,
 )
+from reading_service.multi_processing import PrototypeMultiProcessingReadingService
 
 __all__ = [
     "CheckpointableReadingServiceInterface",
@@ -18,7 +21,14 @@ __all__ = [
     "DistributedReadingService",
     "InProcessReadingService",
     "MultiProcessingReadingService",
+    "PauseIteration",
+    "PrototypeMultiProcessingReadingService",
     "ReadingServiceInterface",
     "SequentialReadingService",
+    "ShuffleSpec",
     "ThreadedReadingService",
+    "adapter",
+    "graph",
+    "random",
+    "utils",
 ]

@@ -109,8 +109,8 @@ def decode(state: Any) -> State:
 def check_pipeline(saved: list[list[Any]], present: list[list[Any]]) -> None:
     if saved != present:
         raise ValueError(
-            "The state belongs to another pipeline, so its position would mean other samples. To start an epoch "
-            "of the new pipeline, call loader.set_epoch(epoch) instead.\n"
+            "The state belongs to another pipeline, so its position would mean other samples. To start an "
+            "epoch of the new pipeline, call loader.set_epoch(epoch) instead.\n"
             f"saved: {_spell(saved)}\nnow:   {_spell(present)}"
         )
 

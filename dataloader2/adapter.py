@@ -69,3 +69,7 @@ class CacheTimeout(Adapter):
         for stage in _having(datapipe, "set_timeout"):
             stage.set_timeout(self.timeout)
         return datapipe
+
+
+class ShuffleSpec(ABC):  # noqa: B024
+    """An empty base class, kept so that old imports work."""

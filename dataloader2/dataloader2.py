@@ -37,6 +37,7 @@ __all__ = [
     "SERIALIZED_DATAPIPE_KEY_NAME",
     "DataLoader2",
     "DataLoader2Iterator",
+    "PauseIteration",
 ]
 
 T_co = TypeVar("T_co", covariant=True)
@@ -147,13 +148,16 @@ class DataLoader2(Generic[T_co]):
     def _begin(self) -> int:
         """Start a pass, in place of any that has begun, and return its iterator's id."""
         self._check_open()
-        if self._begun:
-            self._move_to(self._epoch + 1)
+        self._leave_begun_pass()
         self._iterator_id += 1
         self._pass = self._passes.begin(self._seed, self._seed_given, self._epoch, self._restored)
         self._seed, self._begun, self._just_loaded = self._pass.seed, True, False
         self._last_step = 0.0
         return self._iterator_id
+
+    def _leave_begun_pass(self) -> None:
+        if self._begun:
+            self._move_to(self._epoch + 1)
 
     def _next(self, this: Pass) -> Any:
         start = perf_counter()
@@ -207,7 +211,7 @@ class DataLoader2(Generic[T_co]):
         return _state.encode(_state.State(self._fingerprint(), self._seed, self._epoch, progress, service))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue from a state. One that is damaged or of another pipeline is refused, and nothing changes."""
+        """Continue from a state. A damaged one, or another pipeline's, is refused and changes nothing."""
         state = _state.decode(state_dict)
         _state.check_pipeline(state.pipeline, self._fingerprint())
         if state.progress is not None and state.service is None:
@@ -268,6 +272,10 @@ class _Epochs:
         self.loader.set_epoch(epoch)
 
 
+class PauseIteration(StopIteration):
+    """Ends a loop for the time being: an iterator has reached its `limit`."""
+
+
 class DataLoader2Iterator(Iterator[T_co]):
     """One pass of a loader, which starts at the first `next()`.
 
@@ -288,8 +296,10 @@ class DataLoader2Iterator(Iterator[T_co]):
 
     def __next__(self) -> T_co:
         loader = self.dataloader
-        if self._ended or (self._limit is not None and self._given >= self._limit):
+        if self._ended:
             raise StopIteration
+        if self._limit is not None and self._given >= self._limit:
+            raise PauseIteration
         if self.iterator_id is None:
             self.iterator_id = loader._begin()
         this = loader._pass

@@ -100,8 +100,10 @@ class Stats:
             for row in self.stages
         ]
         lines += [
-            f"{self.batches:,} batches; the loop waited {self.wait_seconds:.3f} s and worked {self.loop_seconds:.3f} s",
-            f"skipped {self.skipped:,}, dropped {self.dropped:,}, padded {self.padded:,}, restarts {self.restarts:,}",
+            f"{self.batches:,} batches; the loop waited {self.wait_seconds:.3f} s"
+            f" and worked {self.loop_seconds:.3f} s",
+            f"skipped {self.skipped:,}, dropped {self.dropped:,}, padded {self.padded:,},"
+            f" restarts {self.restarts:,}",
             f"Bottleneck: {self.bottleneck}",
         ]
         return "\n".join(lines)

@@ -27,7 +27,8 @@ def same(left: Any, right: Any) -> bool:
     if isinstance(left, torch.Tensor | np.ndarray):
         if type(left) is not type(right) or left.dtype != right.dtype or left.shape != right.shape:
             return False
-        return bool(((left == right) | ((left != left) & (right != right))).all())
+        equal: Any = (left == right) | ((left != left) & (right != right))
+        return bool(equal.all())
     if isinstance(right, torch.Tensor | np.ndarray):
         return False
     if isinstance(left, Mapping) and isinstance(right, Mapping):

@@ -25,7 +25,7 @@ def merge_tasks(body: Body, results: Iterator[Result], at: Position, skips: Skip
 
     def items() -> Iterator[Any]:
         nonlocal count, start, mark
-        for outputs, ends, stop, mark, events in results:  # noqa: B007, B020
+        for outputs, ends, stop, mark, events in results:  # noqa: B007
             for stage, failure in events:
                 if failure is None:
                     skips.passed(stage)

@@ -185,7 +185,7 @@ class Tasks:
         if self.items.index is None:
             self._draws.seed(numbers[0])
         try:
-            for (item, self._origin), number in zip(items, numbers):  # noqa: B020
+            for (item, self._origin), number in zip(items, numbers):
                 self._draws.enter()
                 if item is not HOLE:
                     for step in self._early:

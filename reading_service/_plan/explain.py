@@ -4,23 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from datapipes._core.graph import Kind, kind_of, label, stage_name, walk
+from datapipes._core.cut import does_work
+from datapipes._core.graph import Kind, kind_of, label, stage_name
 from datapipes._core.head import level_of
 from reading_service._plan.placement import Placement
-from reading_service._plan.plan import Plan, does_work
+from reading_service._plan.plan import Plan
 
 
 def parts(plan: Plan) -> list[tuple[Any, str]]:
     """Each stage of the pipeline with its part: "head", "body" or "tail"."""
-    body = plan.body
-    ends = plan.points if body.lanes else [body.head, *plan.points]
-    head = {id(stage) for end in ends for stage in walk(end)}
-    tail = set(map(id, plan.tail))
-    return [
-        (stage, "tail" if id(stage) in tail else "head" if id(stage) in head else "body")
-        for stage in plan.pipes
-        if not isinstance(stage, Placement)
-    ]
+    return [pair for pair in zip(plan.pipes, plan.parts()) if not isinstance(pair[0], Placement)]
 
 
 def explain(plan: Plan, workers: int, ranks: int, lanes: int) -> str:
@@ -74,7 +67,7 @@ def advice(plan: Plan, workers: int) -> list[str]:
     idle = plan.body.fed and not any(map(does_work, body)) and not any(map(level_of, plan.points))
     if idle and len(head) > 1:
         found.append(
-            "This pipeline has no sharding point, so it is read once, in the training process, and the workers "
-            "have little to do. Add sharding_filter() right after the source."
+            "This pipeline has no sharding point, so it is read once, in the training process, and the "
+            "workers have little to do. Add sharding_filter() right after the source."
         )
     return found

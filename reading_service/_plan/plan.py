@@ -1,8 +1,4 @@
-"""Cuts a graph into a head, a body for the workers, and a tail for the training process.
-
-The cut depends on the graph alone, never on the number of workers or ranks. That is why positions and
-random draws mean the same under every service.
-"""
+"""Makes the parts of a cut graph ready to run: a body for the workers, and a tail that reads it."""
 
 from __future__ import annotations
 
@@ -12,8 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from datapipes._core.cursor import Cursor, Position
-from datapipes._core.facts import annotate
-from datapipes._core.graph import Facts, Kind, clone, inputs, kind_of, label, replace_inputs, walk
+from datapipes._core.cut import ITEM_KINDS, Cut, is_indexed, may_skip, replicable, runs_user_code
+from datapipes._core.graph import (
+    Facts,
+    Kind,
+    clone,
+    inputs,
+    kind_of,
+    label,
+    replace_inputs,
+    shallow_copy,
+    walk,
+)
 from datapipes._core.head import Level, is_dispatch, level_of
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.run import Run
@@ -21,9 +27,6 @@ from datapipes._core.torch_shim import TorchIterDataPipe
 from datapipes.iter.batching import Collator, collates_by_default
 from datapipes.iter.prefetching import Prefetcher
 from reading_service._plan.placement import Placement
-from reading_service._plan.points import fixed_lanes, sharding_levels
-
-_ITEM_KINDS = (Kind.ITEM, Kind.BATCH, Kind.PASS)
 
 
 class Outlet(IterDataPipe[Any]):
@@ -36,9 +39,7 @@ class Outlet(IterDataPipe[Any]):
 
     def __len__(self) -> int:
         if self.length is None:
-            raise TypeError(
-                "The pipeline's length is unknown until it is read. If you know it, add set_length(n)."
-            )
+            raise TypeError("The length is unknown until it is read. If you know it, add set_length(n).")
         return self.length
 
     def _cursor(self, run: Run, at: Position) -> Cursor:
@@ -65,81 +66,36 @@ class Body:
         return self.head is None
 
 
-class Plan:
-    """A private copy of a pipeline, cut into its parts.
+class Plan(Cut):
+    """A cut pipeline, with its body and its tail ready to run.
 
     `threads` says that workers share this process. `per_worker` forces one lane per worker, for
     pipelines that a `worker_init_fn` rebuilds.
     """
 
     def __init__(self, pipe: Any, *, workers: bool, threads: bool = False, per_worker: bool = False) -> None:
-        self.output = clone(pipe)
-        self.pipes = annotate(self.output)
+        super().__init__(pipe, per_worker)
         for stage in self.pipes:
             if isinstance(stage, Placement):
                 stage.setting = None  # it stays in this process
         self.feeds = {
             stage._facts.slot: [found._facts.slot for found in inputs(stage)] for stage in self.pipes
         }
-        self._levels = sharding_levels(self.pipes)
         self._threads = threads
-        self.level = self._levels[id(self.output)]
-        self.points = [stage for stage in self.pipes if level_of(stage)]
-        self.fixed_lanes = fixed_lanes(self.points)
         self.supplied: dict[int, Any] = {}  # by slot of a lane's sharding point: the head read for it here
         self.held_back: Any = None  # a stage that keeps the whole body in the training process
 
-        trunk = [self.output]
-        while len(found := inputs(trunk[0])) == 1:
-            trunk.insert(0, found[0])
-        end = self._tail_start(trunk, per_worker)
-        cut = None if per_worker else self._cut_items(trunk, end)
+        trunk, start, end = self.trunk, self.start, self.end
         hoisted = []
-        if cut is None:
-            self.body, self.tail = self._lane_body(trunk[end - 1], per_worker), trunk[end:]
+        if start is None:
+            self.body = self._lane_body(trunk[end - 1], per_worker)
         else:
-            self.body, self.tail = self._item_body(trunk, *cut), trunk[cut[1] :]
+            self.body = self._item_body(trunk, start, end)
             if not workers:  # tasks have no place for a `prefetch`, so it reads ahead of all of them
-                hoisted = [stage for stage in trunk[slice(*cut)] if isinstance(stage, Prefetcher)][-1:]
+                hoisted = [stage for stage in trunk[start:end] if isinstance(stage, Prefetcher)][-1:]
         if isinstance(self.body.root, Collator):
             self.body.root._is_last = True
         self._attach([*hoisted, *self.tail])
-
-    def _divided(self, pipe: Any) -> bool:
-        return Level.WORKERS in self._levels[id(pipe)]
-
-    def _acts_per_rank(self, stage: Any) -> bool:
-        return kind_of(stage) in (Kind.COUNT, Kind.DEVICE) or not _replicable(stage)
-
-    def _tail_start(self, trunk: list[Any], per_worker: bool) -> int:
-        first = max((place for place, stage in enumerate(trunk) if level_of(stage)), default=0) + 1
-        counts = per_worker or self._divided(self.output)
-        end = len(trunk)
-        for place in range(first, end):
-            stage = trunk[place]
-            marked = isinstance(stage, Placement) and stage.has_workers
-            if marked or kind_of(stage) is Kind.DEVICE or (counts and self._acts_per_rank(stage)):
-                end = place
-                break
-        while end > first and kind_of(trunk[end - 1]) is Kind.PASS:
-            end -= 1
-        return end
-
-    def _cut_items(self, trunk: list[Any], end: int) -> tuple[int, int] | None:
-        """Where the body of an item pipeline starts and ends on the trunk; None for a lane pipeline."""
-        divided = self._divided(self.output)
-        start = _run_start(trunk, end)
-        if not divided:
-            start, end = _last_run_with_work(trunk, end) or (start, end)
-        elif self.fixed_lanes or kind_of(trunk[start - 1]) is not Kind.SHARD:
-            return None
-        drops = _may_skip(trunk[start - 1])
-        for place in range(start, end):
-            stage = trunk[place]
-            if kind_of(stage) is Kind.BATCH and drops:
-                return None if divided and any(map(does_work, trunk[place:end])) else (start, place)
-            drops = drops or (kind_of(stage) is Kind.ITEM and stage._drops)
-        return start, end
 
     def _item_body(self, trunk: list[Any], start: int, end: int) -> Body:
         base = trunk[start - 1]
@@ -149,17 +105,17 @@ class Plan:
         stages = [stage for stage in trunk[start:end] if kind_of(stage) is not Kind.PASS]
         sizes = [stage.batch_size for stage in stages if kind_of(stage) is Kind.BATCH]
         following = [stage for stage in trunk[end:] if kind_of(stage) is not Kind.PASS][:1]
-        drops = _may_skip(head) or any(kind_of(stage) is Kind.ITEM and stage._drops for stage in stages)
+        drops = may_skip(head) or any(kind_of(stage) is Kind.ITEM and stage._drops for stage in stages)
         if drops and not sizes and following and kind_of(following[0]) is Kind.BATCH:
             task_size = following[0].batch_size
         else:
             task_size = math.prod(sizes)
-        indexed = not is_dispatch(base) and _is_indexed(head)
+        indexed = not is_dispatch(base) and is_indexed(head)
         fed = not indexed and (is_dispatch(base) or not self._divided(base) or self._read_once(head))
         shared = at_point and level_of(base) is not Level.WORKERS
         body = Body(trunk[end - 1], head, stages, task_size, not sizes, drops, shared, indexed, fed)
         used = walk(body.root)
-        if collates_by_default(body.root) and not any(map(_runs_user_code, used)):
+        if collates_by_default(body.root) and not any(map(runs_user_code, used)):
             for source in used:
                 if kind_of(source) is Kind.SOURCE and "deepcopy" in vars(source):
                     source.deepcopy = False  # collate copies anyway, and nothing before it changes an item
@@ -171,7 +127,7 @@ class Plan:
                 self.held_back = stage  # on a branch, where no tail can reach it
             if kind_of(stage) is Kind.SHARD and self._divided(stage) and not per_worker:
                 head = stage.datapipe
-                if is_dispatch(stage) or (not _is_indexed(head) and self._read_once(head)):
+                if is_dispatch(stage) or (not is_indexed(head) and self._read_once(head)):
                     self.supplied[stage._facts.slot] = head
         for stage in self.points:
             if stage._facts.slot in self.supplied:
@@ -182,9 +138,9 @@ class Plan:
         """Threads share the global generators, so their copies of a head that draws would disagree."""
         return any(
             getattr(stage, "_read_once", False) is True
-            or not _replicable(stage)
+            or not replicable(stage)
             or kind_of(stage) is Kind.DEVICE
-            or (self._threads and _runs_user_code(stage))
+            or (self._threads and runs_user_code(stage))
             for stage in walk(head)
         )
 
@@ -194,9 +150,9 @@ class Plan:
         self.reader: Any = self.outlet
         self.tail_copies = []
         for stage in tail:
-            twin = object.__new__(type(stage))
+            twin = shallow_copy(stage)
             # A run of seeded items would hide the body's position behind an earlier one.
-            vars(twin).update(vars(stage), _facts=dataclasses.replace(stage._facts, run_length=1))
+            vars(twin)["_facts"] = dataclasses.replace(stage._facts, run_length=1)
             replace_inputs(twin, lambda found: self.reader if isinstance(found, TorchIterDataPipe) else found)
             if not isinstance(twin, Placement):
                 self.reader = twin
@@ -237,7 +193,7 @@ class Plan:
     @property
     def flat_tail(self) -> bool:
         """Whether the tail's position holds the body's present one, so that it can be exchanged."""
-        return all(kind_of(stage) in (*_ITEM_KINDS, Kind.COUNT, Kind.DEVICE) for stage in self.tail)
+        return all(kind_of(stage) in (*ITEM_KINDS, Kind.COUNT, Kind.DEVICE) for stage in self.tail)
 
     @property
     def arithmetic(self) -> bool:
@@ -251,48 +207,3 @@ class Plan:
         slots = {stage._facts.slot for stage in free}
         batches = [stage for stage in self.pipes if kind_of(stage) is Kind.BATCH]
         return [stage.batch_size for stage in batches if stage._facts.slot not in slots]
-
-
-def _run_start(trunk: list[Any], end: int) -> int:
-    start = end
-    while start > 1 and kind_of(trunk[start - 1]) in _ITEM_KINDS:
-        start -= 1
-    return start
-
-
-def _last_run_with_work(trunk: list[Any], end: int) -> tuple[int, int] | None:
-    """For a pipeline that is read once: the last run of item stages that is worth sending to workers."""
-    while True:
-        start = _run_start(trunk, end)
-        base = trunk[start - 1]
-        if any(map(does_work, trunk[start:end])) or (
-            _is_indexed(base) and any(map(_runs_user_code, walk(base)))
-        ):
-            return start, end
-        # Readers are not crossed: their inputs may be open files, which cannot leave a worker.
-        if start == 1 or kind_of(base) not in (Kind.COUNT, Kind.GROUP) or base._replayed:
-            return None
-        end = start - 1
-
-
-def does_work(stage: Any) -> bool:
-    return kind_of(stage) is Kind.ITEM and not stage._gathers
-
-
-def _runs_user_code(stage: Any) -> bool:
-    return kind_of(stage) is Kind.OPAQUE or stage._user_code
-
-
-def _may_skip(head: Any) -> bool:
-    return any(
-        kind_of(stage) is not Kind.OPAQUE and vars(stage).get("on_error", "raise") != "raise"
-        for stage in walk(head)
-    )
-
-
-def _replicable(stage: Any) -> bool:
-    return not hasattr(type(stage), "is_replicable") or bool(stage.is_replicable())
-
-
-def _is_indexed(pipe: Any) -> bool:
-    return Run(seed=0).index(pipe) is not None

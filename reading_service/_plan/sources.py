@@ -32,7 +32,7 @@ def disagreement(who: str, ours: list[list[Any]], theirs: list[list[Any]]) -> Ru
         else "other items, or another order"
     )
     return RuntimeError(
-        f"{who} disagree about {ours_[0]}: {how}. Dividing it would repeat some samples and lose others. Build "
-        "it the same way everywhere, with sorted(...) and a pipe's shuffle(). If each rank has its own data, "
-        "use DistributedReadingService(shard=False)."
+        f"{who} disagree about {ours_[0]}: {how}. Dividing it would repeat some samples and lose others. "
+        "Build it the same way everywhere, with sorted(...) and a pipe's shuffle(). If each rank has its own "
+        "data, use DistributedReadingService(shard=False)."
     )

@@ -1,4 +1,4 @@
-"""Memory that is used again when the last array on it has died. Fresh pages are most of a large batch's cost."""
+"""Memory that is used again once the last array on it has died: fresh pages are a large batch's main cost."""
 
 from __future__ import annotations
 

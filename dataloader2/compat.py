@@ -1,0 +1,59 @@
+"""Lets packages that import `torchdata.datapipes` or `torchdata.dataloader2` run on ours."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+__all__ = ["install"]
+
+_PREFIX = "torchdata."
+_PACKAGES = ("datapipes", "dataloader2")
+
+
+class _Aliases(MetaPathFinder, Loader):
+    """Gives our own module objects under the old names, so that there is only one copy of each class."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        ours = fullname.removeprefix(_PREFIX)
+        if (
+            ours == fullname
+            or ours.partition(".")[0] not in _PACKAGES
+            or importlib.util.find_spec(ours) is None
+        ):
+            return None
+        return ModuleSpec(fullname, self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        # The import system returns whatever it finds here afterwards.
+        sys.modules[module.__name__] = importlib.import_module(module.__name__.removeprefix(_PREFIX))
+
+
+def install() -> None:
+    """Make the two old package names resolve to ours, beside today's torchdata. Call it before such imports.
+
+    Spawned workers are new interpreters, so call it at the top of the script, not under `__main__`.
+
+    >>> install()
+    >>> from torchdata.datapipes.iter import IterableWrapper
+    >>> IterableWrapper.__module__
+    'datapipes.iter.sources'
+    """
+    if any(isinstance(finder, _Aliases) for finder in sys.meta_path):
+        return
+    torchdata = importlib.import_module("torchdata")
+    if any(_PREFIX + name in sys.modules for name in _PACKAGES):
+        raise RuntimeError(
+            f"torchdata {torchdata.__version__} has its own datapipes. Upgrade it to 0.11 or later."
+        )
+    sys.meta_path.insert(0, _Aliases())
+    for name in _PACKAGES:
+        importlib.import_module(_PREFIX + name)
+    vars(torchdata).setdefault("janitor", importlib.import_module("datapipes.utils").janitor)
