@@ -149,7 +149,7 @@ def test_images():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_text_as_people_save_it(encoding):
-    assert decoded(".TXT", "é".encode(encoding)) == "é"
+    assert decoded(".TXT", "é\r\nb\rc\n".encode(encoding)) == "é\nb\nc\n"
     assert decoded(".json", '{\r\n"é": 1}'.encode(encoding)) == {"é": 1}
     assert decoded(".cls", "7\r\n".encode(encoding)) == 7
 

@@ -74,7 +74,7 @@ def read_image(form: str, mode: str | None, data: bytes) -> Any:
 
 def read_text(encoding: str | None, data: bytes) -> str:
     try:
-        return data.decode(encoding or json.detect_encoding(data))
+        return io.TextIOWrapper(io.BytesIO(data), encoding or json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         error.reason += "; name the right encoding with decode(encoding=...)"
         raise
