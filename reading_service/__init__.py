@@ -8,6 +8,7 @@ from reading_service.interface import (
     SequentialReadingService,
 )
 from reading_service.multi_processing import MultiProcessingReadingService
+from reading_service.ray_service import RayReadingService
 from reading_service.threaded import ThreadedReadingService
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "DistributedReadingService",
     "InProcessReadingService",
     "MultiProcessingReadingService",
+    "RayReadingService",
     "ReadingServiceInterface",
     "SequentialReadingService",
     "ThreadedReadingService",

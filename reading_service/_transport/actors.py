@@ -1,0 +1,332 @@
+"""A crew of Ray actors. Every wait blocks; nothing polls.
+
+Invariants: Ray runs an actor's calls on several threads in any order, so the messages of each direction are
+numbered. One call lasts as long as the actor, so a death is always noticed. While a worker owes an answer,
+a call waits for its next message. Any failed call ends the worker, since its messages would have a gap.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+from ray import exceptions
+
+from reading_service._engine.pool import Crew
+from reading_service._engine.protocol import Ask, Died, Order, Ready, Reply, Setup
+from reading_service._engine.worker import Channel, serve
+from reading_service._transport import ray_cluster
+from reading_service._transport.errors import Carried
+from reading_service._transport.pickling import dumps_pipeline
+from reading_service._transport.recycling import ALIGNMENT, Bytes, Recycler, lease
+from reading_service._transport.slots import Packer, unpack
+
+# A pickled message, and the written part of each slot. Ray ships arrays as buffers, without pickling them.
+Parcel = tuple[bytes, dict[int, Bytes]]
+
+_MOST_WAITING = 4  # calls per actor that wait for a message; each holds one of its threads
+_THREADS = _MOST_WAITING + 3  # and one each to serve, to deliver and to show the stack
+_GRACE_SECONDS = 0.5  # for a worker to finish its item and flush its files
+_STACK_SECONDS = 3.0
+# A call needs the GIL several times, and by default waits 5 ms each time for the thread that serves.
+_SWITCH_SECONDS = 0.0005
+_HOPELESS = (exceptions.ActorUnschedulableError, exceptions.RuntimeEnvSetupError, exceptions.RayTaskError)
+
+
+class _PrivateSlot:
+    """Stands in for a shared segment."""
+
+    handle = None
+
+    def __init__(self, size: int) -> None:
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        self._bytes = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+        self.size, self.address = size, self._bytes.ctypes.data
+
+    def array(self) -> Bytes:
+        return self._bytes
+
+
+class _ActorChannel(Channel):
+    def __init__(self) -> None:
+        super().__init__()
+        self._packer = Packer(_PrivateSlot)
+        self._lock = threading.Lock()
+        self._early: dict[int, Any] = {}
+        self._delivered = self._sent = 0
+        self._outbox: dict[int, SimpleQueue[Parcel]] = {}
+
+    def accept(self, number: int, message: Any) -> None:
+        with self._lock:
+            self._early[number] = message
+            while self._delivered in self._early:
+                self.deliver(self._early.pop(self._delivered))
+                self._delivered += 1
+
+    def take(self, number: int) -> Parcel:
+        parcel = self._outbox.setdefault(number, SimpleQueue()).get()
+        del self._outbox[number]
+        return parcel
+
+    def allocate(self, nbytes: int) -> Any:
+        return self._packer.allocate(nbytes)
+
+    def pack(self, record: Any) -> Any:
+        packed = self._packer.pack(record)
+        self.nbytes = self._packer.nbytes
+        return packed
+
+    def send(self, message: Reply | Ask | Ready) -> None:
+        packer = self._packer
+        # A slot is free again when Ray has copied it to the object store and dropped the array.
+        slots = {
+            slot: lease(packer.slots[slot][0].address, used, packer.returned.append, slot)
+            for slot, used in (packer.finish().used if isinstance(message, Reply) else ())
+        }
+        parcel = pickle.dumps(message, pickle.HIGHEST_PROTOCOL), slots
+        with self._lock:
+            self._outbox.setdefault(self._sent, SimpleQueue()).put(parcel)
+            self._sent += 1
+
+
+class DataLoader2Worker:
+    """The actor. Ray's logs and tools show it under this name."""
+
+    def __init__(self) -> None:
+        self._channel = _ActorChannel()
+        self._thread = 0
+
+    def run(self, pickled: bytes, index: int, count: int, folder: str, path: list[str]) -> None:
+        self._thread = threading.get_ident()
+        torch.set_num_threads(1)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        # Where this machine has the trainer's folders, its modules and relative paths work here too.
+        sys.path += [entry for entry in path if entry not in sys.path]
+        if not ray.get_runtime_context().runtime_env.get("working_dir"):
+            with suppress(OSError):
+                os.chdir(folder)
+        try:
+            setup = pickle.loads(pickled)
+        except BaseException as error:
+            self._channel.send(Ready(Carried(error)))
+            return
+        self._channel.send(Ready())
+        serve(setup, index, count, self._channel)
+
+    def exchange(self, number: int, data: bytes | None, wanted: int | None) -> Parcel | None:
+        """Deliver message `number`, if there is one, and then wait for the worker's message `wanted`."""
+        if data is not None:
+            self._channel.accept(number, pickle.loads(data))
+        return None if wanted is None else self._channel.take(wanted)
+
+    def stack(self) -> str:
+        frame = sys._current_frames().get(self._thread)
+        return "".join(traceback.format_stack(frame)) if frame else "none; it is not serving"
+
+
+def actor_class(options: Mapping[str, Any]) -> Any:
+    """Ray checks the options here, without connecting."""
+    ours = {"max_concurrency": _THREADS, "max_restarts": 0, "max_task_retries": 0}
+    spread = {} if "placement_group" in options else {"scheduling_strategy": "SPREAD"}
+    return ray.remote(**{**spread, **options, **ours})(DataLoader2Worker)
+
+
+@dataclass
+class _Link:
+    worker: int
+    actor: Any
+    deadline: float | None  # until it is ready
+    running: Future[Any] = field(init=False)
+    over: bool = False
+    owed: int = 1  # its `Ready`, and a final reply for each order
+    sent: int = 0
+    asked: int = 0  # how many of its messages were called for
+    read: int = 0
+    arrived: dict[int, Parcel] = field(default_factory=dict)
+
+    def next_wanted(self) -> int | None:
+        if self.asked - self.read >= min(self.owed, _MOST_WAITING):
+            return None
+        self.asked += 1
+        return self.asked - 1
+
+
+class ActorCrew(Crew):
+    def __init__(
+        self,
+        address: str | None,
+        options: Mapping[str, Any],
+        start_timeout: float | None,
+        max_restarts: int,
+        setup: Setup,
+        count: int,
+    ) -> None:
+        self._address, self._options, self._setup, self._count = address, options, setup, count
+        self._start_timeout, self._max_restarts = start_timeout, max_restarts
+        self._session: ray_cluster.Session | None = None
+        self._class: Any = None
+        self._pipeline: Any = None  # in the object store
+        self._links: dict[int, _Link] = {}
+        self._false_starts = [0] * count
+        self._inbox: SimpleQueue[tuple[_Link, int | None, Future[Any]] | None] = SimpleQueue()
+        self._recycler = Recycler()
+
+    def _connected(self) -> bool:
+        return self._session is not None and self._session == ray_cluster.session()
+
+    def start(self, worker: int) -> None:
+        if not self._connected():
+            pickled = dumps_pipeline(self._setup, [self._setup.body.root], spawning=False)
+            session = ray_cluster.connect(self._address)
+            ray_cluster.check_room(session, self._options, self._count)
+            self._class, self._pipeline, self._session = actor_class(self._options), ray.put(pickled), session
+        deadline = None if self._start_timeout is None else time.monotonic() + self._start_timeout
+        self._links[worker] = link = _Link(worker, self._class.remote(), deadline)
+        call = link.actor.run.remote(self._pipeline, worker, self._count, os.getcwd(), sys.path)
+        link.running = self._watch(link, None, call)
+        self._call_for_messages(link)
+
+    def _watch(self, link: _Link, wanted: int | None, call: Any) -> Future[Any]:
+        """Ray fetches the result to this machine while the trainer computes."""
+        future: Future[Any] = call.future()
+        inbox, held = self._inbox, [call]  # Ray frees a result that has no reference
+
+        def done(future: Future[Any]) -> None:
+            inbox.put((link, wanted, future))
+            held.clear()
+
+        future.add_done_callback(done)
+        return future
+
+    def _call_for_messages(self, link: _Link) -> None:
+        while (wanted := link.next_wanted()) is not None:
+            self._watch(link, wanted, link.actor.exchange.remote(0, None, wanted))
+
+    def send(self, worker: int, message: Any) -> None:
+        if self._connected():
+            self._send(self._links[worker], message)
+
+    def _send(self, link: _Link, message: Any) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        link.owed += isinstance(message, Order)
+        wanted = link.next_wanted()
+        self._watch(link, wanted, link.actor.exchange.remote(link.sent, data, wanted))
+        link.sent += 1
+
+    def receive(self, timeout: float | None) -> list[tuple[int, Any]]:
+        if self._links and not self._connected():
+            raise RuntimeError(
+                "Ray was shut down under this loader's workers. Shut the loader down first, or call "
+                "iter(loader) again to start new ones."
+            )
+        starting = [link for link in self._links.values() if link.deadline is not None]
+        waits = [max(0, link.deadline - time.monotonic()) for link in starting if link.deadline is not None]
+        limit = min(waits if timeout is None else [timeout, *waits], default=None)
+        entries = []
+        with suppress(Empty):
+            entries.append(self._inbox.get(limit != 0, limit or None))
+            while not self._inbox.empty():
+                entries.append(self._inbox.get_nowait())
+        messages: list[tuple[int, Any]] = []
+        for link, wanted, future in filter(None, entries):
+            if not link.over:
+                messages += [(link.worker, message) for message in self._read(link, wanted, future)]
+        for link in starting:
+            if not link.over and link.deadline is not None and link.deadline <= time.monotonic():
+                raise TimeoutError(
+                    f"Worker {link.worker} did not start within {self._start_timeout:g} s: {self._pending()}"
+                )
+        return messages
+
+    def _read(self, link: _Link, wanted: int | None, future: Future[Any]) -> list[Any]:
+        if (error := future.exception()) is not None:
+            return [self._death(link, error)]
+        if wanted is not None:
+            link.arrived[wanted] = future.result()
+        messages = []
+        while link.read in link.arrived:
+            data, slots = link.arrived.pop(link.read)
+            link.read += 1
+            messages.append(message := pickle.loads(data))
+            if isinstance(message, Reply):
+                link.owed -= message.final
+                own = {slot: self._copy(stored) for slot, stored in slots.items()}
+                message.records = unpack(message.records, own, copy=False)
+            elif isinstance(message, Ready):
+                link.owed -= 1
+                link.deadline, self._false_starts[link.worker] = None, 0
+        self._call_for_messages(link)
+        return messages
+
+    def _copy(self, stored: Bytes) -> Bytes:
+        """The object store is read-only and small, and a batch is the caller's to change and to keep."""
+        own = self._recycler.allocate(len(stored))
+        own[:] = stored
+        return own
+
+    def _death(self, link: _Link, error: BaseException) -> Died:
+        link.over = True
+        if not link.read:
+            self._false_starts[link.worker] += 1
+            hopeless = isinstance(error, _HOPELESS) or getattr(error, "actor_init_failed", False)
+            if hopeless or self._false_starts[link.worker] > self._max_restarts:
+                self._false_starts[link.worker] = 0
+                raise RuntimeError(
+                    f"Worker {link.worker} could not start on Ray. Check actor_options, and that every node "
+                    f"has dataloader2 and the modules that the pipeline uses. Ray says: {error}"
+                ) from error
+        reason = " ".join(str(error).strip().splitlines()[-1:])
+        return Died(f"was lost by Ray ({type(error).__name__}: {reason:.300})", by_itself=False)
+
+    def _pending(self) -> str:
+        free = {name: amount for name, amount in ray.available_resources().items() if "node:" not in name}
+        return (
+            f"Ray has not placed it, or it is still loading. It needs "
+            f"{ray_cluster.needs(self._options) or 'a node with a free CPU'}, and the cluster has {free} free. "
+            "Lower num_workers or actor_options, add nodes, or raise start_timeout= if the cluster is growing."
+        )
+
+    def wake(self) -> None:
+        self._inbox.put(None)
+
+    def kill(self, workers: list[int]) -> None:
+        links = [self._links.pop(worker) for worker in workers if worker in self._links]
+        serving = [link for link in links if link.read and not link.over]
+        for link in links:
+            link.over = True
+            link.arrived.clear()
+        if not self._connected():  # they have ended with the session
+            return
+        try:
+            for link in serving:
+                self._send(link, None)
+            wait([link.running for link in serving], _GRACE_SECONDS)
+        finally:
+            for link in links:
+                ray.kill(link.actor)
+
+    def stack(self, worker: int) -> str:
+        link = self._links[worker]
+        if not link.read:
+            return f"none. {self._pending()}"
+        try:
+            return str(ray.get(link.actor.stack.remote(), timeout=_STACK_SECONDS))
+        except exceptions.RayError:
+            return "none; it does not answer. Its code may hold the GIL, or its node may be unreachable."
+
+    def close(self) -> None:
+        self._pipeline = self._session = None
+        self._inbox = SimpleQueue()  # late results would keep their place in the object store
