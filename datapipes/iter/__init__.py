@@ -5,6 +5,7 @@ from datapipes.iter import readers, shaping, storage
 from datapipes.iter.batching import Batcher, Collator, UnBatcher
 from datapipes.iter.combining import Concater, Cycler, Zipper
 from datapipes.iter.counting import Enumerator, Header, LengthSetter
+from datapipes.iter.devices import DeviceMover, PinMemory
 from datapipes.iter.mapping import Filter, FlatMapper, Mapper, RandomMapper
 from datapipes.iter.prefetching import Prefetcher
 from datapipes.iter.readers import *  # noqa: F403
@@ -19,6 +20,7 @@ __all__ = [
     "Collator",
     "Concater",
     "Cycler",
+    "DeviceMover",
     "Enumerator",
     "Filter",
     "FlatMapper",
@@ -28,6 +30,7 @@ __all__ = [
     "LengthSetter",
     "MapToIterConverter",
     "Mapper",
+    "PinMemory",
     "Prefetcher",
     "RandomMapper",
     "ShardingFilter",

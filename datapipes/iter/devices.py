@@ -130,7 +130,7 @@ def _gpu_index(device: torch.device | None) -> int:
 
 
 class PinMemory(DeviceStage[T_co]):
-    """Copy each batch into pinned memory, with `pin_memory_fn(batch, device)`. Without CUDA nothing is pinned.
+    """Pin each batch with `pin_memory_fn(batch, device)`. Without CUDA the default one pins nothing.
 
     >>> list(PinMemory([{"x": torch.ones(2)}]))
     [{'x': tensor([1., 1.])}]

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from zlib import crc32
 
 import torch.distributed as dist
 
 from datapipes._core.cursor import END, Cursor, Position
 from datapipes._core.draws import Turn
 from datapipes._core.errors import warn
-from datapipes._core.graph import Kind, kind_of, label, stage_name, walk
+from datapipes._core.graph import label, walk
 from datapipes._core.head import Level
 from datapipes._core.run import Run
 from datapipes._core.tally import Tally
 from datapipes.iter.sharding import share as share_of
 from reading_service._engine.agreement import agree
-from reading_service._engine.control import control_for
-from reading_service._engine.lockstep import Counted, Evening, Lockstep, Step
+from reading_service._engine.control import Control, control_for
+from reading_service._engine.lockstep import Counted, Evening, Lockstep, Step, withdraw
 from reading_service._engine.merging import ITEMS
 from reading_service._engine.progress import Progress, carried_over
 from reading_service._engine.protocol import Job
@@ -135,19 +133,23 @@ class Engine:
         if not self._passes:
             self._warn_once()
         self._passes += 1
-        forward_epoch(self._regular.output, epoch)
-        sources = contents(self._regular.output)
-        control, own_data = None, None
-        if share.count > 1 or share.peers > 1:
-            control = control_for(share.members, share.everyone, share.timeout)
-            seed, records = agree(
-                control, share, self._record(share, seed, epoch, saved, sources), seed_given
-            )
-            if not share.shard and share.count > 1:
-                own_data = [[source[1] for source in record["contents"]] for record in records]
+        if share.count == share.peers == 1:
+            forward_epoch(self._regular.output, epoch)
+            return self._start(share, seed, epoch, saved, None, None)
+        control = control_for(share.members, share.everyone, share.timeout)
+        seed, own_data = agree(control, share, self._regular, self.worker_count, seed, seed_given, epoch, saved)
+        try:
+            return self._start(share, seed, epoch, saved, control, own_data)
+        except Exception as error:
+            withdraw(control, error)
+            raise
+
+    def _start(
+        self, share: Share, seed: int, epoch: int, saved: Progress | None, control: Control | None, own_data: Any
+    ) -> Pass:
         salt = () if share.shard else (share.index,)
         job = Job(epoch_seed(seed, epoch), epoch, share.rank, share.ranks, share.ranks, salt)
-        witness = Witness(self.worker_count)
+        witness = Witness(self.worker_count, shared=share.ranks > 1)
         turn = Turn()
         run = Run(job.seed, epoch, salt=(share.index,), turn=turn, tally=self.tally, witness=witness)
         run.allocate = self._recycler.allocate
@@ -161,6 +163,7 @@ class Engine:
         else:
             # One pass may be all that the user wants, so only a second shows that more epochs will follow.
             goes_on = self.workers and self.workers.next_epoch and self._passes > 1 and self._rebuilt is None
+            run.offloaded = not (self.plan.body.fed or self.plan.supplied)
             run.supply = functools.partial(
                 remote.open, self.plan, job, epoch_seed(seed, epoch + 1) if goes_on else None
             )
@@ -192,27 +195,6 @@ class Engine:
                 "Add one, unless this loader is meant for one rank or its data is already divided."
             )
 
-    def _record(
-        self, share: Share, seed: int, epoch: int, saved: Progress | None, sources: Any
-    ) -> dict[str, Any]:
-        stages = [stage for stage in self._regular.pipes if kind_of(stage) not in (Kind.PASS, Kind.DEVICE)]
-        names = [label(stage) if kind_of(stage) is Kind.BATCH else stage_name(stage) for stage in stages]
-        restored = saved and (
-            "its own" if saved.only is not None else crc32(json.dumps(vars(saved)).encode())
-        )
-        lanes = (saved and saved.lanes) or (self._regular.fixed_lanes or self.worker_count or 1)
-        return {
-            "seed": seed,
-            "contents": sources,
-            "epoch": epoch,
-            "restored position": None
-            if share.uneven == "keep" and not self._regular.arithmetic
-            else restored,
-            "pipeline": " -> ".join(names) if share.shard else None,
-            "number of lanes": lanes if (self._regular.body.lanes and share.shard) else None,
-            "distributed settings": [share.uneven, share.shard, share.peers, share.split],
-        }
-
     def _start_workers(self, job: Job, run: Run) -> Remote | None:
         self.plan = self._regular
         if not self.worker_count:
@@ -243,16 +225,13 @@ class Engine:
             )
         if start.own_data != own_data:
             raise ValueError(f"The ranks' sources had the lengths {start.own_data}, and now have {own_data}.")
-        one_rank_only = share.count > 1 and share.uneven == "keep" and not plan.arithmetic
+        one_rank_only = share.count > 1 and share.uneven == "keep" and not (plan.arithmetic and share.shard)
         return dataclasses.replace(start, only=share.index if one_rank_only else None)
 
     def _together(self, lockstep: Lockstep, share: Share, job: Job, start: Progress) -> Iterator[Step]:
         plan = self.plan
         if not plan.arithmetic or not share.shard:
-            if share.uneven == "keep":
-                start.only = share.index if share.count > 1 else None
-                return lockstep.kept()
-            return lockstep.voted()
+            return lockstep.kept() if share.uneven == "keep" else lockstep.voted()
         starts = [position[ITEMS][0] if position else 0 for position in start.positions]
         total = RankItems(plan.body, job, Run()).total
         if total is None:
@@ -262,10 +241,10 @@ class Engine:
         return lockstep.counted(Counted(starts, lengths, steps, plan.body.task_size))
 
     def _spare_batch(self, job: Job, base: Run) -> Any:
-        """The first batch of the epoch on any rank, made here."""
-        for rank in range(job.ranks):
-            first = dataclasses.replace(job, rank=rank, layouts=[])
-            run = base.but(tally=Tally(), witness=None, closers=set(), shared={})
+        """This rank's first batch of the epoch, or else another rank's, made here."""
+        for rank in range(job.rank, job.rank + job.ranks):
+            first = dataclasses.replace(job, rank=rank % job.ranks, layouts=[])
+            run = base.but(tally=Tally(), witness=None, closers=set(), shared={}, offloaded=False)
             run.supply = functools.partial(open_here, self.plan, first)
             try:
                 if (batch := next(self._open(run, None).items, END)) is not END:
