@@ -292,11 +292,12 @@ class ActorCrew(Crew):
         return Died(f"was lost by Ray ({type(error).__name__}: {reason:.300})", by_itself=False)
 
     def _pending(self) -> str:
+        needs = ray_cluster.needs(self._options) or "a node with a free CPU"
         free = {name: amount for name, amount in ray.available_resources().items() if "node:" not in name}
         return (
-            f"Ray has not placed it, or it is still loading. It needs "
-            f"{ray_cluster.needs(self._options) or 'a node with a free CPU'}, and the cluster has {free} free. "
-            "Lower num_workers or actor_options, add nodes, or raise start_timeout= if the cluster is growing."
+            f"Ray has not placed it, or it is still loading. It needs {needs}, and the cluster has {free} "
+            "free. Lower num_workers or actor_options, add nodes, or raise start_timeout= if the cluster is "
+            "growing."
         )
 
     def wake(self) -> None:
