@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from datapipes._core.cursor import END, Cursor, Position
@@ -20,6 +21,12 @@ T_co = TypeVar("T_co", covariant=True)
 
 # How long closing waits for the item in progress. A thread stuck in users' code is left behind.
 _JOIN_SECONDS = 1.0
+_this_thread = threading.local()
+
+
+def reading_ahead() -> bool:
+    """Whether the caller runs on a prefetch thread."""
+    return hasattr(_this_thread, "reads_ahead")
 
 
 def read_ahead(run: Run, source: Cursor, buffer_size: int) -> Cursor:
@@ -30,6 +37,7 @@ def read_ahead(run: Run, source: Cursor, buffer_size: int) -> Cursor:
     position, origin = source.position(), None
 
     def produce() -> None:
+        _this_thread.reads_ahead = True
         try:
             spare = buffer_size
             while not stopped:
@@ -51,18 +59,24 @@ def read_ahead(run: Run, source: Cursor, buffer_size: int) -> Cursor:
         nonlocal stopped
         stopped = True
         room.put(None)
-        ready.put((END, None, None, RuntimeError("This pass was closed.")))  # wakes a thread that reads us
+        ready.put((END, None, None, None))  # wakes a thread that reads us
         run.closers.discard(stop)
-        if thread is not threading.current_thread():
+        if thread.is_alive() and thread is not threading.current_thread():
             thread.join(_JOIN_SECONDS)
+        with suppress(Empty):  # what was read ahead may hold files or shared memory
+            while True:
+                ready.get_nowait()
+        ready.put((END, None, None, None))
 
     def items() -> Iterator[Any]:
         nonlocal position, origin
-        thread.start()
         run.closers.add(stop)
         try:
+            thread.start()
             while True:
                 item, after, where, error = ready.get()
+                if stopped:
+                    raise RuntimeError("This pass was closed.")
                 if error is not None:
                     raise error
                 position, origin = after, where
@@ -70,13 +84,9 @@ def read_ahead(run: Run, source: Cursor, buffer_size: int) -> Cursor:
                     return
                 room.put(None)
                 yield item
-        except GeneratorExit:
+        finally:
             if not stopped:
                 stop()
-            raise
-        finally:
-            if not thread.is_alive():
-                run.closers.discard(stop)
 
     return Cursor(items(), lambda: position, lambda: origin, source.holes)
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from datapipes._core.cursor import END, Cursor, Position, find_tagged
 from datapipes._core.errors import Origin
-from datapipes._core.graph import label
 from datapipes._core.head import Head
 from datapipes._core.run import Run
+from datapipes.iter.prefetching import reading_ahead
 from reading_service._engine.protocol import Ask, Dealt, Job
 from reading_service._engine.reading import job_run
 from reading_service._plan.plan import Plan
@@ -18,10 +19,11 @@ from reading_service._transport.errors import Carried
 
 # Items kept for one lane while others run ahead of it. More means that the gap grows without end.
 _LAG_LIMIT = 100_000
+_ENTRY_BYTES = 400  # of the Python objects around one kept item
 
 
 def ask_key(ask: Ask) -> tuple[Any, ...]:
-    return ask[:4]
+    return *ask[:4], _count(ask.mark)
 
 
 def supplied(
@@ -41,7 +43,7 @@ def supplied(
                 if dealt.items and dealt.error is None:
                     ask = ask._replace(mark=dealt.items[-1][1])
                     post(ask)
-                for item, mark, origin in dealt.items:  # noqa: B007, B020
+                for item, mark, origin in dealt.items:  # noqa: B007
                     yield thaw(item)
                 if dealt.error is not None:
                     raise dealt.error.error
@@ -62,61 +64,131 @@ class Dispatcher:
         self._freeze, self._size = freeze, size
         self._shared: dict[Any, Any] = {}
         self._deals: dict[tuple[int, tuple[int, ...]], _Deal] = {}
+        self._lock = threading.Lock()  # lanes in this process may ask from their prefetch threads
+        self._kept_bytes = 0
+
+    def keep_for_restarts(self, nbytes: int) -> None:
+        """Keep so much, for each lane, of what it was given since its position in `job.positions`.
+
+        The worker that replaces a dead one asks for that again, and the head may not be able to repeat it.
+        """
+        self._kept_bytes = nbytes
 
     def answer(self, ask: Ask) -> Dealt:
         key = (ask.slot, ask.laps)
         items: list[Any] = []
-        try:
-            if key not in self._deals:
-                self._deals[key] = self._begin(ask)
-            deal = self._deals[key]
-            deal.give(ask, self._size, items)
-            if not items and deal.finish(ask.first):
-                del self._deals[key]
-        except Exception as error:
-            return Dealt(ask_key(ask), items, Carried(error))
+        with self._lock:
+            try:
+                if key not in self._deals:
+                    self._deals[key] = self._begin(ask)
+                deal = self._deals[key]
+                share = deal.shares[ask.first]
+                deal.give(share, ask.mark, self._size, items)
+                if self._kept_bytes and items:
+                    marks = _marks_in(self._job.positions[share.lane], deal.tag)
+                    share.trim(min(map(_count, marks), default=0), self._kept_bytes)
+                if not items and deal.finish(ask.first) and ask.laps:
+                    del self._deals[key]
+            except Exception as error:
+                return Dealt(ask_key(ask), items, Carried(error))
         return Dealt(ask_key(ask), items)
 
     def _begin(self, ask: Ask) -> _Deal:
         (point,) = (stage for stage in self._plan.points if stage._facts.slot == ask.slot)
-        marks = {}
+        base = self._base.threaded() if reading_ahead() else self._base
+        tag, shares, marks = [point._facts.number, *ask.laps], {}, []
         for lane, position in self._starts.items():
-            run = job_run(self._base, self._job, lane=lane, lanes=self._job.lanes, shared=self._shared)
+            run = job_run(base, self._job, lane=lane, lanes=self._job.lanes, shared=self._shared)
             first, _, upstream = point._stride(run.but(laps=ask.laps))
-            tag = [point._facts.number, *ask.laps]
-            found = [each["mark"] for each in find_tagged(position, "head") if list(each["head"]) == tag]
-            marks[first] = min(found, key=_count, default=None)
+            marks.append(min(_marks_in(position, tag), key=_count, default=None))
+            shares[first] = _Share(lane, _count(marks[-1]), keeps=bool(self._kept_bytes))
         # What comes before the point is one rank's stream, however many lanes take from it.
         upstream = upstream.but(lane=upstream.rank, lanes=upstream.ranks)
-        return _Deal(upstream, self._plan.supplied[ask.slot], marks, ask.step, self._freeze)
+        pipe = self._plan.supplied[ask.slot]
+        return _Deal(
+            lambda mark: Head(upstream, pipe, mark),
+            min(marks, key=_count),
+            shares,
+            ask.step,
+            self._freeze,
+            tag,
+        )
+
+
+def _marks_in(position: Position, tag: list[int]) -> list[Position]:
+    return [each["mark"] for each in find_tagged(position, "head") if list(each["head"]) == tag]
 
 
 def _count(mark: Position) -> int:
     return mark[0] if mark else 0
 
 
-class _Deal:
-    """One reader of a head, and what it has read for the lanes that have not asked yet."""
+class _Share:
+    """One lane's (item, mark, origin) entries with counts above `low`, up to `high`: given, then waiting."""
 
-    def __init__(self, run: Run, pipe: Any, marks: dict[int, Position], step: int, freeze: Any) -> None:
-        self._run, self._pipe, self._step, self._freeze = run, pipe, step, freeze
-        self._head = Head(run, pipe, min(marks.values(), key=_count))
-        self._queues: dict[int, deque[Any]] = defaultdict(deque)
-        self._asked = {first: _count(mark) for first, mark in marks.items()}  # nothing before this is kept
-        self._queued = dict(self._asked)  # nothing before this is to be queued
-        self._open = set(marks)
+    def __init__(self, lane: int, count: int, keeps: bool) -> None:
+        self.lane, self.low, self.high, self._keeps = lane, count, count, keeps
+        self.waiting: deque[Any] = deque()
+        self._given: deque[Any] = deque()
+        self._nbytes = 0
+        self._needed = self._earlier = count
+
+    def take(self) -> Any:
+        entry = self.waiting.popleft()
+        if self._keeps:
+            self._given.append(entry)
+            self._nbytes += len(entry[0]) + _ENTRY_BYTES
+        else:
+            self.low = _count(entry[1])
+        return entry
+
+    def trim(self, needed: int, nbytes: int) -> None:
+        """Stays one step behind `needed`: a first window's position has a mark only for its end."""
+        if needed != self._needed:
+            self._earlier, self._needed = min(self._needed, needed), needed
+        while self._given and (self._nbytes > nbytes or _count(self._given[0][1]) <= self._earlier):
+            entry = self._given.popleft()
+            self._nbytes -= len(entry[0]) + _ENTRY_BYTES
+            self.low = _count(entry[1])
+
+    def go_back(self, count: int) -> bool:
+        """Make the entries above `count` wait again. False means that they must be read again."""
+        while self._given and _count(self._given[-1][1]) > count:
+            self.waiting.appendleft(self._given.pop())
+            self._nbytes -= len(self.waiting[0][0]) + _ENTRY_BYTES
+        if count >= self.low:
+            return True
+        self.waiting.clear()
+        self.low = self.high = count
+        return False
+
+
+class _Deal:
+    """One reader of a head, and the shares of the lanes, by their first item."""
+
+    def __init__(
+        self,
+        open_head: Callable[[Position], Head],
+        mark: Position,
+        shares: dict[int, _Share],
+        step: int,
+        freeze: Any,
+        tag: list[int],
+    ) -> None:
+        self.shares, self.tag = shares, tag
+        self._open_head, self._step, self._freeze = open_head, step, freeze
+        self._head = open_head(mark)
+        self._open = set(shares)
         self._error: Exception | None = None
 
-    def give(self, ask: Ask, size: int, items: list[Any]) -> None:
-        lane, wanted, queue = ask.first, _count(ask.mark), self._queues[ask.first]
-        if wanted < self._asked[lane]:  # its worker died, and the new one starts further back
-            self._head, self._error = Head(self._run, self._pipe, ask.mark), None
-            self._queued[lane] = wanted
-            queue.clear()
-        while len(items) < size and (queue or self._read()):
-            if queue and _count((entry := queue.popleft())[1]) > wanted:
+    def give(self, share: _Share, mark: Position, size: int, items: list[Any]) -> None:
+        wanted = _count(mark)
+        # Never forwards: another lane may have moved the head further back, and still need what follows.
+        if not share.go_back(wanted) and wanted < self._head.count:
+            self._head, self._error = self._open_head(mark), None
+        while len(items) < size and (share.waiting or self._read()):
+            if share.waiting and _count((entry := share.take())[1]) > wanted:
                 items.append(entry)
-                self._asked[lane] = _count(entry[1])
 
     def _read(self) -> bool:
         if self._error is not None:  # each lane meets it after the items that came before
@@ -125,21 +197,21 @@ class _Deal:
         try:
             if (item := self._head.take(number)) is END:
                 return False
-            lane = number % self._step
-            if number >= self._queued.get(lane, number + 1):
-                self._queued[lane] = number + 1
-                self._queues[lane].append((self._freeze(item), self._head.mark(), self._head.cursor.origin()))
-                if len(self._queues[lane]) > _LAG_LIMIT:
+            share = self.shares.get(number % self._step)
+            if share is not None and number >= share.high:
+                share.waiting.append((self._freeze(item), self._head.mark(), self._head.cursor.origin()))
+                share.high = number + 1
+                if len(share.waiting) > _LAG_LIMIT:
                     raise BufferError(
-                        f"One lane has fallen {_LAG_LIMIT:,} items of {label(self._pipe)} behind the others. "
-                        "Make that source re-iterable and use sharding_filter(), so that each lane reads it."
+                        f"Lane {share.lane} has fallen {_LAG_LIMIT:,} items behind the others. Make its "
+                        "source re-iterable and use sharding_filter(), so that each lane reads it."
                     )
         except Exception as error:
             self._error = error
             raise
         return True
 
-    def finish(self, lane: int) -> bool:
+    def finish(self, first: int) -> bool:
         """Note that a lane has had all its items, and return whether all have."""
-        self._open.discard(lane)
-        return not self._open and bool(self._run.laps)
+        self._open.discard(first)
+        return not self._open

@@ -10,7 +10,7 @@ from typing import Any
 
 from datapipes._core.run import Run
 from reading_service._engine.dispatch import Dispatcher
-from reading_service._engine.pool import Pool, Ticket
+from reading_service._engine.pool import PassClosed, Pool, Ticket
 from reading_service._engine.protocol import Ask, Dealt, Job, Order, Reply
 from reading_service._engine.reading import RankItems
 from reading_service._plan.placement import Workers
@@ -83,6 +83,10 @@ class Flow:
         self._pool.crew.wake()  # a prefetch thread may be waiting, with the lock
         with self._pool.lock:
             self._pool.cancel(self.id)
+            self._forget()
+
+    def _forget(self) -> None:
+        """Let go of unread replies. Tickets point back at us, so they would linger."""
 
     def _records(self, tickets: deque[Ticket]) -> Iterator[Any]:
         while (reply := self._take(tickets)) is not None:
@@ -102,17 +106,20 @@ class Flow:
             try:
                 if not tickets:
                     self.fill()
-                    if not tickets and not self.closed:
-                        return None
-                reply = self._pool.next_reply(tickets[0] if tickets else Ticket(self, Order(0, 0, 0, 0), 0))
+                if self.closed:
+                    raise PassClosed
+                if not tickets:
+                    return None
+                reply = self._pool.next_reply(tickets[0])
                 if reply.final:
                     tickets.popleft()
                     self.fill()
                 return reply
+            except PassClosed:
+                raise
             except BaseException:
                 # After Ctrl-C or a time-out, a message may be half read or a worker stuck.
-                if not self.closed:
-                    self._pool.stop()
+                self._pool.stop()
                 raise
 
 
@@ -120,13 +127,16 @@ class ProbeFlow(Flow):
     """Has every worker run its hooks."""
 
     def changed(self) -> bool:
-        with self._pool.lock:
-            order, workers = Order(self.id, None, 0, 0), range(len(self._pool.queues))
-            tickets = deque(self._pool.submit(self, order, worker) for worker in workers)
+        self._tickets: deque[Ticket] = deque()
+        self._workers = iter(range(len(self._pool.queues)))
         try:
-            return any(list(self._records(tickets)))
+            return any(list(self._records(self._tickets)))
         finally:
             self.close()
+
+    def _issue(self) -> bool:
+        self._tickets.extend(self._pool.submit(self, Order(self.id, None, 0, 0), w) for w in self._workers)
+        return True
 
 
 class TaskFlow(Flow):
@@ -161,12 +171,15 @@ class TaskFlow(Flow):
             count = self._pace.size
             if length is not None:  # near the end, smaller orders keep all workers busy
                 count = max(1, min(count, -(-(length - self._next) // (size * len(queues)))))
-            feed = self._read(count) if self._body.fed else None
+            feed = self._pool.unlocked(self, self._read, count) if self._body.fed else None
             self._tickets.append(
                 self._pool.submit(self, Order(self.id, None, self._next, count, feed), worker)
             )
             self._next += count * size
         return True
+
+    def _forget(self) -> None:
+        self._tickets.clear()
 
     def _read(self, count: int) -> list[Any]:
         size, feed = self._body.task_size, []
@@ -185,7 +198,7 @@ class TaskFlow(Flow):
         return feed
 
     def received(self, ticket: Ticket, reply: Reply) -> None:
-        self._ended = self._ended or reply.ended
+        self._ended = self._ended or reply.ended or reply.error is not None
         if ticket.order.feed:  # what is sent counts against the bound in bytes too
             sent = (item for task in ticket.order.feed[: reply.size] for item, _ in task[1])
             reply.nbytes += sum(len(item) for item in sent if isinstance(item, bytes))
@@ -211,6 +224,8 @@ class LaneFlow(Flow):
         self._tickets: dict[int, deque[Ticket]] = {lane: deque() for lane in job.positions}
         self._made = dict.fromkeys(job.positions, 0)
         self._live = list(job.positions)
+        if not pool.settings.threads:
+            dispatcher.keep_for_restarts(pool.settings.prefetch_bytes)
 
     def lane(self, lane: int) -> Iterator[Any]:
         return self._records(self._tickets[lane])
@@ -236,6 +251,10 @@ class LaneFlow(Flow):
         if (reply.ended or reply.error is not None) and lane in self._live:
             self._live.remove(lane)
         super().received(ticket, reply)
+
+    def _forget(self) -> None:
+        for tickets in self._tickets.values():
+            tickets.clear()
 
     def answer(self, ask: Ask) -> Dealt:
         return self._dispatcher.answer(ask)

@@ -10,16 +10,19 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from datapipes._core.errors import add_note, warn
-from reading_service._engine.protocol import Ask, Cancel, Died, Order, Ready, Reply
+from reading_service._engine.protocol import Ask, Cancel, Died, Order, Ready, Reply, go_on
 from reading_service._plan.placement import Workers
 from reading_service._transport.errors import Carried
 
 if TYPE_CHECKING:
     from reading_service._engine.flow import Flow
+
+T = TypeVar("T")
 
 
 class Crew(ABC):
@@ -53,17 +56,21 @@ class Crew(ABC):
         """Free what the crew itself holds, after its workers were killed."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Ticket:
     flow: Flow
     order: Order
     worker: int
     replies: deque[Reply] = field(default_factory=deque)
-    deaths: int = 0
+    deaths: int = 0  # since its last record
+    singly: bool = False
 
 
 class PassClosed(RuntimeError):
     """Raised in a prefetch thread that still reads a pass after it was closed."""
+
+    def __init__(self, message: str = "This pass was closed.") -> None:
+        super().__init__(message)
 
 
 class Pool:
@@ -75,7 +82,11 @@ class Pool:
         self._jobs: list[dict[int, Flow]] = [{} for _ in self.queues]  # that each worker knows
         self._running: set[int] = set()
         self._ready: set[int] = set()
-        self._heard = [0.0] * settings.count
+        self._false_starts = [0] * settings.count  # deaths in a row before `Ready`
+        self._asks: deque[tuple[int, Ask]] = deque()
+        self._paused: dict[int, int] = {}  # by worker: the job in which it waits for `go_on`
+        self._waited = 0.0  # seconds spent waiting for workers; the time of users' code here is not theirs
+        self._heard = [0.0] * settings.count  # on that clock
 
     def start(self) -> None:
         for worker in range(len(self.queues)):
@@ -87,6 +98,9 @@ class Pool:
         """End all workers and forget their work. `start` gives new ones."""
         workers, self._running = sorted(self._running), set()
         self._ready.clear()
+        self._asks.clear()
+        self._paused.clear()
+        self._false_starts = [0] * len(self.queues)
         for queue, jobs in zip(self.queues, self._jobs):
             for flow in jobs.values():
                 flow.closed = True
@@ -102,6 +116,8 @@ class Pool:
 
     def _send(self, ticket: Ticket) -> None:
         order, known = ticket.order, self._jobs[ticket.worker]
+        if ticket.singly:
+            order = order._replace(singly=True)
         if order.job_id not in known:
             known[order.job_id] = ticket.flow
             order = order._replace(job=ticket.flow.job_now())
@@ -113,67 +129,101 @@ class Pool:
                 del known[job_id]
                 self.crew.send(worker, Cancel(job_id))
 
+    def unlocked(self, flow: Flow, work: Callable[[Any], T], argument: Any) -> T:
+        """Run users' code without the lock, so that a pass can be closed while that code is stuck."""
+        self.lock.release()
+        try:
+            result = work(argument)
+        finally:
+            self.lock.acquire()
+        if flow.closed:
+            raise PassClosed
+        return result
+
     def next_reply(self, ticket: Ticket) -> Reply:
         """Wait for the ticket's next reply, and keep the workers busy meanwhile."""
-        limit, began = self.settings.timeout, time.monotonic()
-        self._receive(0)
-        while True:
-            if ticket.flow.closed:
-                raise PassClosed("This pass was closed.")
-            if ticket.replies:
-                return ticket.replies.popleft()
-            ticket.flow.fill()
-            left = (
-                None if limit is None else max(began, self._heard[ticket.worker]) + limit - time.monotonic()
-            )
+        flow, worker = ticket.flow, ticket.worker
+        limit, began = self.settings.timeout, self._waited
+        left: float | None = 0
+        while not flow.closed:
+            self._receive(left)
+            while self._asks and not flow.closed:
+                self._answer(*self._asks.popleft())
+            if flow.closed:
+                break
+            reply = ticket.replies.popleft() if ticket.replies else None
+            if worker in self._paused and (reply is None or reply.paused):
+                job_id = self._paused.pop(worker)
+                if job_id in self._jobs[worker]:
+                    self.crew.send(worker, go_on(job_id))
+            if reply is not None:
+                return reply
+            flow.fill()
+            left = None if limit is None else max(began, self._heard[worker]) + limit - self._waited
             if left is not None and left <= 0:
                 raise TimeoutError(
-                    f"Worker {ticket.worker} sent nothing for {limit:g} s, while the loader waited for "
-                    f"{ticket.flow.describe(ticket.order)}. If that work is just slow, raise timeout=. "
-                    f"The worker's stack:\n{self.crew.stack(ticket.worker)}"
+                    f"Worker {worker} sent nothing for {limit:g} s, while the loader waited for "
+                    f"{flow.describe(ticket.order)}. If that work is just slow, raise timeout=. "
+                    f"The worker's stack:\n{self.crew.stack(worker)}"
                 )
-            self._receive(left)
+        raise PassClosed
+
+    def _answer(self, worker: int, ask: Ask) -> None:
+        if (flow := self._jobs[worker].get(ask.job_id)) is not None and not flow.closed:
+            self.crew.send(worker, self.unlocked(flow, flow.answer, ask))
 
     def _receive(self, timeout: float | None) -> None:
-        for worker, message in self.crew.receive(timeout):
-            self._heard[worker] = time.monotonic()
+        start = time.monotonic()
+        messages = self.crew.receive(timeout)
+        self._waited += time.monotonic() - start
+        for worker, message in messages:
+            self._heard[worker] = self._waited
             if isinstance(message, Reply):
                 queue = self.queues[worker]
                 ticket = queue.popleft() if message.final else queue[0]
                 if not ticket.flow.closed:
+                    if message.paused:
+                        self._paused[worker] = ticket.flow.id
                     ticket.flow.received(ticket, message)
             elif isinstance(message, Ask):
-                if (flow := self._jobs[worker].get(message.job_id)) is not None and not flow.closed:
-                    self.crew.send(worker, flow.answer(message))
+                self._asks.append((worker, message))
             elif isinstance(message, Ready):
                 if message.error is not None:
                     add_note(message.error.error, f"Worker {worker} could not start.")
                     raise message.error.error
                 self._ready.add(worker)
+                self._false_starts[worker] = 0
             else:
                 self._replace(worker, message)
 
     def _replace(self, worker: int, death: Died) -> None:
-        if death.by_itself and worker not in self._ready:
+        started = worker in self._ready
+        self._false_starts[worker] += not started
+        if not started and (death.by_itself or self._false_starts[worker] > self.settings.max_restarts):
             raise RuntimeError(
-                f"Worker {worker} {death.how} before it could start; its own error is printed above. With "
-                'spawn or forkserver, keep the training code under `if __name__ == "__main__":`.'
+                f"Worker {worker} {death.how} before it could start; any error of its own is printed above. "
+                'With spawn or forkserver, keep the training code under `if __name__ == "__main__":`.'
             )
         self.crew.kill([worker])
         self._ready.discard(worker)
         self._jobs[worker].clear()
+        self._paused.pop(worker, None)
+        self._asks = deque(entry for entry in self._asks if entry[0] != worker)
         queue = self.queues[worker]
         at, gave_up = "", False
-        if queue and not queue[0].flow.closed:
+        if started and queue and not queue[0].flow.closed:
             first = queue[0]
-            first.deaths += 1
-            at = f" at {first.flow.describe(first.order)}"
+            order = first.order._replace(size=1) if first.singly else first.order
+            first.deaths, first.singly = first.deaths + 1, True
+            at = f" at {first.flow.describe(order)}"
             if gave_up := first.deaths > self.settings.max_restarts:
                 error = RuntimeError(
-                    f"Worker {worker} {death.how}{at}, after {first.deaths - 1} restarts there (max_restarts). "
-                    "SIGKILL often means too little memory. To debug that work, run it without workers."
+                    f"Worker {worker} {death.how}{at}, after {first.deaths - 1} restarts there "
+                    "(max_restarts). SIGKILL often means too little memory. To debug that work, run it "
+                    "without workers."
                 )
-                for ticket in [ticket for ticket in queue if ticket.flow is first.flow]:
+                # Other lanes go on, since some of their outputs come before this place.
+                for ticket in [t for t in queue if t.flow is first.flow and t.order.lane == order.lane]:
                     queue.remove(ticket)
                     first.flow.received(ticket, Reply(error=Carried(error)))
         self.queues[worker] = deque(ticket for ticket in queue if not ticket.flow.closed)

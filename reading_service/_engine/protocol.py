@@ -56,6 +56,7 @@ class Order(NamedTuple):
     size: int
     feed: list[Any] | None = None  # for each task, what the training process read for it
     job: Job | None = None  # the first time that this worker meets it
+    singly: bool = False  # a worker died in it, so each record leaves at once, to find the place
 
 
 class Cancel(NamedTuple):
@@ -95,6 +96,12 @@ class Reply:
     nbytes: int = 0
     counts: Counts = field(default_factory=dict)
     witnessed: list[tuple[str, int]] = field(default_factory=list)
+    paused: bool = False  # the order is far larger than planned, and the worker waits for `go_on`
+
+
+def go_on(job_id: int) -> Dealt:
+    """Lets a paused worker make the next part of its order."""
+    return Dealt((job_id,), [])
 
 
 class Ready(NamedTuple):

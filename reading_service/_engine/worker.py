@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from queue import SimpleQueue
@@ -17,13 +18,14 @@ from datapipes._core.head import level_of
 from datapipes._core.run import Run
 from reading_service._engine.dispatch import ask_key, supplied
 from reading_service._engine.hooks import Hooks, WorkerInfo
-from reading_service._engine.protocol import Ask, Cancel, Dealt, Job, Order, Reply, Setup
+from reading_service._engine.protocol import Ask, Cancel, Dealt, Job, Order, Reply, Setup, go_on
 from reading_service._engine.reading import Loaded, Tasks, read_lane
 from reading_service._plan.sources import contents, disagreement, forward_epoch
 from reading_service._transport.errors import Carried
 from reading_service._transport.pickling import thaw
 
-# An order is sized from the records before it. If these turn out slow or large, they leave in parts.
+# An order is sized from the records before it. If these turn out slow or large, they leave in parts,
+# and from so many bytes on, the worker makes each part only when the one before is taken.
 _PART_SECONDS, _PART_BYTES = 0.05, 1 << 23
 FIRST_OUTPUT = "first output"
 
@@ -37,7 +39,7 @@ class Channel:
         self.orders: SimpleQueue[Order | Cancel | None] = SimpleQueue()
         self.cancelled: set[int] = set()
         self.closed = False
-        self._dealt: dict[tuple[Any, ...], Dealt] = {}
+        self._dealt: dict[tuple[Any, ...], deque[Dealt]] = {}  # two readers of a head may ask alike
         self._arrival = threading.Condition()
 
     def deliver(self, message: Order | Cancel | Dealt | None) -> None:
@@ -47,7 +49,7 @@ class Channel:
             return
         with self._arrival:
             if isinstance(message, Dealt):
-                self._dealt[message.key] = message
+                self._dealt.setdefault(message.key, deque()).append(message)
             elif message is None:
                 self.closed = True
             else:
@@ -61,12 +63,14 @@ class Channel:
         return self.closed or job_id in self.cancelled
 
     def collect(self, ask: Ask) -> Dealt:
-        key = ask_key(ask)
+        return self.wait_for(ask_key(ask))
+
+    def wait_for(self, key: tuple[Any, ...]) -> Dealt:
         with self._arrival:
-            self._arrival.wait_for(lambda: key in self._dealt or self.over(ask.job_id))
+            self._arrival.wait_for(lambda: key in self._dealt or self.over(key[0]))
             if key not in self._dealt:
                 raise RuntimeError("This pass was closed.")
-            return self._dealt.pop(key)
+            return (self._dealt[key] if len(self._dealt[key]) > 1 else self._dealt.pop(key)).popleft()
 
     def allocate(self, nbytes: int) -> Any:
         """A uint8 array for the last stage to write its output into."""
@@ -87,10 +91,11 @@ class _Reading:
     def __init__(
         self, setup: Setup, job_id: int, job: Job, base: Run, channel: Channel, hooks: Hooks | None
     ) -> None:
-        self.witnessed: list[tuple[str, int]] = []
+        witnessed: list[tuple[str, int]] = []
+        self.witnessed = witnessed
         self._thaw = thaw if setup.remote else lambda item: item
         self.run = base.but(
-            witness=lambda key, value: self.witnessed.append((key, value)),
+            witness=lambda key, value: witnessed.append((key, value)),
             supply=supplied(job_id, channel.send, channel.collect, self._thaw),
             closers=set(),
             tally=type(base.tally)(),
@@ -114,6 +119,13 @@ class _Reading:
         if order.lane not in self._lanes:
             self._lanes[order.lane] = self._lane(order.lane)
         return islice(self._lanes[order.lane], order.size)
+
+    def close(self) -> None:
+        """End its threads, and let go of the lanes and so of their open files."""
+        try:
+            self.run.close()
+        finally:
+            self._lanes.clear()
 
     def _prepare(self) -> None:
         job, root = self._job, self._setup.body.root
@@ -142,6 +154,8 @@ class _Reading:
         if hooks is None or not job.rebuilt:
             yield from read_lane(self._setup.body.root, job, lane, self.run)
             return
+        if not vars(hooks.pipe).get("_is_last"):  # a hook's stage after `collate` may keep or change a batch
+            self.run.allocate = None
         unsure = job.positions[lane] is None and not (hooks.sharded or any(map(level_of, walk(hooks.pipe))))
         if hooks.sharded:  # only the ranks are left to divide among
             positions = {job.rank: job.positions[lane]}
@@ -162,23 +176,25 @@ def serve(setup: Setup, index: int, count: int, channel: Channel) -> None:
     try:
         while (message := channel.orders.get()) is not None and not channel.closed:
             if isinstance(message, Cancel):
-                channel.cancelled.discard(message.job_id)
                 if message.job_id in readings:
-                    readings.pop(message.job_id).run.close()
+                    readings.pop(message.job_id).close()
+                channel.cancelled.discard(message.job_id)  # only now, as its threads look there
                 continue
             if message.job is not None:
                 readings[message.job_id] = _Reading(setup, message.job_id, message.job, base, channel, hooks)
             _answer(readings[message.job_id], message, channel)
     finally:
         for reading in readings.values():
-            reading.run.close()
+            reading.close()
 
 
 def _answer(reading: _Reading, order: Order, channel: Channel) -> None:
     records: list[Any] = []
-    start, made, position, error = perf_counter(), 0, None, None
+    start, made, sent, position, error = perf_counter(), 0, 0, None, None
 
-    def reply(final: bool) -> None:
+    def reply(final: bool, paused: bool = False) -> None:
+        if channel.closed:  # an order that was cut short must not pass for the end of the data
+            return
         witnessed = [reading.witnessed.pop(0) for _ in range(len(reading.witnessed))]
         ended = final and error is None and made < order.size
         seconds, counts = perf_counter() - start, reading.run.tally.drain()
@@ -194,6 +210,7 @@ def _answer(reading: _Reading, order: Order, channel: Channel) -> None:
                 channel.nbytes,
                 counts,
                 witnessed,
+                paused,
             )
         )
         channel.nbytes = 0
@@ -208,9 +225,14 @@ def _answer(reading: _Reading, order: Order, channel: Channel) -> None:
             if made < order.size:
                 if channel.over(order.job_id):
                     break
-                if channel.nbytes > _PART_BYTES or perf_counter() - start > _PART_SECONDS:
-                    reply(final=False)
-                    records, start = [], perf_counter()
+                large = sent + channel.nbytes > _PART_BYTES
+                if large or order.singly or perf_counter() - start > _PART_SECONDS:
+                    sent += channel.nbytes
+                    reply(final=False, paused=large)
+                    records = []
+                    if large:
+                        channel.wait_for(go_on(order.job_id).key)
+                    start = perf_counter()
     except BaseException as failure:
         error = Carried(failure)
     reply(final=True)

@@ -8,7 +8,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
+from reading_service._transport.pickling import dumps_by_value
 
 
 class WorkerTraceback(Exception):
@@ -27,16 +27,23 @@ class Carried:
             text = str(error.__cause__)
         else:
             text = f"in process {os.getpid()}\n" + "".join(traceback.format_exception(error)).rstrip()
-        attributes = {name: blob for name, value in vars(error).items() if (blob := _dumps(value))}
-        arguments = [(_dumps(value), repr(value)) for value in error.args]
+        attributes = {name: _part(value) for name, value in vars(error).items()}
+        arguments = [_part(value) for value in error.args]
         summary = traceback.format_exception_only(error)[0].strip()
         return _arrive, (_dumps(error), _dumps(type(error)), arguments, attributes, summary, text)
 
 
 def _dumps(value: Any) -> bytes | None:
     with suppress(Exception):
-        return cloudpickle.dumps(value)
+        return dumps_by_value(value, {})
     return None
+
+
+def _part(value: Any) -> tuple[bytes | None, str]:
+    """A value, and the text that stands in for it if it cannot make the trip."""
+    with suppress(Exception):
+        return _dumps(value), repr(value)
+    return _dumps(value), object.__repr__(value)
 
 
 def _loads(blob: bytes | None, default: Any = None) -> Any:
@@ -51,9 +58,10 @@ def _arrive(whole: Any, kind: Any, arguments: Any, attributes: Any, summary: str
     try:
         if type(error) is not kind:  # its constructor does not take its own `args`
             error = kind.__new__(kind)
-        error.args = args  # a constructor that formats its message has done so twice
+        # A constructor that formats its message has done so twice.
+        BaseException.__setattr__(error, "args", args)
     except Exception:
         error = RuntimeError(summary)
-    vars(error).update({name: _loads(blob) for name, blob in attributes.items()})
-    error.__cause__ = WorkerTraceback(text)
+    vars(error).update({name: _loads(*part) for name, part in attributes.items()})
+    BaseException.__setattr__(error, "__cause__", WorkerTraceback(text))
     return Carried(error)

@@ -7,7 +7,6 @@ import io
 import pickle
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -17,18 +16,51 @@ import torch
 from datapipes._core.copying import IMMUTABLE
 from datapipes._core.errors import add_note
 from datapipes._core.graph import all_inputs, input_fields, label, walk
+from reading_service._transport import local_classes
 
 Reducers = Mapping[type, Callable[[Any], Any]]
 
 
+class _ByValue(cloudpickle.Pickler):
+    def __init__(self, file: Any, reducers: Reducers) -> None:
+        self.dispatch_table = ChainMap(dict(reducers), cloudpickle.Pickler.dispatch_table)
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.classes: list[type] = []  # that went by value
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _WithClasses):
+            return _adopt, (value.value, _ClassesSoFar())
+        if isinstance(value, _ClassesSoFar):
+            return list, ([(kind, local_classes.number_of(kind)) for kind in self.classes],)
+        if not issubclass(type(value), type):
+            return super().reducer_override(value)
+        if (reduced := local_classes.reduce_adopted(value)) is not None:
+            return reduced
+        if (reduced := super().reducer_override(value)) is not NotImplemented:
+            self.classes.append(value)
+        return reduced
+
+
+class _WithClasses:
+    """Unpickles as `value`, and tells the worker which of its classes are copies of ours."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _ClassesSoFar:
+    pass
+
+
+def _adopt(value: Any, classes: list[tuple[type, int]]) -> Any:
+    local_classes.adopt(classes)
+    return value
+
+
 def dumps_by_value(value: Any, reducers: Reducers) -> bytes:
     """Pickle with cloudpickle, so that lambdas and local classes work."""
-
-    class Pickler(cloudpickle.Pickler):
-        dispatch_table = ChainMap(dict(reducers), cloudpickle.Pickler.dispatch_table)
-
     buffer = io.BytesIO()
-    Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    _ByValue(buffer, reducers).dump(value)
     return buffer.getvalue()
 
 
@@ -57,17 +89,29 @@ def is_simple(tensor: torch.Tensor) -> bool:
     return not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or vars(tensor))
 
 
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def reduce_as_integers(tensor: torch.Tensor) -> Any:
+    """For a simple tensor of a dtype that NumPy lacks, some of which torch cannot unpickle."""
+    return _viewed_as, (tensor.view(_SAME_SIZE[tensor.itemsize]), tensor.dtype)
+
+
+def _viewed_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.view(dtype)
+
+
+def reduce_tensor(tensor: torch.Tensor) -> Any:
     # torch would write the whole storage for each view of it, and takes ten times as long as NumPy.
-    if is_simple(tensor):
-        try:
-            return torch.from_numpy, (tensor.numpy(),)
-        except TypeError:
-            tensor = tensor.clone()
-    return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    if not is_simple(tensor):
+        return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    try:
+        return torch.from_numpy, (tensor.numpy(),)
+    except TypeError:
+        return reduce_as_integers(tensor)
 
 
-_items = QuickPickler({torch.Tensor: _reduce_tensor})
+_items = QuickPickler({torch.Tensor: reduce_tensor})
 
 
 def freeze(item: Any) -> bytes:
@@ -90,16 +134,18 @@ def dumps_pipeline(setup: Any, roots: list[Any], spawning: bool) -> bytes:
     """Pickle `setup`. While `spawning` a process, shared tensors and connections are passed on as such."""
     forking: Any = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
-    def reduce_tensor(tensor: torch.Tensor) -> Any:
-        return forking[torch.Tensor](tensor) if spawning and tensor.is_shared() else _reduce_tensor(tensor)
+    def share_tensor(tensor: torch.Tensor) -> Any:
+        return forking[torch.Tensor](tensor) if spawning and tensor.is_shared() else reduce_tensor(tensor)
 
-    reducers: dict[type, Any] = {torch.Tensor: reduce_tensor}
+    reducers: dict[type, Any] = {}
     if spawning:
-        reducers[Connection] = forking.get(Connection, Connection.__reduce__)
+        # Without its reducers, a `multiprocessing.Value` would silently become a private copy.
+        reducers = {kind: fn for kind, fn in forking.items() if _passes_a_handle(fn)}
         for storage in (torch.UntypedStorage, torch.storage.TypedStorage):
             reducers[storage] = lambda value: _reduce_storage(value, forking)
+    reducers[torch.Tensor] = share_tensor
     try:
-        return dumps_by_value(setup, reducers)
+        return dumps_by_value(_WithClasses(setup), reducers)
     except Exception as error:
         for pipe in (pipe for root in roots for pipe in walk(root, all_inputs)):
             for name, value in vars(pipe).items():
@@ -108,11 +154,17 @@ def dumps_pipeline(setup: Any, roots: list[Any], spawning: bool) -> bytes:
                         dumps_by_value(value, reducers)
                 except Exception:
                     raise TypeError(
-                        f"{label(pipe)} cannot be sent to a worker, because its {name}, {value!r:.200}, cannot "
-                        f"be pickled: {error}. Create that object inside the function that uses it, or use "
-                        "multiprocessing_context='fork' or ThreadedReadingService."
+                        f"{label(pipe)} cannot be sent to a worker, because its {name}, {value!r:.200}, "
+                        f"cannot be pickled: {error}. Create that object inside the function that uses it, "
+                        "or use multiprocessing_context='fork' or ThreadedReadingService."
                     ) from error
         raise
+
+
+def _passes_a_handle(reducer: Any) -> bool:
+    """torch's reducers would move every tensor to `/dev/shm`, and cloudpickle is better at methods."""
+    name = f"{getattr(reducer, '__module__', '')}.{getattr(reducer, '__name__', '')}"
+    return not name.startswith(("torch.", "multiprocessing.reduction._reduce_method"))
 
 
 def _reduce_storage(storage: Any, forking: Any) -> Any:

@@ -6,11 +6,13 @@ import dataclasses
 import multiprocessing
 import os
 import pickle
+import secrets
 import select
 import signal
 import socket
 import struct
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -22,7 +24,7 @@ from typing import Any
 from datapipes._core.graph import Kind, kind_of, walk
 from reading_service._engine.pool import Crew
 from reading_service._engine.protocol import Died, Setup
-from reading_service._transport import segments, worker_process
+from reading_service._transport import local_classes, segments, worker_process
 from reading_service._transport.long_lists import PackedList, worth_packing
 from reading_service._transport.pickling import dumps_pipeline
 from reading_service._transport.segments import Segment
@@ -33,9 +35,15 @@ from reading_service._transport.worker_process import STACK_SIGNAL, TRAINERS_SIG
 _GRACE_SECONDS = 0.5
 # Our ends of all links. A forked child must close them, or workers would not notice that we are gone.
 _our_ends: weakref.WeakSet[Connection] = weakref.WeakSet()
+# While a worker's ends are still open here, another thread's fork would keep them, and so hide its death.
+_starting = threading.RLock()
+# A worker that ends by one of these has crashed, and was not killed from outside.
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 
 
 def _close_our_ends() -> None:
+    global _starting
+    _starting = threading.RLock()
     for connection in list(_our_ends):
         with suppress(OSError):
             connection.close()
@@ -69,6 +77,8 @@ class _Child:
     ended: int  # readable once the process has ended
     own_descriptor: bool
     unsent: bytes | None
+    prefix: str  # of the names of its slots, where they have names
+    slots_seen: int = 0
     unpacker: Unpacker = dataclasses.field(default_factory=Unpacker)
 
     def signal(self, number: int) -> None:
@@ -77,6 +87,12 @@ class _Child:
                 signal.pidfd_send_signal(self.ended, number)
             elif self.process.exitcode is None:
                 os.kill(self.process.pid, number)
+
+    def reap(self) -> int | None:
+        """The exit code of a process that is ending. `join` alone would also wait for its children."""
+        if wait([self.ended], 10) and self.process.exitcode is None:
+            self.process.join(10)
+        return self.process.exitcode
 
 
 class ProcessCrew(Crew):
@@ -94,6 +110,7 @@ class ProcessCrew(Crew):
         if not self._linux and sys.platform != "win32":
             resource_tracker.ensure_running()  # one for all, or each worker's would remove names still in use
         self._packed = self._pack_long_lists()
+        self._classes = local_classes.all_local() if self._context.get_start_method() == "fork" else None
 
     def _pack_long_lists(self) -> list[PackedList]:
         packed = []
@@ -105,25 +122,38 @@ class ProcessCrew(Crew):
         return packed
 
     def start(self, worker: int) -> None:
-        method = self._context.get_start_method()
-        connection, theirs = multiprocessing.Pipe()
-        lifeline, their_lifeline = multiprocessing.Pipe()
-        _our_ends.update((connection, lifeline))
-        setup = self._setup if method == "fork" else _PickledLater(self._setup)
-        arguments = (setup, worker, self._count, theirs, their_lifeline, self._linux)
+        self.kill([worker])  # one whose start was interrupted
+        with _starting:
+            connection, theirs = multiprocessing.Pipe()
+            lifeline, their_lifeline = multiprocessing.Pipe()
+            _our_ends.update((connection, lifeline))
+            try:
+                self._launch(worker, connection, lifeline, (theirs, their_lifeline))
+            except BaseException:  # such as Ctrl-C. If the process exists, this ends it.
+                connection.close()
+                lifeline.close()
+                raise
+            finally:
+                theirs.close()
+                their_lifeline.close()
+
+    def _launch(self, worker: int, connection: Connection, lifeline: Connection, theirs: Any) -> None:
+        method, prefix = self._context.get_start_method(), f"dl2_{secrets.token_hex(6)}_"
+        setup = (self._setup, self._classes) if method == "fork" else _PickledLater(self._setup)
+        arguments = (setup, worker, self._count, *theirs, self._linux, prefix)
         process = self._context.Process(
             target=worker_process.main, args=arguments, name=f"dataloader2-{worker}"
         )
         # Until the worker has its own handlers. A fork server would keep the mask for users' processes too.
         masks = sys.platform != "win32" and method != "forkserver"
+        if masks and method == "spawn":
+            resource_tracker.ensure_running()  # starting it lifts the mask
         before = signal.pthread_sigmask(signal.SIG_BLOCK, TRAINERS_SIGNALS) if masks else None
         try:
             process.start()
         finally:
             if before is not None:
                 signal.pthread_sigmask(signal.SIG_SETMASK, before)
-            theirs.close()
-            their_lifeline.close()
         ended, own = process.sentinel, False
         if self._linux:  # a fork server's sentinel also fires when the server is ended
             with suppress(OSError, AttributeError):
@@ -134,7 +164,7 @@ class ProcessCrew(Crew):
                 link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
                 link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
         self._children[worker] = _Child(
-            process, connection, lifeline, ended, own, getattr(setup, "data", None)
+            process, connection, lifeline, ended, own, getattr(setup, "data", None), prefix
         )
         self._wait = None
 
@@ -208,16 +238,17 @@ class ProcessCrew(Crew):
             except (ValueError, OSError):
                 return self._death(child)
             segment.drop_handle(unlink=True)
+            child.slots_seen = slot + 1
         message.records = child.unpacker.open(manifest, message.records)
         return message
 
     def _death(self, child: _Child) -> Died:
         if not wait([child.ended], 10):  # its link closes a moment before it ends
             child.signal(signal.SIGKILL)
-        child.process.join(10)
-        code = child.process.exitcode
+        code = child.reap()
         if code is not None and code < 0:
-            return Died(f"was killed by {signal.Signals(-code).name}", by_itself=False)
+            name = {int(each): each.name for each in signal.Signals}.get(-code, f"signal {-code}")
+            return Died(f"was killed by {name}", by_itself=name in _CRASHES)
         return Died(f"exited with code {code}", by_itself=True)
 
     def wake(self) -> None:
@@ -239,9 +270,11 @@ class ProcessCrew(Crew):
                 child.signal(getattr(signal, "SIGKILL", signal.SIGTERM))
                 child.lifeline.close()
             for child in children:
-                child.process.join(10)
+                child.reap()
                 if child.own_descriptor:
                     os.close(child.ended)
+                while not self._linux and segments.remove_name(f"{child.prefix}{child.slots_seen}"):
+                    child.slots_seen += 1
                 with suppress(ValueError):
                     child.process.close()
 
@@ -259,6 +292,7 @@ class ProcessCrew(Crew):
         return text.decode(errors="replace") or "none; it had not finished starting"
 
     def close(self) -> None:
+        self.kill(list(self._children))
         self._woken.close()
         self._waker.close()
         while self._packed:

@@ -7,7 +7,9 @@ them, even after `kill -9`. Elsewhere they have a name until the second process 
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import suppress
+from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
@@ -41,12 +43,16 @@ class Segment:
         self.address = np.frombuffer(memory.buf, np.uint8).ctypes.data  # type: ignore[arg-type]
 
     @classmethod
-    def create(cls, size: int, anonymous: bool) -> Segment:
+    def create(cls, size: int, anonymous: bool, name: str | None = None) -> Segment:
         if anonymous:
             descriptor = os.memfd_create("dataloader2")
-            os.ftruncate(descriptor, size)
-            return cls(size, descriptor)
-        segment, memory = cls.__new__(cls), SharedMemory(create=True, size=size)
+            try:
+                os.ftruncate(descriptor, size)
+                return cls(size, descriptor)
+            except BaseException:
+                os.close(descriptor)
+                raise
+        segment, memory = cls.__new__(cls), SharedMemory(name, create=True, size=size)
         segment.size, segment.handle = size, memory.name
         segment._attach(memory)
         return segment
@@ -62,6 +68,21 @@ class Segment:
         elif unlink:
             with suppress(FileNotFoundError):
                 self._keep.unlink()
+
+
+def remove_name(name: str) -> bool:
+    """Remove a segment that its dead maker never handed over, and return whether there was one."""
+    if sys.platform == "win32":  # there it goes with its last handle
+        return False
+    import _posixshmem  # `SharedMemory` cannot open one whose maker died before giving it a size
+
+    try:
+        _posixshmem.shm_unlink(f"/{name}")
+    except FileNotFoundError:
+        return False
+    resource_tracker.register(f"/{name}", "shared_memory")  # its maker may not have got that far
+    resource_tracker.unregister(f"/{name}", "shared_memory")
+    return True
 
 
 def _forget(token: Any) -> None:

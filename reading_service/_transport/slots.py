@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from datapipes._core.errors import add_note
-from reading_service._transport.pickling import QuickPickler, is_simple
+from reading_service._transport.pickling import QuickPickler, is_simple, reduce_as_integers, reduce_tensor
 from reading_service._transport.recycling import ALIGNMENT, Bytes, lease
 from reading_service._transport.segments import Segment
 
@@ -28,7 +28,6 @@ _COPIED_UP_TO = 16384  # a copy this small is cheaper than a slot that a kept la
 _MOST_HELD = 8  # slots per worker that the caller's batches may hold; further batches are copied out
 
 _NUMPY_TYPES = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code).str for code in "?bBhiqefdFD"}
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _current = threading.local()
 
 
@@ -104,14 +103,10 @@ class Packer:
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         code = _NUMPY_TYPES.get(tensor.dtype)
-        if (
-            not is_simple(tensor)
-            or not tensor.numel()
-            or (code is None and tensor.itemsize not in _SAME_SIZE)
-        ):
-            return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        if code is None:  # NumPy lacks this dtype, so it travels as integers
-            return _viewed_as, (tensor.view(_SAME_SIZE[tensor.itemsize]), tensor.dtype)
+        if not is_simple(tensor) or not tensor.numel():
+            return reduce_tensor(tensor)
+        if code is None:
+            return reduce_as_integers(tensor)
         if (place := self._locate(tensor.data_ptr())) is not None:  # collate wrote it there
             return _tensor, (*place, tuple(tensor.shape), code, None)
         return _tensor, self._place(tensor.numpy())
@@ -164,10 +159,6 @@ def _array(slot: int, offset: int, shape: tuple[int, ...], dtype: Any, axes: lis
 
 def _tensor(*place: Any) -> torch.Tensor:
     return torch.from_numpy(_array(*place))
-
-
-def _viewed_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.view(dtype)
 
 
 class Unpacker:

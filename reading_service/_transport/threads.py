@@ -1,4 +1,4 @@
-"""A crew of threads. Records are passed as they are; a thread cannot die, but can be left behind stuck."""
+"""A crew of threads. Records are passed as they are; a stuck thread can only be left behind."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from reading_service._engine.pool import Crew
-from reading_service._engine.protocol import Ask, Reply, Setup
+from reading_service._engine.protocol import Ask, Died, Ready, Reply, Setup
 from reading_service._engine.worker import Channel, serve
 from reading_service._transport.recycling import Recycler
 
@@ -50,8 +50,16 @@ class _ThreadChannel(Channel):
         self.nbytes += _size(record[0])
         return record
 
-    def send(self, message: Reply | Ask) -> None:
+    def send(self, message: Reply | Ask | Ready | Died) -> None:
         self._outbox.put((self._worker, self, message))
+
+
+def _work(setup: Setup, worker: int, count: int, channel: _ThreadChannel) -> None:
+    channel.send(Ready())
+    try:
+        serve(setup, worker, count, channel)
+    except BaseException as error:  # from cleaning up; the errors of orders travel in replies
+        channel.send(Died(f"ended with {error!r}", by_itself=True))
 
 
 class ThreadCrew(Crew):
@@ -63,7 +71,7 @@ class ThreadCrew(Crew):
     def start(self, worker: int) -> None:
         channel = _ThreadChannel(worker, self._inbox)
         arguments = (self._setup, worker, self._count, channel)
-        thread = threading.Thread(target=serve, args=arguments, name=f"dataloader2-{worker}", daemon=True)
+        thread = threading.Thread(target=_work, args=arguments, name=f"dataloader2-{worker}", daemon=True)
         self._threads[worker] = (thread, channel)
         thread.start()
 
@@ -82,12 +90,12 @@ class ThreadCrew(Crew):
         self._inbox.put(None)
 
     def kill(self, workers: list[int]) -> None:
-        ending = [self._threads.pop(worker) for worker in workers]
+        ending = [self._threads.pop(worker) for worker in workers if worker in self._threads]
         for _, channel in ending:
             channel.deliver(None)
         deadline = time.monotonic() + _GRACE_SECONDS
         for thread, _ in ending:
-            if thread is not threading.current_thread():
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
 
     def stack(self, worker: int) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import gc
+import itertools
 import os
 import pickle
 import signal
@@ -11,7 +12,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,6 +20,8 @@ import torch
 
 from reading_service._engine.protocol import Ask, Ready, Reply, Setup
 from reading_service._engine.worker import Channel, serve
+from reading_service._transport import local_classes
+from reading_service._transport.after_fork import free_generator_locks
 from reading_service._transport.errors import Carried
 from reading_service._transport.segments import Segment
 from reading_service._transport.slots import Packer
@@ -39,20 +42,25 @@ def as_socket(connection: Connection) -> Iterator[socket.socket]:
 
 
 class _ProcessChannel(Channel):
-    def __init__(self, connection: Connection, anonymous: bool) -> None:
+    """Slots are anonymous and passed through `link`; without one, they are named `prefix` and a number."""
+
+    def __init__(self, connection: Connection, link: socket.socket | None, prefix: str) -> None:
         super().__init__()
-        self._connection = connection
-        self._packer = Packer(lambda size: Segment.create(size, anonymous))
+        self._connection, self._link = connection, link
+        numbers = itertools.count()
+        self._packer = Packer(lambda size: Segment.create(size, link is not None, f"{prefix}{next(numbers)}"))
         self._sending = threading.Lock()
 
     def listen(self) -> None:
         """Always reading, so that the training process never blocks on a send while we block on ours."""
-        with suppress(EOFError, OSError):
-            while True:
-                message, returned = pickle.loads(self._connection.recv_bytes())
-                self._packer.returned.extend(returned)
-                self.deliver(message)
-        self.deliver(None)
+        try:
+            with suppress(EOFError, OSError):
+                while True:
+                    message, returned = pickle.loads(self._connection.recv_bytes())
+                    self._packer.returned.extend(returned)
+                    self.deliver(message)
+        finally:
+            self.deliver(None)
 
     def allocate(self, nbytes: int) -> Any:
         return self._packer.allocate(nbytes)
@@ -65,12 +73,11 @@ class _ProcessChannel(Channel):
     def send(self, message: Reply | Ask | Ready) -> None:
         manifest = self._packer.finish() if isinstance(message, Reply) else None
         data = pickle.dumps((message, manifest), pickle.HIGHEST_PROTOCOL)
-        with self._sending, suppress(OSError):  # the listener notices that the other end is closed
+        with self._sending, suppress(ConnectionError):  # the listener notices that the other end is closed
             self._connection.send_bytes(data)
             for slot, _, handle in manifest.new if manifest else ():
-                if isinstance(handle, int):
-                    with as_socket(self._connection) as link:
-                        socket.send_fds(link, [b"."], [handle])
+                if self._link is not None:
+                    socket.send_fds(self._link, [b"."], [handle])
                 self._packer.slots[slot][0].drop_handle(unlink=False)
 
 
@@ -108,24 +115,37 @@ def _leave_signals_to_the_trainer() -> None:
 
 
 def main(
-    setup: Setup | None, index: int, count: int, connection: Connection, lifeline: Connection, linux: bool
+    forked: tuple[Setup, list[tuple[type, int]]] | None,
+    index: int,
+    count: int,
+    connection: Connection,
+    lifeline: Connection,
+    linux: bool,
+    prefix: str,
 ) -> None:
-    """`setup` is None unless this process was forked; then it is the first message."""
+    """A forked process inherits its setup and the local classes. Any other gets them as the first message."""
+    gc.freeze()  # the collector would write to, and so copy, every page of inherited objects
     _leave_signals_to_the_trainer()
     _die_with(lifeline, linux)
     if STACK_SIGNAL is not None:
         faulthandler.register(STACK_SIGNAL, lifeline.fileno(), all_threads=True)
     if hasattr(os, "register_at_fork"):  # or a child of users' code would hide our death
         os.register_at_fork(after_in_child=connection.close)
+        os.set_inheritable(connection.fileno(), False)
     torch.set_num_threads(1)
-    channel = _ProcessChannel(connection, linux)
-    try:
-        setup = setup or pickle.loads(connection.recv_bytes())
-    except BaseException as error:
-        channel.send(Ready(Carried(error)))
-        return
-    assert setup is not None
-    gc.freeze()  # the collector would write to, and so copy, every page of inherited objects
-    channel.send(Ready())
-    threading.Thread(target=channel.listen, name="dataloader2-listener", daemon=True).start()
-    serve(setup, index, count, channel)
+    with as_socket(connection) if linux else nullcontext() as link:
+        channel = _ProcessChannel(connection, link, prefix)
+        try:
+            if forked is None:
+                setup = pickle.loads(connection.recv_bytes())
+                gc.freeze()
+            else:
+                setup = forked[0]
+                local_classes.adopt(forked[1])
+                free_generator_locks()
+        except BaseException as error:
+            channel.send(Ready(Carried(error)))
+            return
+        channel.send(Ready())
+        threading.Thread(target=channel.listen, name="dataloader2-listener", daemon=True).start()
+        serve(setup, index, count, channel)

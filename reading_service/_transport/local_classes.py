@@ -1,0 +1,63 @@
+"""Lets a class that cannot be imported by name come back from a worker as the very class it was.
+
+Pickled by value, a class defined in a function or a notebook would return as a look-alike, which
+`except` and `isinstance` do not match. So the training process numbers such classes before its workers
+start, and the workers send the number.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from typing import Any
+
+_by_number: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_numbered: dict[int, int] = {}  # by id; an entry counts only while `_by_number` agrees
+_counter = itertools.count()
+_trainers: dict[int, tuple[type, int]] = {}  # in a worker, by id
+_HEAP_TYPE = 1 << 9
+
+
+def number_of(kind: type) -> int:
+    number = _numbered.get(id(kind), -1)
+    if _by_number.get(number) is not kind:
+        number = _numbered[id(kind)] = next(_counter)
+        _by_number[number] = kind
+    return number
+
+
+def is_local(kind: type) -> bool:
+    """Whether a class may be pickled by value."""
+    if not kind.__flags__ & _HEAP_TYPE:
+        return False
+    module = vars(kind).get("__module__")
+    if not isinstance(module, str) or module == "__main__":
+        return True
+    return getattr(sys.modules.get(module), "__dict__", {}).get(kind.__qualname__) is not kind
+
+
+def all_local() -> list[tuple[type, int]]:
+    """Every local class with its number: a forked worker can reach any of them."""
+    seen: dict[int, type] = {}
+    waiting: list[type] = [object]
+    while waiting:
+        for kind in type.__subclasses__(waiting.pop()):
+            if id(kind) not in seen:
+                seen[id(kind)] = kind
+                waiting.append(kind)
+    return [(kind, number_of(kind)) for kind in seen.values() if is_local(kind)]
+
+
+def adopt(classes: list[tuple[type, int]]) -> None:
+    """In a worker: these are its copies of the training process's classes."""
+    _trainers.update({id(kind): (kind, number) for kind, number in classes})
+
+
+def reduce_adopted(kind: type) -> Any:
+    """How to pickle an adopted class, or None."""
+    return (_numbered_class, (_trainers[id(kind)][1],)) if id(kind) in _trainers else None
+
+
+def _numbered_class(number: int) -> type:
+    return _by_number[number]
