@@ -301,7 +301,10 @@ class DataLoader2Iterator(Iterator[T_co]):
         if self._limit is not None and self._given >= self._limit:
             raise PauseIteration
         if self.iterator_id is None:
-            self.iterator_id = loader._begin()
+            try:
+                self.iterator_id = loader._begin()
+            except StopIteration as error:  # from a hook or a source; it must not pass for an empty epoch
+                raise RuntimeError("Starting the pass raised StopIteration.") from error
         this = loader._pass
         if this is None or self.iterator_id != loader._iterator_id:
             loader._check_open()
