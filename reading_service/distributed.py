@@ -10,6 +10,9 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 from datapipes._core.errors import at_least
+from datapipes._core.graph import clone
+from datapipes.iter.util._side_group import has_process_group
+from datapipes.iter.util.distributed import FullSync
 from reading_service._plan.placement import Placement, Share
 from reading_service._worker_count import check_timeout
 from reading_service.interface import ReadingServiceInterface
@@ -27,6 +30,12 @@ class DistributedReadingService(ReadingServiceInterface):
         ranks_per_replica: so many ranks in a row, or those of a "node", get the same batches.
         split: each rank of a replica gets only its slice of the replica's batch.
         mesh, data_dims: ranks get different data only along these dimensions of a `DeviceMesh`.
+
+    >>> from dataloader2 import DataLoader2
+    >>> from datapipes.iter import IterableWrapper
+    >>> pipe = IterableWrapper(range(4)).sharding_filter().batch(2)
+    >>> list(DataLoader2(pipe, reading_service=DistributedReadingService()))
+    [[0, 1], [2, 3]]
     """
 
     def __init__(
@@ -39,7 +48,7 @@ class DistributedReadingService(ReadingServiceInterface):
         ranks_per_replica: int | Literal["node"] = 1,
         split: bool = False,
         mesh: Any = None,
-        data_dims: Sequence[str | int] | str | None = None,
+        data_dims: Sequence[str | int] | str | int | None = None,
     ) -> None:
         if uneven not in ("drop", "pad", "keep"):
             raise ValueError(f"uneven must be 'drop', 'pad' or 'keep', got {uneven!r}.")
@@ -57,19 +66,14 @@ class DistributedReadingService(ReadingServiceInterface):
         self.timeout = check_timeout(timeout) or 10**8
         self.uneven, self.shard, self.group = uneven, shard, group
         self.ranks_per_replica, self.split = ranks_per_replica, split
-        self.mesh, self.data_dims = mesh, [data_dims] if isinstance(data_dims, str) else data_dims
+        self.mesh, self.data_dims = mesh, [data_dims] if isinstance(data_dims, str | int) else data_dims
 
     def initialize(self, datapipe: Any) -> Any:
-        return Placement(datapipe, self._share)
+        return Placement(clone(datapipe, _without_own_vote), self._share)
 
     def _share(self) -> Share:
         """Asked at the start of each pass, so a loader may be built before the process group."""
-        if not (dist.is_available() and dist.is_initialized()):
-            if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-                raise RuntimeError(
-                    f"WORLD_SIZE is {os.environ['WORLD_SIZE']} but there is no process group, so every rank "
-                    "would read all the data. Call torch.distributed.init_process_group() first."
-                )
+        if not has_process_group():
             return Share()
         table, rank = self._table(), dist.get_rank()
         for index, replica in enumerate(table):
@@ -108,6 +112,12 @@ class DistributedReadingService(ReadingServiceInterface):
         if len(ranks) % size:
             raise ValueError(f"ranks_per_replica={size} does not divide the {len(ranks)} ranks.")
         return [ranks[first : first + size] for first in range(0, len(ranks), size)]
+
+
+def _without_own_vote(stage: Any) -> Any:
+    if isinstance(stage, FullSync):
+        stage._evened = True
+    return stage
 
 
 def _node_size(ranks: int) -> int:

@@ -12,7 +12,9 @@ from datapipes._core.graph import Facts, Kind, input_fields
 from datapipes._core.run import Run
 from datapipes._core.torch_shim import TorchIterDataPipe, TorchMapDataPipe
 from datapipes._methods.core import CoreMethods
+from datapipes._methods.devices import DeviceMethods
 from datapipes._methods.indexed import MapMethods
+from datapipes._methods.ranks import RankMethods
 from datapipes._methods.readers import ReaderMethods
 from datapipes._methods.shaping import ShapingMethods
 from datapipes._methods.storage import StorageMethods
@@ -22,7 +24,13 @@ C = TypeVar("C", bound=type)
 
 
 class IterDataPipe(
-    CoreMethods[T_co], ShapingMethods[T_co], ReaderMethods, StorageMethods, TorchIterDataPipe[T_co]
+    CoreMethods[T_co],
+    ShapingMethods[T_co],
+    DeviceMethods[T_co],
+    RankMethods[T_co],
+    ReaderMethods,
+    StorageMethods,
+    TorchIterDataPipe[T_co],
 ):
     """A description of a stream of items. Subclass it with an `__iter__` for a stage of your own.
 
@@ -43,6 +51,7 @@ class IterDataPipe(
     _stage_name: ClassVar[str]  # in messages and in saved states, so it never changes
     _user_code: bool = False  # calls functions that may draw from the global generators
     _replayed: bool = False  # resumes by replaying its input from the start of the pass
+    _after_workers: bool = False  # with no sharding point, workers may run the stages before it
     _read_once: bool = False  # must not be read by several workers
     _is_child_datapipe = False  # spares torch's hook a failing look-up per item
     _facts: Facts
@@ -193,7 +202,10 @@ def functional_datapipe(name: str, enable_df_api_tracing: bool = False) -> Calla
 def _share_with_torch() -> None:
     """Let torch's own pipes chain into our stages, under the names that torch has not taken."""
     for torchs, groups in (
-        (TorchIterDataPipe, (CoreMethods, ShapingMethods, ReaderMethods, StorageMethods)),
+        (
+            TorchIterDataPipe,
+            (CoreMethods, ShapingMethods, DeviceMethods, RankMethods, ReaderMethods, StorageMethods),
+        ),
         (TorchMapDataPipe, (MapMethods,)),
     ):
         for group in groups:

@@ -14,6 +14,7 @@ from datapipes.iter.sharding import ShardingFilter, ShardingRoundRobinDispatcher
 from datapipes.iter.shuffling import Shuffler
 from datapipes.iter.sources import IterableWrapper, MapToIterConverter
 from datapipes.iter.storage import *  # noqa: F403
+from datapipes.iter.util.distributed import FullSync
 
 __all__ = [
     "Batcher",
@@ -24,6 +25,7 @@ __all__ = [
     "Enumerator",
     "Filter",
     "FlatMapper",
+    "FullSync",
     "Header",
     "IterDataPipe",
     "IterableWrapper",

@@ -2,41 +2,98 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
+from zlib import crc32
 
-from reading_service._engine.control import Control, OtherRankFailed
+from datapipes._core.facts import affects_data
+from datapipes._core.graph import Kind, kind_of, label, stage_name
+from reading_service._engine.control import Control, OtherRankFailed, failure_text
+from reading_service._engine.lockstep import withdraw
+from reading_service._engine.progress import Progress
 from reading_service._plan.placement import Share
-from reading_service._plan.sources import disagreement
+from reading_service._plan.plan import Plan
+from reading_service._plan.sources import contents, disagreement, forward_epoch
 
 _FIXES = {
+    "distributed settings": "Give DistributedReadingService the same arguments on every rank.",
     "epoch": "Call set_epoch, and leave loops, alike on all ranks.",
     "restored position": "Load the same state on every rank.",
     "pipeline": "Build the same stages, with the same batch size, on every rank.",
     "number of lanes": "Give all ranks the same num_workers, or pass sharding_filter(lanes=L).",
-    "distributed settings": "Give DistributedReadingService the same arguments on every rank.",
 }
 
 
-def agree(control: Control, share: Share, mine: dict[str, Any], seed_given: bool) -> tuple[int, list[Any]]:
-    """Return the seed to use and every shard's record. `mine` has the keys above, "seed" and "contents"."""
+def agree(
+    control: Control,
+    share: Share,
+    plan: Plan,
+    workers: int,
+    seed: int,
+    seed_given: bool,
+    epoch: int,
+    saved: Progress | None,
+) -> tuple[int, list[list[int]] | None]:
+    """Open a pass. Returns the seed to use and, with `shard=False`, each rank's source lengths."""
+    try:
+        forward_epoch(plan.output, epoch)
+        mine = {"seed": seed, "epoch": epoch, **_describe(share, plan, workers, saved)}
+    except Exception as error:
+        control.open({"error": failure_text(error)})
+        control.announce(control.serial, 0, failure_text(error))
+        raise
     records = control.open(mine)
-    for rank, record in zip(control.members, records):
+    for record in records:
         if "error" in record:
-            raise OtherRankFailed(f"Rank {rank} could not start its pass: {record['error']}")
+            raise OtherRankFailed(record["error"])
     for rank, record in zip(control.members, records):
         _compare(f"Ranks {control.members[0]} and {rank}", records[0], record, share.shard)
-    first = records[0]
     if share.peers > 1:
-        # With a seed given, no peer waits for another: a middle pipeline stage may never fetch.
-        agreed = control.agree(control.serial, first, leads=seed_given or share.peer == 0)
-        _compare("The ranks of one replica", agreed, first, True)
-        if seed_given and agreed["seed"] != first["seed"]:
-            raise RuntimeError(
-                f"The ranks of one replica have the seeds {agreed['seed']} and {first['seed']}, but must get "
-                "the same batches. Pass the same seed on every rank."
-            )
-        first = agreed
-    return first["seed"], records
+        try:
+            seed = _seed_of_replicas(control, share, records, seed_given)
+        except Exception as error:
+            withdraw(control, error)
+            raise
+    else:
+        seed = records[0]["seed"]
+    if share.shard or share.count == 1:
+        return seed, None
+    return seed, [[source[1] for source in record["contents"]] for record in records]
+
+
+def _describe(share: Share, plan: Plan, workers: int, saved: Progress | None) -> dict[str, Any]:
+    restored: Any = saved and vars(saved)
+    if saved and (saved.only is not None or (share.uneven == "keep" and len(saved.positions) == share.count)):
+        restored = saved.layouts  # each rank reads only its own position, and may have saved it at any step
+    lanes = (saved and saved.lanes) or plan.fixed_lanes or share.ranks * max(1, workers)
+    return {
+        "contents": contents(plan.output),
+        "restored position": "none" if saved is None else f"{crc32(json.dumps(restored).encode()):08x}",
+        "pipeline": " -> ".join(map(_spell, filter(affects_data, plan.pipes))) if share.shard else None,
+        "number of lanes": lanes if plan.body.lanes else None,
+        "distributed settings": [share.uneven, share.shard, share.peers, share.split],
+    }
+
+
+def _spell(stage: Any) -> str:
+    if kind_of(stage) is Kind.BATCH:
+        return label(stage)
+    settings = [] if kind_of(stage) is Kind.OPAQUE else stage._settings()
+    return f"{stage_name(stage)}({', '.join(map(str, settings))})"
+
+
+def _seed_of_replicas(control: Control, share: Share, records: list[Any], seed_given: bool) -> int:
+    # With a seed given, no peer waits for another: a middle pipeline stage may never fetch.
+    ours = records[:1] if share.shard else records
+    agreed = control.agree(control.serial, ours, leads=seed_given or share.peer == 0)
+    for theirs, record in zip(agreed, ours):
+        _compare("The ranks of one replica", theirs, record, True)
+    if seed_given and agreed[0]["seed"] != ours[0]["seed"]:
+        raise RuntimeError(
+            f"The ranks of one replica have the seeds {agreed[0]['seed']} and {ours[0]['seed']}, but must get "
+            "the same batches. Pass the same seed on every rank."
+        )
+    return int(agreed[0]["seed"])
 
 
 def _compare(who: str, first: dict[str, Any], other: dict[str, Any], same_data: bool) -> None:

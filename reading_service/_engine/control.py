@@ -1,29 +1,40 @@
 """Control traffic between ranks, on a gloo group of its own so that it is safe beside NCCL.
 
 Every message is one all-gather of the same size, so any two messages pair up, and a rank that left a pass
-early can be told from one that is still in it. Only the thread that iterates the loader posts.
+early can be told from one that is still in it. The size changes only after a message that all ranks have
+waited for. Only the thread that iterates the loader posts.
 """
 
 from __future__ import annotations
 
 import json
+import struct
 import time
 import zlib
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 
 from datapipes._core.seeds import derive
 from datapipes._core.torch_shim import default_store
+from datapipes.iter.util._side_group import SideGroup
 
-OPEN, MORE, DONE, FAILED = range(4)
-_HEADER = 16  # four int32: status, serial number of the pass, length of the payload, a flag
-_ROOM = 1024 - _HEADER  # longer payloads need a second round
-_CHECK_SECONDS = 0.5  # between two looks for a failure of another rank
+OPEN, MORE, DONE, FAILED, _GROW = range(5)
+_HEADER = struct.Struct("4i")  # status, serial number of the pass, length of the payload, a flag
+_ROOM = 1024 - _HEADER.size  # for the payload, at the start of a pass
+CHECK_SECONDS = 0.5  # between two looks for a failure of another rank
+_ABSENT = (
+    "Another rank has ended, or did not reach this point of the loader in time. All ranks must iterate a "
+    "distributed loader together; for one rank's own loader, leave DistributedReadingService out."
+)
 _controls: dict[tuple[Any, ...], Control] = {}
+
+
+class OtherRankFailed(RuntimeError):
+    """Another rank's pipeline raised, or that rank is gone."""
 
 
 def control_for(members: tuple[int, ...], everyone: tuple[int, ...], timeout: float) -> Control:
@@ -36,32 +47,35 @@ def control_for(members: tuple[int, ...], everyone: tuple[int, ...], timeout: fl
     return _controls[members, everyone, timeout]
 
 
+def failure_text(error: BaseException) -> str:
+    """What the other ranks are told of this one's error. It fits in any ballot."""
+    text = str(error)
+    if not isinstance(error, OtherRankFailed):
+        text = f"The pipeline of rank {dist.get_rank()} raised {type(error).__name__}: {text}"
+    return "".join(letter if " " <= letter <= "~" else " " for letter in text[: _ROOM // 2 - 2])
+
+
 class Control:
+    """`members` vote together. `everyone` adds the other ranks of their replicas, who share only notes."""
+
     def __init__(self, members: tuple[int, ...], everyone: tuple[int, ...], timeout: float) -> None:
         self.world, self.members = dist.group.WORLD, members
-        self.serial = 0
+        self.serial, self.room = 0, _ROOM
         self._timeout = timedelta(seconds=timeout)
-        store = dist.PrefixStore(
-            f"dataloader2/{derive(*everyone, len(members), int(timeout))}", default_store()
-        )
-        # torchrun's store outlives a restart, so each start takes a new name. `new_group` is no option:
-        # it needs every rank of the world, and shifts the names of the user's later groups.
-        generation = (store.add(f"starts/{members[0]}", 1) - 1) // len(members)
-        self._store = dist.PrefixStore(str(generation), store)
-        own = dist.PrefixStore(f"group/{members[0]}", self._store)
-        self._group = dist.ProcessGroupGloo(own, members.index(dist.get_rank()), len(members), self._timeout)
+        name = f"control/{derive(*everyone, len(members), int(timeout * 1000))}"
+        try:
+            self.group = SideGroup(name, members, timeout)
+        except RuntimeError as error:
+            raise OtherRankFailed(_ABSENT) from error
+        self._notes = dist.PrefixStore(f"dataloader2/{name}/notes/{self.group.generation}", default_store())
         self._checked = 0.0
-
-    def gather(self, row: np.ndarray[Any, Any]) -> tuple[Any, np.ndarray[Any, Any]]:
-        table = np.empty((len(self.members), len(row)), np.uint8)
-        return self._group.allgather([list(map(torch.from_numpy, table))], [torch.from_numpy(row)]), table
 
     def open(self, payload: Any) -> list[Any]:
         """Begin a pass together, and return every rank's payload. Votes left from an abandoned pass are used up."""
         while True:
             ballot = Ballot(self, OPEN, self.serial, payload)
             if set(ballot.wait()) == {OPEN}:
-                self.serial = max(ballot.serials) + 1
+                self.serial, self.room = max(ballot.serials) + 1, _ROOM
                 self._checked = time.monotonic()
                 return ballot.payloads()
 
@@ -69,34 +83,35 @@ class Control:
         """The value of the first leader, among the groups of all peers. Leaders never wait."""
         key = f"agreed/{serial}"
         if leads:
-            return json.loads(self._store.compare_set(key, "", json.dumps(value)))
-        self._store.wait([key], self._timeout)
-        return json.loads(self._store.get(key))
+            return json.loads(self._notes.compare_set(key, "", json.dumps(value)))
+        try:
+            self._notes.wait([key], self._timeout)
+        except RuntimeError as error:
+            raise OtherRankFailed(
+                "The first rank of this replica did not start the loader in time, so its seed is unknown. "
+                "If that rank never reads the loader, pass the same seed= on every rank."
+            ) from error
+        return json.loads(self._notes.get(key))
 
-    def announce(self, serial: int, text: str) -> None:
-        """Leave word of this rank's failure where ranks that do not vote will find it."""
-        self._store.compare_set(f"failed/{serial}", "", text)
+    def announce(self, serial: int, step: int, text: str) -> None:
+        """Leave a note that this rank fails after `step` steps, for ranks that do not vote with it."""
+        with suppress(RuntimeError):
+            self._notes.compare_set(f"failed/{serial}", "", json.dumps([step, text]))
 
-    def check(self, serial: int, now: bool = False) -> None:
-        """Raise if another rank has announced a failure. Looks only now and then."""
-        if now or time.monotonic() - self._checked > _CHECK_SECONDS:
+    def failure(self, serial: int, now: bool = False) -> tuple[int, str] | None:
+        """What another rank has announced. Looks only now and then."""
+        if now or time.monotonic() - self._checked > CHECK_SECONDS:
             self._checked = time.monotonic()
-            try:
-                failed = self._store.check([f"failed/{serial}"])
-                text = self._store.get(f"failed/{serial}").decode() if failed else ""
-            except RuntimeError:  # the store's host has ended, which need not be a failure
-                return
-            if failed:
-                raise OtherRankFailed(text)
+            with suppress(RuntimeError):  # the store's host has ended, which need not be a failure
+                if self._notes.check([f"failed/{serial}"]):
+                    step, text = json.loads(self._notes.get(f"failed/{serial}"))
+                    return step, text
+        return None
 
     def discard(self) -> None:
         """After an error a gloo group is of no more use."""
         for key in [key for key, control in _controls.items() if control is self]:
             del _controls[key]
-
-
-class OtherRankFailed(RuntimeError):
-    """Another rank's pipeline raised, or that rank is gone."""
 
 
 class Ballot:
@@ -107,40 +122,48 @@ class Ballot:
         self._data = json.dumps(payload, separators=(",", ":")).encode()
         if len(self._data) > _ROOM:
             self._data = zlib.compress(self._data, 1)
-        row = bytearray(_HEADER + _ROOM)
-        row[:_HEADER] = np.array([status, serial, len(self._data), flag], np.int32).tobytes()
-        row[_HEADER : _HEADER + min(len(self._data), _ROOM)] = self._data[:_ROOM]
-        self._work, self._table = control.gather(np.frombuffer(row, np.uint8))
+        self._status, self._flag = status, flag
+        self._post(status)
+
+    def _post(self, status: int) -> None:
+        room = self._control.room
+        row = _HEADER.pack(status, self._serial, len(self._data), self._flag) + self._data[:room].ljust(room)
+        self._work, self._table = self._control.group.gather(bytearray(row))
 
     def wait(self) -> list[int]:
         """Every rank's status."""
-        self._finish(self._work)
-        header = self._table[:, :_HEADER].copy().view(np.int32)
-        statuses, self.serials, self._lengths, self.flags = header.T.tolist()
-        self._rows = self._table[:, _HEADER:]
-        # A rank that failed or left does not take part in a second round.
-        together = len(set(self.serials)) == 1 or set(statuses) == {OPEN}
-        together = together and FAILED not in statuses and (OPEN not in statuses or set(statuses) == {OPEN})
-        if max(self._lengths) > _ROOM and together:
-            padded = bytearray(self._data.ljust(max(self._lengths)))
-            work, self._rows = self._control.gather(np.frombuffer(padded, np.uint8))
-            self._finish(work)
+        statuses = self._finish()
+        kinds, longest = set(statuses), max(self._lengths)
+        together = kinds == {OPEN} or (kinds <= {MORE, DONE} and len(set(self.serials)) == 1)
+        if together and _HEADER.size + longest > self._table.shape[1]:
+            # A rank may have left since it voted, so first see that all are still here.
+            self._post(_GROW)
+            if set(statuses := self._finish()) == {_GROW}:
+                self._control.room = max(self._control.room, 2 * longest)
+                self._post(self._status)
+                statuses = self._finish()
+            else:
+                statuses = [self._status if status == _GROW else _gone(status) for status in statuses]
         return statuses
 
-    def _finish(self, work: Any) -> None:
+    def _finish(self) -> list[int]:
         try:
-            work.wait()
+            self._work.wait()
         except RuntimeError as error:
             self._control.discard()
-            self._control.check(self._serial, now=True)
-            raise OtherRankFailed(
-                "Another rank has ended, or did not reach this point of the loader in time. All ranks must "
-                "iterate a distributed loader together; for one rank's own loader, leave that service out."
-            ) from error
+            note = self._control.failure(self._serial, now=True)
+            raise OtherRankFailed(note[1] if note else _ABSENT) from error
+        header = self._table[:, : _HEADER.size].copy().view(np.int32)
+        statuses, self.serials, self._lengths, self.flags = header.T.tolist()
+        return list(statuses)
 
     def payload(self, index: int) -> Any:
-        data = self._rows[index, : self._lengths[index]].tobytes()
-        return json.loads(zlib.decompress(data) if data[:1] == b"x" else data)
+        data = self._table[index, _HEADER.size : _HEADER.size + self._lengths[index]].tobytes()
+        return json.loads(zlib.decompress(data) if data[:1] == b"x" else data)  # no JSON starts so
 
     def payloads(self) -> list[Any]:
         return [self.payload(index) for index in range(len(self._lengths))]
+
+
+def _gone(status: int) -> int:
+    return FAILED if status == FAILED else OPEN

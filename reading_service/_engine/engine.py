@@ -137,7 +137,9 @@ class Engine:
             forward_epoch(self._regular.output, epoch)
             return self._start(share, seed, epoch, saved, None, None)
         control = control_for(share.members, share.everyone, share.timeout)
-        seed, own_data = agree(control, share, self._regular, self.worker_count, seed, seed_given, epoch, saved)
+        seed, own_data = agree(
+            control, share, self._regular, self.worker_count, seed, seed_given, epoch, saved
+        )
         try:
             return self._start(share, seed, epoch, saved, control, own_data)
         except Exception as error:
@@ -145,7 +147,13 @@ class Engine:
             raise
 
     def _start(
-        self, share: Share, seed: int, epoch: int, saved: Progress | None, control: Control | None, own_data: Any
+        self,
+        share: Share,
+        seed: int,
+        epoch: int,
+        saved: Progress | None,
+        control: Control | None,
+        own_data: Any,
     ) -> Pass:
         salt = () if share.shard else (share.index,)
         job = Job(epoch_seed(seed, epoch), epoch, share.rank, share.ranks, share.ranks, salt)

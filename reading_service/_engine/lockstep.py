@@ -1,19 +1,33 @@
-"""Keeps the ranks of one pass in step, and knows every rank's position after each step."""
+"""Keeps the ranks of one pass in step, and knows every rank's position after each step.
+
+Ranks always vote on the first step, so a source that differs or a pipeline that cannot start is refused
+on all of them. Unless they `keep`, they read one step ahead: a rank then knows of its failure, and can
+tell the others, before they enter a step in which they would wait for it.
+"""
 
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import torch.distributed as dist
-
 from datapipes._core.copying import copy_item
 from datapipes._core.cursor import END, Cursor, Position
 from datapipes._core.errors import warn
-from reading_service._engine.control import DONE, FAILED, MORE, OPEN, Ballot, Control, OtherRankFailed
+from reading_service._engine.control import (
+    CHECK_SECONDS,
+    DONE,
+    FAILED,
+    MORE,
+    OPEN,
+    Ballot,
+    Control,
+    OtherRankFailed,
+    failure_text,
+)
 from reading_service._engine.merging import item_position
 from reading_service._engine.witness import Witness
 from reading_service._plan.placement import Share
@@ -46,8 +60,15 @@ class Counted:
         ]
 
 
+def withdraw(control: Control, error: Exception) -> None:
+    """Tell the other ranks that this one has opened a pass and cannot take its first step."""
+    control.announce(control.serial, 0, failure_text(error))
+    with suppress(OtherRankFailed):
+        Ballot(control, FAILED, control.serial, failure_text(error)).wait()
+
+
 class Lockstep:
-    """One rank's steps through a pass. `spare` makes a batch to pad with, if this rank has had none."""
+    """One rank's steps through a pass. `spare` makes the epoch's first batch again, to pad with."""
 
     def __init__(
         self,
@@ -63,144 +84,171 @@ class Lockstep:
         self._cursor, self._evening, self._witness = cursor, evening, witness
         self._spare, self._fresh = spare, fresh
         self._filler: Any = END
+        self._has_first = False  # the filler is the epoch's first batch
+        self._taken = 0  # steps
+        self._failure: tuple[int, Exception] | None = None  # to be raised after so many steps
 
-    def _fetch(self) -> Any:
-        output = next(self._cursor.items, END)
-        if self._filler is END and self._share.uneven == "pad":
-            self._filler = copy_item(output) if output is not END else END
-        return output
+    def kept(self) -> Iterator[Step]:
+        """Every output of this rank, whatever the others have."""
+        before, after = [None] * self._share.index, [None] * (self._share.count - self._share.index - 1)
+        output = self._read()
+        self._count(self._offer(output))
+        while output is not END:
+            yield self._step(output, functools.partial(list, (*before, self._cursor.position(), *after)))
+            output = self._read()
+            self._raise_failure()
 
-    def _padding(self) -> Any:
-        if self._filler is END:
-            self._filler = self._spare()
-        self._evening.padded += 1
-        return copy_item(self._filler)
+    def counted(self, known: Counted) -> Iterator[Step]:
+        """Steps whose number every rank knows. After the first, only the end is voted on, to hear of failures."""
+        keeps, limit = self._share.uneven == "keep", self._limit(known)
+        own = known.steps and known.steps[self._share.index]
 
-    def _announce(self, error: Exception) -> str:
-        text = f"The pipeline of rank {dist.get_rank()} raised {type(error).__name__}: {error}"
-        text = text.encode("ascii", "replace").decode()[:450]
-        with suppress(RuntimeError):
-            self._control.announce(self._serial, text)
-        return text
+        def read() -> Any:  # at this rank's own end it reaches, and counts, what drop_last drops
+            return END if self._taken == limit != own else self._read()
 
-    def _vote(self, status: int, payload: Any = None, flag: bool = False) -> Ballot:
-        return Ballot(self._control, status, self._serial, payload, flag)
+        output = read()
+        self._count(self._offer(output))
+        while self._taken != limit:
+            step = self._step(output, functools.partial(known.positions, self._taken + 1))
+            if keeps:
+                yield step
+                output = read()
+            else:
+                output = read()
+                self._let_others_hear()
+                yield step
+            del step
+            self._raise_failure()
+        if not keeps:
+            self._count(self._vote(DONE))
 
-    def _count(self, ballot: Ballot) -> list[int]:
-        statuses = ballot.wait()
-        for index, (status, serial) in enumerate(zip(statuses, ballot.serials)):
-            if status == OPEN or serial != self._serial:
-                raise OtherRankFailed(
-                    f"Rank {self._control.members[index]} has left this pass for another. All ranks must "
-                    "leave a loop over a distributed loader at the same step."
-                )
-            if status == FAILED:
-                raise OtherRankFailed(ballot.payload(index))
-        return statuses
+    def voted(self) -> Iterator[Step]:
+        """Steps that the ranks agree on. The vote on the next step runs while the caller trains on this one."""
+        ballot = self._offer(output := self._read())
+        while MORE in (statuses := self._count(ballot)):
+            if self._share.peers > 1:  # peers do not vote together
+                self._raise_failure()
+            if DONE in statuses and self._share.uneven == "drop":
+                if self._fresh and not self._taken:
+                    self._refuse_empty([rank for rank, status in enumerate(statuses) if status == DONE])
+                self._evening.dropped += output is not END
+                _warn_dropped(f"at least {statuses.count(MORE)} batches")
+                return
+            step = self._step(output, functools.partial(_positions, ballot))
+            ballot = self._offer(output := self._read())
+            if self._share.peers > 1:
+                self._let_others_hear()
+            yield step
+            del step
 
-    def _empty_ranks(self, empty: list[int]) -> NoReturn:
+    def _limit(self, known: Counted) -> int | None:
+        """How many steps this rank takes."""
+        steps, index = known.steps, self._share.index
+        if steps is None or known.lengths is None:
+            return None
+        limit = {"drop": min(steps), "pad": max(steps), "keep": steps[index]}[self._share.uneven]
+        if self._share.uneven == "drop" and limit < max(steps):
+            if limit == 0 and self._fresh:
+                self._refuse_empty([rank for rank, count in enumerate(steps) if not count])
+            lost = [
+                (length - start - limit * known.task_size) * (count > limit)
+                for start, length, count in zip(known.starts, known.lengths, steps)
+            ]
+            self._evening.dropped += lost[index]
+            _warn_dropped(f"{sum(lost)} samples")
+        return limit
+
+    def _refuse_empty(self, empty: list[int]) -> NoReturn:
         raise ValueError(
             f"{len(empty)} of {self._share.count} ranks get no batch, such as rank {self._control.members[empty[0]]}, "
             "so the whole epoch would be dropped. There are fewer files, samples or full batches than ranks: "
             "split the data further, use fewer ranks, or pass uneven='pad' or 'keep'."
         )
 
-    def kept(self) -> Iterator[Step]:
-        """Every output of this rank, whatever the others have."""
-        before, after = [None] * self._share.index, [None] * (self._share.count - self._share.index - 1)
-        while (output := self._checked_fetch(votes=False)) is not END:
-            yield output, functools.partial(list, (*before, self._cursor.position(), *after)), False
-
-    def _checked_fetch(self, votes: bool) -> Any:
+    def _read(self) -> Any:
+        """The next output, or END. An error is announced now, and raised when its step comes."""
         try:
-            self._control.check(self._serial)
-            return self._fetch()
+            output = next(self._cursor.items, END)
         except Exception as error:
-            text = str(error) if isinstance(error, OtherRankFailed) else self._announce(error)
-            if votes:  # pairs with the vote that the others take at the end
-                self._vote(FAILED, text)
-            raise
+            self._fail(error)
+            return END
+        if self._filler is END and output is not END and self._share.uneven == "pad":
+            self._filler, self._has_first = copy_item(output), self._fresh
+        return output
 
-    def counted(self, known: Counted) -> Iterator[Step]:
-        """Steps whose number every rank knows. The only message is at the end, to hear of failures."""
-        uneven, index, steps = self._share.uneven, self._share.index, known.steps
-        limit = (
-            None if steps is None else {"drop": min(steps), "pad": max(steps), "keep": steps[index]}[uneven]
-        )
-        if steps and known.lengths and uneven == "drop" and limit is not None and limit < max(steps):
-            if limit == 0 and self._fresh:
-                self._empty_ranks([rank for rank, count in enumerate(steps) if not count])
-            lost = [
-                (length - start - limit * known.task_size) * (count > limit)
-                for start, length, count in zip(known.starts, known.lengths, steps)
-            ]
-            self._evening.dropped += lost[index]
-            warn(
-                f"To give every rank the same number of batches, {sum(lost)} samples of this epoch are dropped. "
-                "To keep them, pass uneven='pad' or 'keep' to DistributedReadingService."
-            )
-        step = 0
-        while step != limit:
-            output = self._checked_fetch(votes=uneven != "keep")
-            step += 1
-            padding = output is END
-            yield self._padding() if padding else output, functools.partial(known.positions, step), padding
-        if steps and limit == steps[index]:
-            self._checked_fetch(votes=uneven != "keep")  # reaches, and counts, what drop_last drops
-        if uneven != "keep":
-            self._count(self._vote(DONE))
+    def _step(self, output: Any, positions: Callable[[], list[Position]]) -> Step:
+        if output is END and not self._has_first:  # so that a resumed pass pads as an unbroken one does
+            try:
+                self._filler = self._spare()
+            except Exception as error:  # some sources can be read only once, or only by a worker
+                if self._filler is END:
+                    self._fail(error)
+                    self._raise_failure()
+            self._has_first = True
+        self._taken += 1
+        self._evening.padded += output is END
+        return copy_item(self._filler) if output is END else output, positions, output is END
 
-    def voted(self) -> Iterator[Step]:
-        """Steps that the ranks agree on. The vote on the next step runs while the caller trains on this one."""
-        pads, first = self._share.uneven == "pad", True
-        self._witness.news()
-        output, error, ballot = self._offer()
-        while True:
-            if error is not None:
+    def _fail(self, error: Exception) -> None:
+        self._failure = self._taken, error
+        self._control.announce(self._serial, self._taken, failure_text(error))
+
+    def _let_others_hear(self) -> None:
+        """Hold up the last good step, in which the others wait for this rank, until they are due to look."""
+        if self._failure is not None and not isinstance(self._failure[1], OtherRankFailed):
+            time.sleep(CHECK_SECONDS)
+
+    def _raise_failure(self) -> None:
+        """Raise this rank's error, or one that another has announced, if its step has come."""
+        if self._failure is None and (note := self._control.failure(self._serial)) is not None:
+            self._failure = note[0], OtherRankFailed(note[1])
+        keeps = self._share.uneven == "keep"
+        if self._failure is not None and (keeps or self._failure[0] <= self._taken):
+            if not keeps:  # pairs with the next vote of the ranks that have not heard
+                self._vote(FAILED, failure_text(self._failure[1]))
+            raise self._failure[1]
+
+    def _vote(self, status: int, payload: Any = None, flag: bool = False) -> Ballot:
+        return Ballot(self._control, status, self._serial, payload, flag)
+
+    def _due(self) -> Exception | None:
+        return self._failure[1] if self._failure and self._failure[0] <= self._taken else None
+
+    def _offer(self, output: Any) -> Ballot:
+        """Vote on the next step, with the position after it and what this rank has seen of the source."""
+        if (error := self._due()) is not None:
+            return self._vote(FAILED, failure_text(error))
+        news = self._witness.news()
+        return self._vote(DONE if output is END else MORE, (self._cursor.position(), news), bool(news))
+
+    def _count(self, ballot: Ballot) -> list[int]:
+        if (error := self._due()) is not None:
+            with suppress(OtherRankFailed):
                 ballot.wait()
-                raise error
-            statuses = self._count(ballot)
-            self._compare(ballot)
-            if MORE not in statuses:
-                return
-            if DONE in statuses and not pads:
-                if first and self._fresh:
-                    self._empty_ranks([rank for rank, status in enumerate(statuses) if status == DONE])
-                self._evening.dropped += output is not END
-                warn(
-                    f"To give every rank the same number of batches, at least {statuses.count(MORE)} batches "
-                    "of this epoch are dropped. To keep them, pass uneven='pad' or 'keep' to "
-                    "DistributedReadingService."
+            raise error
+        statuses = ballot.wait()
+        if FAILED in statuses:
+            raise OtherRankFailed(ballot.payload(statuses.index(FAILED)))
+        for rank, status, serial in zip(self._control.members, statuses, ballot.serials):
+            if status == OPEN or serial != self._serial:
+                note = self._control.failure(self._serial, now=True)
+                raise OtherRankFailed(
+                    note[1]
+                    if note
+                    else f"Rank {rank} has left this pass for another. All ranks must leave a loop over a "
+                    "distributed loader at the same step."
                 )
-                return
-            step = (
-                self._padding() if output is END else output,
-                functools.partial(_positions, ballot),
-                output is END,
-            )
-            output, error, ballot = self._offer()
-            first = False
-            yield step
-            del step
-
-    def _offer(self) -> tuple[Any, Exception | None, Ballot]:
-        try:
-            if self._share.peers > 1:  # peers do not vote together
-                self._control.check(self._serial)
-            output = self._fetch()
-        except Exception as error:
-            return END, error, self._vote(FAILED, self._announce(error))
-        news = self._witness.news() if self._share.shard else []
-        return (
-            output,
-            None,
-            self._vote(DONE if output is END else MORE, (self._cursor.position(), news), bool(news)),
-        )
-
-    def _compare(self, ballot: Ballot) -> None:
         for index, has_news in enumerate(ballot.flags):
             for key, value in ballot.payload(index)[1] if has_news else ():
                 self._witness.compare(key, value, "Two ranks")
+        return statuses
+
+
+def _warn_dropped(how_many: str) -> None:
+    warn(
+        f"To give every rank the same number of batches, {how_many} of this epoch are dropped. To keep them, "
+        "pass uneven='pad' or 'keep' to DistributedReadingService."
+    )
 
 
 def _positions(ballot: Ballot) -> list[Position]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from reading_service._engine.worker import FIRST_OUTPUT
 
 # An endless `cycle` reports anew in each lap. Old laps are forgotten once there are so many entries.
@@ -9,18 +11,20 @@ _REMEMBERED = 50_000
 
 
 class Witness:
-    def __init__(self, lanes: int) -> None:
+    """`shared` says that other ranks read the same stream, and want to hear the `news`."""
+
+    def __init__(self, lanes: int, shared: bool = False) -> None:
         self._seen: dict[str, int] = {}
         self._first_outputs: list[int] = []
         self._lanes = lanes
-        self._news: list[tuple[str, int]] | None = None
+        self._news: deque[tuple[str, int]] = deque(maxlen=_REMEMBERED if shared else 0)
 
     def __call__(self, key: str, value: int) -> None:
         """Hear a reader of this rank."""
         if key == FIRST_OUTPUT:
             self._first_output(value)
             return
-        if self._news is not None and key not in self._seen:
+        if key not in self._seen:
             self._news.append((key, value))
         self.compare(key, value, "Two workers or lanes")
 
@@ -35,9 +39,8 @@ class Witness:
             )
 
     def news(self) -> list[tuple[str, int]]:
-        """What was heard since the last call, for the other ranks. The first call starts the list."""
-        news, self._news = self._news or [], []
-        return news
+        """What was heard since the last call, for the other ranks."""
+        return [self._news.popleft() for _ in range(len(self._news))]  # a prefetch thread may add more
 
     def _first_output(self, value: int) -> None:
         self._first_outputs.append(value)
