@@ -89,6 +89,7 @@ class DataLoader2(Generic[T_co]):
         self._pass: Pass | None = None
         self._begun = False  # a pass of this epoch has started, though it may have failed since
         self._reached: tuple[Progress, Any] | None = None  # the pass's start, and its positions since
+        self._reached_before: tuple[Progress, Any] | None = None  # one batch earlier
         self._iterator_id = 0
         self._waited, self._steps = 0.0, 0
         self._busy, self._last_step = 0.0, 0.0
@@ -107,6 +108,8 @@ class DataLoader2(Generic[T_co]):
     def initial_seed(self) -> int:
         """The seed in use. On several ranks it is rank 0's, from the first batch on."""
         return self._seed
+
+    batch_sampler = None  # Lightning reads it of any validation loader that has a `sampler`
 
     @property
     def sampler(self) -> _Epochs:
@@ -129,6 +132,7 @@ class DataLoader2(Generic[T_co]):
             self._iterator_id += 1
         self._close_pass()
         self._epoch, self._restored, self._reached = epoch, None, None
+        self._reached_before = None
         self._begun = self._just_loaded = False
 
     def _close_pass(self) -> None:
@@ -171,7 +175,7 @@ class DataLoader2(Generic[T_co]):
             raise
         finally:
             this.release()
-        self._reached = (this.start, positions)
+        self._reached_before, self._reached = self._reached, (this.start, positions)
         self._busy += start - (self._last_step or start)
         self._last_step = now = perf_counter()
         self._waited += now - start
@@ -203,9 +207,12 @@ class DataLoader2(Generic[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received, for all ranks. It never communicates."""
+        return self._state_at(self._reached)
+
+    def _state_at(self, reached: tuple[Progress, Any] | None) -> dict[str, Any]:
         progress = self._restored
-        if self._reached is not None:
-            progress = dataclasses.replace(self._reached[0], positions=self._reached[1]())
+        if reached is not None:
+            progress = dataclasses.replace(reached[0], positions=reached[1]())
         service = self._passes.service_state
         service = checkpoint_of(self.reading_service) if service is None else service
         return _state.encode(_state.State(self._fingerprint(), self._seed, self._epoch, progress, service))
