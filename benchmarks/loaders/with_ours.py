@@ -1,0 +1,72 @@
+"""DataLoader2, written as the README does and with its default settings."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from benchmarks.loaders import Resumable, read_and_save, restore
+from benchmarks.rows import SHUFFLE_BUFFER, Row
+from benchmarks.samples import parse_line
+from dataloader2 import DataLoader2
+from datapipes.iter import IterableWrapper
+from reading_service import InProcessReadingService, MultiProcessingReadingService, ThreadedReadingService
+
+VERSION = "DataLoader2"
+
+_SERVICES = {
+    "processes": MultiProcessingReadingService,
+    "threads": ThreadedReadingService,
+    "in process": lambda workers: InProcessReadingService(),
+}
+
+
+def setups(row: Row, mode: str) -> dict[str, Any]:
+    if not row.workers:
+        return {"in process": partial(_build, row, "in process")} if mode == "processes" else {}
+    if row.task == "resume":
+        return {
+            mode: Resumable(
+                "ours",
+                lambda data, steps: read_and_save(_build(row, "in process", data), steps),
+                lambda data, state: restore(_build(row, mode, data), state),
+            )
+        }
+    return {mode: partial(_build, row, mode)}
+
+
+def _build(row: Row, mode: str, data: Any) -> DataLoader2[Any]:
+    pipe = IterableWrapper(data).shuffle().sharding_filter()
+    if row.data == "text":
+        lines = pipe.open_files(encoding="utf-8").readlines(return_path=False).map(parse_line)
+        pipe = lines.shuffle(buffer_size=SHUFFLE_BUFFER).batch(row.batch)
+    elif row.data == "tar":
+        samples = pipe.open_files("b").load_from_tar().webdataset().shuffle(buffer_size=SHUFFLE_BUFFER)
+        pipe = samples.decode().batch(row.batch).collate()
+    elif row.batch:
+        pipe = pipe.batch(row.batch).collate()
+    return DataLoader2(pipe, reading_service=_SERVICES[mode](row.workers), seed=0)
+
+
+def remove_metering() -> None:
+    """Patch the engine, in this process and its forks, to neither time nor count its stages."""
+    from datapipes._core.graph import Kind, kind_of
+    from datapipes._core.item_stage import Step
+    from datapipes._core.run import Run
+    from datapipes._core.tally import Tally
+
+    def one(step: Any, item: Any, number: int) -> Any:
+        return step.function(item) if step._simple else step._guarded(item, number)
+
+    def many(step: Any, items: list[Any], numbers: Any) -> list[Any]:
+        return list(map(step.function, items) if step._simple else map(step._guarded, items, numbers))
+
+    for owner, name, replacement in [
+        (Run, "index", lambda run, pipe: None if kind_of(pipe) is Kind.OPAQUE else pipe._indexed(run)),
+        (Run, "_metered", lambda run, pipe, items, **how: items),
+        (Step, "one", one),
+        (Step, "many", many),
+        (Tally, "drain", lambda tally: {}),
+    ]:
+        getattr(owner, name)  # fails if the engine has renamed it
+        setattr(owner, name, replacement)
