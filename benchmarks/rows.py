@@ -45,7 +45,7 @@ class Row:
     def sized(self, scale: float, quick: bool) -> Row:
         """The row with `scale` times the work, or with just enough to show that it runs."""
         if quick:
-            row = replace(self, workers=min(self.workers, 2), repeats=1, seconds=0.0)
+            row = replace(self, repeats=1, seconds=0.0)
             scale = 1 / 1000 if self.task == "resume" else 1 / 16
         else:
             row = replace(self, seconds=self.seconds * scale)

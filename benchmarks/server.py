@@ -83,7 +83,8 @@ def _measure(tasks: Any, row: Row, setup: Any, result: Path, timeout: float) -> 
             reply = getattr(tasks, row.task)(row, setup, result.parent)
         except Exception as error:
             traceback.print_exc()
-            reply = {"status": "failed", "detail": f"{type(error).__name__}: {error}"}
+            status = "missing" if isinstance(error, ModuleNotFoundError) else "failed"
+            reply = {"status": status, "detail": f"{type(error).__name__}: {error}"}
         signal.setitimer(signal.ITIMER_REAL, _CLOSING_SECONDS)
         result.write_text(json.dumps(reply))
         for loader in tasks.opened:  # Grain frees its named shared memory only here
