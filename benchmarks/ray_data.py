@@ -13,12 +13,14 @@ import argparse
 import io
 import logging
 import os
+import secrets
 import statistics
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one into the home folder
 
 import numpy as np
 import ray

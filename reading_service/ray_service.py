@@ -11,6 +11,8 @@ from reading_service._plan.placement import Placement, Workers
 from reading_service._worker_count import DEFAULT_PREFETCH_BYTES, DEFAULT_TIMEOUT, check_timeout
 from reading_service.interface import ReadingServiceInterface
 
+# A call to an actor costs about a millisecond of processor time, ten times as much as a local message.
+_ORDER_SCALE = 8
 # The loader names, ends and replaces its actors itself.
 _RESERVED = (
     "concurrency_groups",
@@ -95,6 +97,7 @@ class RayReadingService(ReadingServiceInterface):
             timeout=self.timeout,
             max_restarts=self.max_restarts,
             prefetch_bytes=self.prefetch_bytes,
+            order_scale=_ORDER_SCALE,
             next_epoch=self.prefetch_next_epoch,
         )
         return Placement(datapipe, workers)

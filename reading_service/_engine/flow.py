@@ -30,15 +30,19 @@ class Pace:
 
     def __init__(self, settings: Workers) -> None:
         self._bytes, self._records = settings.prefetch_bytes, settings.prefetch_count
+        self._scale = settings.order_scale
         self.size, self.depth = 1, min(2, self._records or 2)
 
     def learn(self, reply: Reply) -> None:
         seconds, nbytes = reply.seconds / reply.size + 1e-9, reply.nbytes / reply.size + 1
-        size = min(_ORDER_SECONDS / seconds, min(_ORDER_BYTES, self._bytes / 4) / nbytes, 4 * self.size)
+        wanted = self._scale * min(_ORDER_SECONDS / seconds, _ORDER_BYTES / nbytes)
+        size = min(wanted, self._bytes / 4 / nbytes, 4 * self.size)
         self.size = max(1, int(min(size, _MOST_RECORDS, (self._records or 3 * _MOST_RECORDS) / 3)))
         # Never fewer than two by bytes, or a worker would idle while its batch is in use.
         depth = max(2, min(_MOST_ORDERS, int(self._bytes / (nbytes * self.size))))
-        self.depth = depth if self._records is None else min(depth, self._records // self.size)
+        if self._records is not None:  # the rest of the order in use is ahead too
+            depth = min(depth, (self._records - self.size + 1) // self.size)
+        self.depth = depth
 
 
 class Flow:
