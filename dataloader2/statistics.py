@@ -66,7 +66,7 @@ class Stats:
         for stage, part in parts(plan):
             slot = stage._facts.slot
             count = engine.tally[slot]
-            seconds = 0.0 if kind_of(stage) is Kind.PASS else count.seconds  # a prefetch only waits
+            seconds = 0.0 if kind_of(stage) is Kind.PASS else max(0.0, count.seconds)  # a prefetch only waits
             items_in = sum(out[source] for source in plan.feeds[slot])
             stages.append(
                 StageStats(label(stage), part, items_in, out[slot], seconds, count.skipped, count.dropped)

@@ -52,7 +52,7 @@ def assert_resumes(make_pipe: Callable[[], Any], *, seed: int = 0, limit: int = 
     def read(at: str, count: int) -> tuple[list[Any], list[str]]:
         pipe, turn = clone(make_pipe()), Turn()
         annotate(pipe)
-        run = Run(seed=seed, turn=turn)
+        run = Run(seed=seed, turn=turn, resumed=at != "null")
         try:
             cursor = run.open(pipe, json.loads(at))
             outputs, positions = [], [json.dumps(cursor.position())]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
@@ -50,6 +52,18 @@ class Cursor:
     position: Callable[[], Position]
     origin: Callable[[], Origin] = _unknown
     holes: bool = False
+    runs: Iterator[Iterator[Any]] | None = None  # what `items` chains, if it was made by `of_runs`
+
+    @classmethod
+    def of_runs(
+        cls,
+        runs: Iterator[Iterator[Any]],
+        position: Callable[[], Position],
+        origin: Callable[[], Origin],
+        holes: bool,
+    ) -> Cursor:
+        """A cursor over iterators of lists. It runs no Python code per item, not even for timing."""
+        return cls(chain.from_iterable(runs), position, origin, holes, runs)
 
     def __iter__(self) -> Iterator[Any]:
         return self.items
@@ -125,9 +139,9 @@ def find_tagged(position: Position, tag: str) -> Iterator[dict[str, Any]]:
             yield from find_tagged(part, tag)
 
 
-def counts_in(position: Position) -> list[int]:
-    """The integers of a position: equal for one place, however it was reached, stored or nested."""
+def checksum(position: Position) -> int:
+    """Equal for one place, however it was reached or stored. A source's own state, a string, is left out."""
     if isinstance(position, dict | list | tuple):
         parts = position.values() if isinstance(position, dict) else position
-        return [count for part in parts for count in counts_in(part)]
-    return [position] if isinstance(position, int) else []
+        return crc32(repr([checksum(part) for part in parts]).encode())
+    return position if isinstance(position, int) else 0

@@ -101,8 +101,9 @@ def _last_run_with_work(trunk: list[Any], end: int) -> tuple[int, int] | None:
             is_indexed(base) and any(map(runs_user_code, walk(base)))
         ):
             return start, end
-        # Readers are not crossed: their inputs may be open files, which cannot leave a worker.
-        if start == 1 or kind_of(base) not in (Kind.COUNT, Kind.GROUP) or base._replayed:
+        # A buffer needs the places of skipped samples, which workers do not send.
+        buffers_skips = kind_of(base) is Kind.GROUP and may_skip(base)
+        if start == 1 or kind_of(base) is Kind.OPAQUE or not base._after_workers or buffers_skips:
             return None
         end = start - 1
 

@@ -21,6 +21,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 # The pause before a retry doubles from the first value up to the second, in seconds.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
+# Timing a call costs 0.3 µs, so of calls this quick only one in 17 is timed.
+_QUICK_SECONDS, _UNTIMED_CALLS = 2e-6, 16
 
 
 class ItemStage(Stage[T_co]):
@@ -92,7 +94,7 @@ class ItemStage(Stage[T_co]):
         mark, resume_at = at or (None, 0)
         source = run.open(stages[0].datapipe, mark, holes=True)
         taken = resume_at - resume_at % length
-        calls = [Step(run, stage, lambda _: source.origin()).one for stage in stages]
+        steps = [Step(run, stage, lambda _: source.origin()) for stage in stages]
         holes = source.holes or any(stage.on_error != "raise" for stage in stages)
 
         def items() -> Iterator[Any]:
@@ -104,8 +106,16 @@ class ItemStage(Stage[T_co]):
                 else:
                     draws.seed(number)
                 if item is not HOLE:
-                    for call in calls:
-                        item = call(item, number)
+                    for step in steps:
+                        if step.untimed:  # `step.one`, written out: this loop may run for each line of a text
+                            step.untimed -= 1
+                            try:
+                                item = step.function(item)
+                            except Exception as error:
+                                raise step.blamed(error, number, item)  # noqa: B904
+                            step.count.items += item is not DROP
+                        else:
+                            item = step.sampled(item, number)
                         if item is DROP:
                             break
                 taken += 1
@@ -129,43 +139,58 @@ class Step:
 
     def __init__(self, run: Run, stage: ItemStage[Any], origin: Callable[[int], Origin]) -> None:
         self._run, self._stage, self._origin = run, stage, origin
-        self._function = stage._function(run)
+        self.function = stage._function(run)
         self._key = run.key(stage) if stage._random else None
         self._simple = self._key is None and not stage.retries and stage.on_error == "raise"
-        self._count, self._clock = run.count(stage), run.clock
+        self.count, self._clock = run.count(stage), run.clock
+        self.untimed = 0  # calls to come that `sampled` has already charged for
 
     def one(self, item: Any, number: int) -> Any:
         """The output for sample `number`, or DROP."""
         start = perf_counter()
         if self._simple:
             try:
-                output = self._function(item)
+                output = self.function(item)
             except Exception as error:
-                raise blame(error, label(self._stage), self._origin(number), item)  # noqa: B904
+                raise self.blamed(error, number, item)  # noqa: B904
         else:
             output = self._guarded(item, number)
         own = perf_counter() - start
         self._clock.charged += own
-        count = self._count
+        count = self.count
         count.seconds += own
         count.items += output is not DROP
         return output
+
+    def sampled(self, item: Any, number: int) -> Any:
+        """Like `one`. If the call was hardly slower than reading the clock, it stands for the next ones."""
+        before = self.count.seconds
+        output = self.one(item, number)
+        own = self.count.seconds - before
+        if self._simple and own < _QUICK_SECONDS:
+            self.untimed = _UNTIMED_CALLS
+            self.count.seconds += own * _UNTIMED_CALLS
+            self._clock.charged += own * _UNTIMED_CALLS
+        return output
+
+    def blamed(self, error: Exception, number: int, item: Any) -> Exception:
+        return blame(error, label(self._stage), self._origin(number), item)
 
     def many(self, items: list[Any], numbers: Sequence[int]) -> list[Any]:
         """The outputs of a stage that drops nothing."""
         if not self._simple or len(items) == 1:
             return [self.one(item, number) for item, number in zip(items, numbers)]
         start = perf_counter()
-        function, outputs = self._function, []
+        function, outputs = self.function, []
         try:
             for item in items:
                 outputs.append(function(item))
         except Exception as error:
-            raise blame(error, label(self._stage), self._origin(numbers[len(outputs)]), item)  # noqa: B904
+            raise self.blamed(error, numbers[len(outputs)], item)  # noqa: B904
         own = perf_counter() - start
         self._clock.charged += own
-        self._count.seconds += own
-        self._count.items += len(outputs)
+        self.count.seconds += own
+        self.count.items += len(outputs)
         return outputs
 
     def _guarded(self, item: Any, number: int) -> Any:
@@ -173,9 +198,9 @@ class Step:
         while True:
             try:
                 if self._key is None:
-                    output = self._function(item)
+                    output = self.function(item)
                 else:
-                    output = self._function(item, generator(self._key, number))
+                    output = self.function(item, generator(self._key, number))
             except Exception as error:
                 if attempt == stage.retries:
                     self._run.failed(stage, error, self._origin(number), item)

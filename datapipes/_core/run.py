@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import length_hint
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from datapipes._core.cursor import Cursor, Fetch, Index, Position
+from datapipes._core.cursor import HOLE, Cursor, Fetch, Index, Position
 from datapipes._core.draws import NO_DRAWS, Draws, Turn
 from datapipes._core.errors import Origin, blame
 from datapipes._core.graph import Kind, kind_of, label, walk
@@ -36,6 +38,7 @@ class Run:
     lanes: int = 1
     rank: int = 0
     ranks: int = 1
+    resumed: bool = False  # the pass, or this lane, starts at a saved position
     crowded: bool = False  # several lanes live in this process
     turn: Turn | None = None  # None leaves the global generators alone
     tally: Tally = field(default_factory=Tally)
@@ -44,6 +47,7 @@ class Run:
     allocate: Callable[[int], Any] | None = None  # reusable bytes for the last stage's output
     witness: Callable[[str, int], None] | None = None  # hears digests that all readers must agree on
     supply: Callable[..., Cursor] | None = None  # opens a stream that is read in another place
+    offloaded: bool = False  # reading `supply` runs none of users' code in this process
     shared: dict[Any, Any] = field(default_factory=dict)  # for stages with several consumers; per lane
     closers: set[Callable[[], None]] = field(default_factory=set)  # called when the pass is over
 
@@ -111,12 +115,14 @@ class Run:
             cursor = open_opaque(self, pipe, at)
         else:
             cursor = pipe._cursor(self, at)
+        if cursor.runs is not None and not self.plain:
+            cursor.items = chain.from_iterable(self._metered(pipe, cursor.runs, in_runs=True))
+        elif kind is not Kind.ITEM and not self.plain:  # item stages time and blame themselves
+            cursor = Cursor(self._metered(pipe, cursor.items), cursor.position, cursor.origin, cursor.holes)
         items = cursor.items if holes else cursor.without_holes()
-        if kind is not Kind.ITEM and not self.plain:  # item stages time and blame themselves
-            items = self._metered(pipe, items)
         return Cursor(items, cursor.position, cursor.origin, cursor.holes and holes)
 
-    def _metered(self, pipe: Any, items: Iterator[Any]) -> Iterator[Any]:
+    def _metered(self, pipe: Any, items: Iterator[Any], in_runs: bool = False) -> Iterator[Any]:
         count, clock = self.count(pipe), self.clock
         try:
             start = perf_counter() - clock.charged
@@ -124,7 +130,7 @@ class Run:
                 own = perf_counter() - clock.charged - start
                 clock.charged += own
                 count.seconds += own
-                count.items += 1
+                count.items += length_hint(item) if in_runs else item is not HOLE
                 yield item
                 start = perf_counter() - clock.charged
         except Exception as error:

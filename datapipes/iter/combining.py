@@ -129,6 +129,7 @@ class Cycler(Stage[T_co]):
 
     _stage_kind = Kind.GROUP
     _stage_name = "cycle"
+    _after_workers = True
 
     def __init__(self, source_datapipe: Any, count: int | None = None) -> None:
         super().__init__(source_datapipe)

@@ -20,6 +20,7 @@ class CountingStage(Stage[T_co]):
     """Gives `_numbered(number, item)` for the first `limit` items."""
 
     _stage_kind = Kind.COUNT
+    _after_workers = True
     limit: int | None = None
 
     def _numbered(self, number: int, item: Any) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, repeat, starmap
+from operator import length_hint
 from typing import Any, TypeVar
 
-from datapipes._core.cursor import Cursor, Index, Position, counts_in
+from datapipes._core.cursor import Cursor, Index, Position, checksum
 from datapipes._core.errors import Origin, at_least
 from datapipes._core.graph import Kind
 from datapipes._core.group_stages import changed_data
@@ -20,7 +22,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 DEFAULT_WINDOW = 10_000
 # The next window fills by so many items for so many outputs: no stall, and few swaps of the generators.
-_READ_RUN = 32
+_READ_RUN = 64
 
 
 class Shuffler(Shuffling, Stage[T_co]):
@@ -35,6 +37,7 @@ class Shuffler(Shuffling, Stage[T_co]):
 
     _stage_kind = Kind.GROUP
     _stage_name = "shuffle"
+    _after_workers = True
 
     def __init__(self, datapipe: Any, *, buffer_size: int | None = None, unbatch_level: int = 0) -> None:
         super().__init__(UnBatcher(datapipe, unbatch_level) if unbatch_level else datapipe)
@@ -65,42 +68,54 @@ class Shuffler(Shuffling, Stage[T_co]):
         return self._windows(run, at)
 
     def _windows(self, run: Run, at: Position) -> Cursor:
-        """The position: the input's at both ends of the window, its number, and its outputs so far."""
-        start, end, number, given = at or (None, None, 0, 0)
+        """The position: the input's before the window, a checksum of it after, the window and its outputs."""
+        start, expected, number, given = at or (None, 0, 0, 0)
         source = run.open(self.datapipe, start, holes=True)
         size, key = self.buffer_size or DEFAULT_WINDOW, run.key(self)
-        origin: Origin = None
+        rest: Iterator[Any] = iter(())  # of the run that is being given; `given` counts all of that run
+        origins: list[Origin] = []  # of that run
 
-        def read(count: int) -> list[tuple[Any, Origin]]:
+        def read(count: int, items: list[Any], places: list[Origin]) -> None:
             where = source.origin
-            return [(item, where()) for item in islice(source.items, count)]
+            for item in islice(source.items, count):
+                items.append(item)
+                places.append(where())
 
-        def items() -> Iterator[Any]:
-            nonlocal start, end, number, given, origin
-            window = read(size)
+        def runs() -> Iterator[Iterator[Any]]:
+            nonlocal start, expected, number, given, rest, origins
+            coming: list[Any] = []
+            coming_from: list[Origin] = []
+            read(size, coming, coming_from)
             # A window with other contents would repeat some samples and lose others.
-            if given and (given > len(window) or counts_in(source.position()) != counts_in(end)):
+            if given and (given > len(coming) or checksum(source.position()) != expected):
                 raise changed_data(self)
-            while window:
-                end = source.position()
-                more = len(window) == size
-                # Reversed, so that each item is let go as it is given.
-                window = [
-                    window[place]
-                    for place in shuffled(len(window), derive(key, number))[given:][::-1].tolist()
-                ]
-                coming: list[tuple[Any, Origin]] = []
-                while window:
-                    for _ in range(min(_READ_RUN, len(window))):
-                        item, origin = window.pop()
-                        given += 1
-                        yield item
+            while coming:
+                end, more = source.position(), len(coming) == size
+                expected = checksum(end)
+                order = shuffled(len(coming), derive(key, number))[given:].tolist()
+                window, window_from = (
+                    deque(map(column.__getitem__, order)) for column in (coming, coming_from)
+                )
+                coming, coming_from = [], []
+                while window:  # each item is let go as it is given, so two windows need the memory of one
+                    count = min(_READ_RUN, size // 4 + 1, len(window))
+                    rest, origins = iter(_take(window, count)), _take(window_from, count)
+                    given += count
+                    yield rest
                     if more:
-                        coming += read(min(_READ_RUN, size - len(coming)))
+                        read(min(count, size - len(coming)), coming, coming_from)
                 if more:
-                    coming += read(size - len(coming))
-                window, start, number, given = coming, end, number + 1, 0
+                    read(size - len(coming), coming, coming_from)
+                start, number, given = end, number + 1, 0
 
-        return Cursor(
-            items(), lambda: (start, end if given else None, number, given), lambda: origin, source.holes
-        )
+        def position() -> Position:
+            return start, expected if given else 0, number, given - length_hint(rest)
+
+        def origin() -> Origin:
+            return origins[-1 - length_hint(rest)] if length_hint(rest) < len(origins) else None
+
+        return Cursor.of_runs(runs(), position, origin, source.holes)
+
+
+def _take(queue: deque[Any], count: int) -> list[Any]:
+    return list(starmap(queue.popleft, repeat((), count)))

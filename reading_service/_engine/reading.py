@@ -40,6 +40,7 @@ def job_run(base: Run, job: Job, **changes: Any) -> Run:
 def read_lane(root: Any, job: Job, lane: int, base: Run) -> Iterator[tuple[Any, Position]]:
     """A lane's outputs, each with the position after it."""
     run = job_run(base, job, lane=lane, lanes=job.lanes, salt=(lane, *job.salt), crowded=job.crowded)
+    run.resumed = job.positions[lane] is not None
     cursor = run.open(root, job.positions[lane])
     position = cursor.position
     for output in cursor.items:
@@ -57,6 +58,7 @@ class RankItems:
         else:
             self._first, self._step = 0, 1
             self.run = job_run(base, job, salt=(job.rank, job.ranks))
+        self.run.resumed = job.mark is not None
         self._layouts = Layouts(job.layouts)
         self._head: Head | None = None
         self.index: Index | None = self.run.index(body.head) if body.indexed else None

@@ -183,7 +183,7 @@ class Plan(Cut):
         batches = [stage for stage in later if kind_of(stage) is Kind.BATCH]
         if len(batches) != 1 or batches[0].batch_size < peers:
             raise ValueError(
-                f"split=True needs exactly one batch() after the sharding point, of at least {peers} samples. "
+                f"split=True needs one batch() after the sharding point, of at least {peers} samples. "
                 f"This pipeline has: {', '.join(map(label, batches)) or 'none'}."
             )
         for stage in [*self.pipes, *self.tail_copies]:

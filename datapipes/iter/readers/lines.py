@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import chain, repeat
+from itertools import repeat
 from operator import length_hint
 from typing import Any, TypeVar
 
@@ -121,9 +121,7 @@ class LineReader(TextStage[Any]):
         def origin() -> Origin:
             return (name, "line", first + end - length_hint(rest)) if name else source.origin()
 
-        return Cursor(
-            chain.from_iterable(blocks()), lambda: (mark, number, end - length_hint(rest)), origin, skips
-        )
+        return Cursor.of_runs(blocks(), lambda: (mark, number, end - length_hint(rest)), origin, skips)
 
 
 class ParagraphAggregator(GroupStage[tuple[str, Any]]):

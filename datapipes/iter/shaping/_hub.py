@@ -20,7 +20,6 @@ from typing import Any
 from datapipes._core.cursor import END, Cursor, Position
 from datapipes._core.draws import NO_DRAWS
 from datapipes._core.errors import Origin, blame, warn
-from datapipes._core.facts import RUN_LENGTH
 from datapipes._core.graph import label
 from datapipes._core.run import Run
 
@@ -75,7 +74,7 @@ class Hub:
         self._source: Cursor | None = None
         self._draws = NO_DRAWS
         self._first: int | None = None  # the number of the first input read
-        self._resumed = False
+        self._resumed = run.resumed
         self._failure: BaseException | None = None
 
     @property
@@ -141,9 +140,7 @@ class Hub:
         except Exception as error:
             raise blame(error, label(stage), origin, item)  # noqa: B904
         self.count, self.mark = self.count + 1, self._source.position()
-        # A resume within the first run of records looks like a new pass, and replays it branch by branch.
-        replaying = not self.run.plain and self.count <= RUN_LENGTH
-        room = math.inf if stage.buffer_size < 0 or replaying else stage.buffer_size
+        room = math.inf if stage.buffer_size < 0 else stage.buffer_size
         for branch, output in outputs:
             queue, reader = self._queues.get(branch), self.readers.get(branch)
             if queue is None or (reader and (reader.left or self.count <= reader.count)):

@@ -66,7 +66,7 @@ class InMemoryCacheHolder(Stage[T_co]):
     (['a', 'b'], ['a', 'b'])
     """
 
-    _stage_kind = Kind.EXPAND  # a plan may put workers before a GROUP stage, and they read in every epoch
+    _stage_kind = Kind.GROUP
     _stage_name = "in_memory_cache"
     _warned: str | None = None
 

@@ -51,8 +51,7 @@ def _sizes(weights: list[Any], total: int) -> list[int]:
 class Split(Stage[T_co]):
     """One of the pipes that `random_split` returns."""
 
-    # A plan may put workers before a GROUP stage, and skipped rows would not keep their numbers on the way.
-    _stage_kind = Kind.EXPAND
+    _stage_kind = Kind.GROUP
     _stage_name = "random_split"
 
     def __init__(self, datapipe: Any, name: Hashable, ranks: range, total_length: int, seed: int) -> None:
