@@ -1,0 +1,85 @@
+"""The docs' examples run, their links lead somewhere, and the packages keep their shape."""
+
+import ast
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "examples/README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+LAYERS = ["datapipes", "reading_service", "dataloader2"]
+PUBLIC = [
+    *LAYERS,
+    *(f"datapipes.{name}" for name in ("iter", "map", "utils", "testing")),
+    *(
+        f"dataloader2.{name}"
+        for name in ("adapter", "graph", "random", "utils", "training", "nodes", "statistics")
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda p: p.name
+)
+def test_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = page.read_text(), {"__name__": "docs_page"}
+    for block in BLOCK.finditer(text):
+        code = "\n" * text.count("\n", 0, block.start(1)) + block[1]  # so that errors show the page's line
+        exec(compile(code, str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", BLOCK.sub("", page.read_text())
+    ):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in PAGES[0].read_text()
+    ] == []
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_every_public_name_has_a_docstring(module):
+    loaded = importlib.import_module(module)
+    values = {name: getattr(loaded, name) for name in loaded.__all__}
+    ours = {
+        name: value for name, value in values.items() if inspect.isclass(value) or inspect.isfunction(value)
+    }
+    assert [
+        name for name, value in ours.items() if value.__module__.split(".")[0] in LAYERS and not value.__doc__
+    ] == []
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_only_go_down(layer):
+    above = (*LAYERS[LAYERS.index(layer) + 1 :], "dataloader2.training")
+    paths = [path for path in (ROOT / layer).rglob("*.py") if path.parent.name != "training"]
+    assert paths
+    assert [(str(path), name) for path in paths for name in imports_of(path) if name.startswith(above)] == []
