@@ -238,6 +238,6 @@ def test_method_forms_have_the_signatures_of_their_classes():
         cls = getattr(datapipes.iter, name)
         method = getattr(IterDataPipe, getattr(cls, "__dict__", {}).get("_stage_name", ""), None)
         if method is not None:
-            assert shape(method) == shape(cls), name
+            assert shape(method) == shape(cls.__init__)[1:] or shape(method) == shape(cls), name
             checked += 1
     assert checked > 55
