@@ -6,6 +6,7 @@ missing, so sending it to a new worker continues the stream. Whoever uses the po
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -78,6 +79,7 @@ class Pool:
         self.crew, self.settings = crew, settings
         self.lock = threading.RLock()
         self.restarts = 0
+        self._pid = os.getpid()
         self.queues: list[deque[Ticket]] = [deque() for _ in range(settings.count)]
         self._jobs: list[dict[int, Flow]] = [{} for _ in self.queues]  # that each worker knows
         self._running: set[int] = set()
@@ -89,6 +91,9 @@ class Pool:
         self._heard = [0.0] * settings.count  # on that clock
 
     def start(self) -> None:
+        if self._pid != os.getpid():  # the loader came here through a fork, and needs workers of its own
+            self.stop()
+            self._pid = os.getpid()
         for worker in range(len(self.queues)):
             if worker not in self._running:
                 self.crew.start(worker)
@@ -142,6 +147,8 @@ class Pool:
 
     def next_reply(self, ticket: Ticket) -> Reply:
         """Wait for the ticket's next reply, and keep the workers busy meanwhile."""
+        if self._pid != os.getpid():
+            raise RuntimeError("This pass began in another process, before a fork. Call iter(loader) again.")
         flow, worker = ticket.flow, ticket.worker
         limit, began = self.settings.timeout, self._waited
         left: float | None = 0

@@ -42,7 +42,8 @@ def all_local() -> list[tuple[type, int]]:
     seen: dict[int, type] = {}
     waiting: list[type] = [object]
     while waiting:
-        for kind in type.__subclasses__(waiting.pop()):
+        children: list[type] = type.__subclasses__(waiting.pop())
+        for kind in children:
             if id(kind) not in seen:
                 seen[id(kind)] = kind
                 waiting.append(kind)

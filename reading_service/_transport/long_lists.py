@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from pathlib import PurePath
 from typing import Any
@@ -15,6 +16,8 @@ from typing import Any
 import numpy as np
 
 from datapipes._core.copying import IMMUTABLE
+from datapipes._core.graph import Kind, kind_of, shallow_copy, walk
+from datapipes.map._lookup import MapStage
 from reading_service._transport.segments import Segment
 
 PACKED_FROM = 200_000  # items; a shorter list costs each worker a few tens of megabytes at most
@@ -28,7 +31,7 @@ def _is_plain(item: Any, depth: int = 2) -> bool:
     return type(item) in IMMUTABLE or isinstance(item, PurePath)
 
 
-def worth_packing(source: Any) -> bool:
+def _worth_packing(source: Any) -> bool:
     if type(source) not in (list, tuple) or len(source) < PACKED_FROM:
         return False
     return all(map(_is_plain, source[:: len(source) // 64]))
@@ -59,13 +62,38 @@ class PackedList(Sequence[Any]):
         return self._length
 
     def __getitem__(self, position: Any) -> Any:
-        block, place = divmod(position, _BLOCK)
+        block, place = divmod(range(self._length)[position], _BLOCK)
         return pickle.loads(self._blocks[self._offsets[block] : self._offsets[block + 1]])[place]
 
     def __reduce__(self) -> tuple[Any, ...]:
         handle = self.segment.handle
         passed = DupFd(handle) if isinstance(handle, int) else handle
         return _attach, (self.segment.size, passed, self._length, self._type_name, self._sample_digest)
+
+
+def pack_long_lists(root: Any, anonymous: bool) -> list[PackedList]:
+    """Replace the long lists under the sources of `root`, a private copy of a graph, and return them."""
+    packed = []
+
+    def replaced(data: Any, sample_digest: int) -> Any:
+        if isinstance(data, MapStage) and "datapipe" in vars(data):
+            if (inner := replaced(data.datapipe, 0)) is not data.datapipe:
+                data = shallow_copy(data)
+                data.datapipe = inner
+        elif _worth_packing(data):
+            with suppress(pickle.PicklingError, TypeError, AttributeError):  # then it stays a list
+                data = PackedList.of(data, sample_digest, anonymous)
+                packed.append(data)
+        return data
+
+    for source in walk(root):
+        wraps = kind_of(source) is Kind.SOURCE and "iterable" in vars(source)
+        if wraps and hasattr(type(source), "_contents") and (found := source._contents()):
+            if vars(source).get("datapipe") is source.iterable:  # `to_iter_datapipe` holds it twice
+                source.datapipe = source.iterable = replaced(source.iterable, found[1])
+            else:
+                source.iterable = replaced(source.iterable, found[1])
+    return packed
 
 
 def _attach(size: int, handle: Any, *rest: Any) -> PackedList:

@@ -11,6 +11,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 
 from datapipes._core.copying import IMMUTABLE
@@ -111,7 +112,14 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
         return reduce_as_integers(tensor)
 
 
-_items = QuickPickler({torch.Tensor: reduce_tensor})
+def reduce_array(array: Any) -> Any:
+    if array.dtype.isnative or array.dtype.hasobject:
+        return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    # NumPy's own pickle would change the byte order.
+    return np.ndarray.view, (array.view(array.dtype.newbyteorder("=")), array.dtype)
+
+
+_items = QuickPickler({torch.Tensor: reduce_tensor, np.ndarray: reduce_array})
 
 
 def freeze(item: Any) -> bytes:
@@ -143,7 +151,7 @@ def dumps_pipeline(setup: Any, roots: list[Any], spawning: bool) -> bytes:
         reducers = {kind: fn for kind, fn in forking.items() if _passes_a_handle(fn)}
         for storage in (torch.UntypedStorage, torch.storage.TypedStorage):
             reducers[storage] = lambda value: _reduce_storage(value, forking)
-    reducers[torch.Tensor] = share_tensor
+    reducers.update({torch.Tensor: share_tensor, np.ndarray: reduce_array})
     try:
         return dumps_by_value(_WithClasses(setup), reducers)
     except Exception as error:

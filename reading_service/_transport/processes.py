@@ -19,13 +19,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
+from multiprocessing.util import Finalize
 from typing import Any
 
-from datapipes._core.graph import Kind, kind_of, walk
 from reading_service._engine.pool import Crew
 from reading_service._engine.protocol import Died, Setup
 from reading_service._transport import local_classes, segments, worker_process
-from reading_service._transport.long_lists import PackedList, worth_packing
+from reading_service._transport.long_lists import pack_long_lists
 from reading_service._transport.pickling import dumps_pipeline
 from reading_service._transport.segments import Segment
 from reading_service._transport.slots import Unpacker
@@ -102,24 +102,19 @@ class ProcessCrew(Crew):
         )
         self._timeout, self._setup, self._count = timeout, setup, count
         self._linux = segments.has_anonymous_memory()
+        self._reset()
+        self._wait: Callable[[float | None], list[Any]] | None = None
+        if not self._linux and sys.platform != "win32":
+            resource_tracker.ensure_running()  # one for all, or each worker's would remove names still in use
+        self._packed = pack_long_lists(setup.body.root, self._linux)
+        self._classes = local_classes.all_local() if self._context.get_start_method() == "fork" else None
+
+    def _reset(self) -> None:
+        self._pid = os.getpid()
         self._children: dict[int, _Child] = {}
         self._woken, self._waker = multiprocessing.Pipe(duplex=False)
         _our_ends.update((self._woken, self._waker))
         self._wake_sent = False
-        self._wait: Callable[[float | None], list[Any]] | None = None
-        if not self._linux and sys.platform != "win32":
-            resource_tracker.ensure_running()  # one for all, or each worker's would remove names still in use
-        self._packed = self._pack_long_lists()
-        self._classes = local_classes.all_local() if self._context.get_start_method() == "fork" else None
-
-    def _pack_long_lists(self) -> list[PackedList]:
-        packed = []
-        for source in walk(self._setup.body.root):
-            if kind_of(source) is Kind.SOURCE and worth_packing(vars(source).get("iterable")):
-                with suppress(pickle.PicklingError, TypeError, AttributeError):  # then it stays a list
-                    source.iterable = PackedList.of(source.iterable, source._contents()[1], self._linux)
-                    packed.append(source.iterable)
-        return packed
 
     def start(self, worker: int) -> None:
         self.kill([worker])  # one whose start was interrupted
@@ -257,6 +252,10 @@ class ProcessCrew(Crew):
             self._waker.send_bytes(b"")
 
     def kill(self, workers: list[int]) -> None:
+        if self._pid != os.getpid():  # after a fork, the workers and the packed lists are the parent's
+            self._reset()
+            self._packed = []
+            Finalize(None, _close_our_ends, exitpriority=10)  # the loader's finalizer is the parent's too
         children = [self._children.pop(worker) for worker in workers if worker in self._children]
         self._wait = None
         for child in children:

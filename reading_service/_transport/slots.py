@@ -18,7 +18,13 @@ import numpy as np
 import torch
 
 from datapipes._core.errors import add_note
-from reading_service._transport.pickling import QuickPickler, is_simple, reduce_as_integers, reduce_tensor
+from reading_service._transport.pickling import (
+    QuickPickler,
+    is_simple,
+    reduce_array,
+    reduce_as_integers,
+    reduce_tensor,
+)
 from reading_service._transport.recycling import ALIGNMENT, Bytes, lease
 from reading_service._transport.segments import Segment
 
@@ -98,7 +104,7 @@ class Packer:
 
     def _reduce_array(self, array: Any) -> Any:
         if array.dtype.hasobject or not array.nbytes:
-            return array.__reduce__()
+            return reduce_array(array)
         return _array, self._place(array)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
