@@ -35,7 +35,8 @@ class Pace:
 
     def learn(self, reply: Reply) -> None:
         seconds, nbytes = reply.seconds / reply.size + 1e-9, reply.nbytes / reply.size + 1
-        wanted = self._scale * min(_ORDER_SECONDS / seconds, _ORDER_BYTES / nbytes)
+        # At most four times the bytes, since a worker pauses in an order that is larger than that.
+        wanted = min(self._scale * _ORDER_SECONDS / seconds, min(self._scale, 4) * _ORDER_BYTES / nbytes)
         size = min(wanted, self._bytes / 4 / nbytes, 4 * self.size)
         self.size = max(1, int(min(size, _MOST_RECORDS, (self._records or 3 * _MOST_RECORDS) / 3)))
         # Never fewer than two by bytes, or a worker would idle while its batch is in use.

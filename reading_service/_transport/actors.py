@@ -10,9 +10,7 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -20,121 +18,22 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import numpy as np
 import ray
-import torch
 from ray import exceptions
 
 from reading_service._engine.pool import Crew
-from reading_service._engine.protocol import Ask, Died, Order, Ready, Reply, Setup
-from reading_service._engine.worker import Channel, serve
+from reading_service._engine.protocol import Died, Order, Ready, Reply, Setup
 from reading_service._transport import ray_cluster
-from reading_service._transport.errors import Carried
 from reading_service._transport.pickling import dumps_pipeline
-from reading_service._transport.recycling import ALIGNMENT, Bytes, Recycler, lease
-from reading_service._transport.slots import Packer, unpack
-
-# A pickled message, and the written part of each slot. Ray ships arrays as buffers, without pickling them.
-Parcel = tuple[bytes, dict[int, Bytes]]
+from reading_service._transport.recycling import Bytes, Recycler
+from reading_service._transport.slots import unpack
+from reading_service._transport.worker_actor import RECEIPT, DataLoader2Worker, Parcel
 
 _MOST_WAITING = 4  # calls per actor that wait for a message; each holds one of its threads
 _THREADS = _MOST_WAITING + 3  # and one each to serve, to deliver and to show the stack
 _GRACE_SECONDS = 0.5  # for a worker to finish its item and flush its files
 _STACK_SECONDS = 3.0
-# A call needs the GIL several times, and by default waits 5 ms each time for the thread that serves.
-_SWITCH_SECONDS = 0.0005
 _HOPELESS = (exceptions.ActorUnschedulableError, exceptions.RuntimeEnvSetupError, exceptions.RayTaskError)
-
-
-class _PrivateSlot:
-    """Stands in for a shared segment."""
-
-    handle = None
-
-    def __init__(self, size: int) -> None:
-        memory = np.empty(size + ALIGNMENT, np.uint8)
-        self._bytes = memory[-memory.ctypes.data % ALIGNMENT :][:size]
-        self.size, self.address = size, self._bytes.ctypes.data
-
-    def array(self) -> Bytes:
-        return self._bytes
-
-
-class _ActorChannel(Channel):
-    def __init__(self) -> None:
-        super().__init__()
-        self._packer = Packer(_PrivateSlot)
-        self._lock = threading.Lock()
-        self._early: dict[int, Any] = {}
-        self._delivered = self._sent = 0
-        self._outbox: dict[int, SimpleQueue[Parcel]] = {}
-
-    def accept(self, number: int, message: Any) -> None:
-        with self._lock:
-            self._early[number] = message
-            while self._delivered in self._early:
-                self.deliver(self._early.pop(self._delivered))
-                self._delivered += 1
-
-    def take(self, number: int) -> Parcel:
-        parcel = self._outbox.setdefault(number, SimpleQueue()).get()
-        del self._outbox[number]
-        return parcel
-
-    def allocate(self, nbytes: int) -> Any:
-        return self._packer.allocate(nbytes)
-
-    def pack(self, record: Any) -> Any:
-        packed = self._packer.pack(record)
-        self.nbytes = self._packer.nbytes
-        return packed
-
-    def send(self, message: Reply | Ask | Ready) -> None:
-        packer = self._packer
-        # A slot is free again when Ray has copied it to the object store and dropped the array.
-        slots = {
-            slot: lease(packer.slots[slot][0].address, used, packer.returned.append, slot)
-            for slot, used in (packer.finish().used if isinstance(message, Reply) else ())
-        }
-        parcel = pickle.dumps(message, pickle.HIGHEST_PROTOCOL), slots
-        with self._lock:
-            self._outbox.setdefault(self._sent, SimpleQueue()).put(parcel)
-            self._sent += 1
-
-
-class DataLoader2Worker:
-    """The actor. Ray's logs and tools show it under this name."""
-
-    def __init__(self) -> None:
-        self._channel = _ActorChannel()
-        self._thread = 0
-
-    def run(self, pickled: bytes, index: int, count: int, folder: str, path: list[str]) -> None:
-        self._thread = threading.get_ident()
-        torch.set_num_threads(1)
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        # Where this machine has the trainer's folders, its modules and relative paths work here too.
-        sys.path += [entry for entry in path if entry not in sys.path]
-        if not ray.get_runtime_context().runtime_env.get("working_dir"):
-            with suppress(OSError):
-                os.chdir(folder)
-        try:
-            setup = pickle.loads(pickled)
-        except BaseException as error:
-            self._channel.send(Ready(Carried(error)))
-            return
-        self._channel.send(Ready())
-        serve(setup, index, count, self._channel)
-
-    def exchange(self, number: int, data: bytes | None, wanted: int | None) -> Parcel | None:
-        """Deliver message `number`, if there is one, and then wait for the worker's message `wanted`."""
-        if data is not None:
-            self._channel.accept(number, pickle.loads(data))
-        return None if wanted is None else self._channel.take(wanted)
-
-    def stack(self) -> str:
-        frame = sys._current_frames().get(self._thread)
-        return "".join(traceback.format_stack(frame)) if frame else "none; it is not serving"
 
 
 def actor_class(options: Mapping[str, Any]) -> Any:
@@ -188,6 +87,7 @@ class ActorCrew(Crew):
         return self._session is not None and self._session == ray_cluster.session()
 
     def start(self, worker: int) -> None:
+        self.kill([worker])  # one whose start was interrupted
         if not self._connected():
             pickled = dumps_pipeline(self._setup, [self._setup.body.root], spawning=False)
             session = ray_cluster.connect(self._address)
@@ -258,11 +158,13 @@ class ActorCrew(Crew):
             link.arrived[wanted] = future.result()
         messages = []
         while link.read in link.arrived:
-            data, slots = link.arrived.pop(link.read)
+            data, slots, wants_receipt = link.arrived.pop(link.read)
             link.read += 1
             messages.append(message := pickle.loads(data))
             if isinstance(message, Reply):
                 link.owed -= message.final
+                if wants_receipt:
+                    self._send(link, RECEIPT)
                 own = {slot: self._copy(stored) for slot, stored in slots.items()}
                 message.records = unpack(message.records, own, copy=False)
             elif isinstance(message, Ready):
@@ -309,7 +211,7 @@ class ActorCrew(Crew):
         for link in links:
             link.over = True
             link.arrived.clear()
-        if not self._connected():  # they have ended with the session
+        if not links or not self._connected():  # they ended with the session, or are a parent process's
             return
         try:
             for link in serving:

@@ -17,11 +17,21 @@ Session = tuple[str, str]
 
 _connecting = threading.Lock()
 _joined: dict[Session, str | None] = {}  # the sessions opened here, and their address; None for our own
+_inherited = False  # this process was forked from one that is connected
+
+
+def _after_fork() -> None:
+    global _inherited
+    _inherited = ray.is_initialized()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def session() -> Session | None:
     """Names this process's connection. Check it before using Ray, which starts a cluster if it has none."""
-    if not ray.is_initialized():
+    if _inherited or not ray.is_initialized():
         return None
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
@@ -64,6 +74,11 @@ def _trainer_undisturbed() -> Iterator[None]:
 
 def connect(address: str | None) -> Session:
     """Connect for the rest of this process's life, unless it is connected already."""
+    if _inherited:
+        raise RuntimeError(
+            "This process was forked from one that is connected to Ray, and Ray does not survive a fork. "
+            'Start it with "spawn" or "forkserver".'
+        )
     with _connecting:
         if (current := session()) is not None:
             _check_same_cluster(address, current)

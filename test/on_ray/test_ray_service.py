@@ -1,5 +1,6 @@
 """RayReadingService on a real cluster. Each actor imports torch, so tests make few of them."""
 
+import multiprocessing
 import os
 import random
 import signal
@@ -173,13 +174,26 @@ def test_errors_time_outs_and_crashes_reach_the_caller(tmp_path):
             list(loader)
 
 
-def test_an_actor_that_keeps_dying_is_given_up():
-    pipe = IterableWrapper(range(3)).sharding_filter().map(lambda _: os._exit(1))
-    with (
-        DataLoader2(pipe, reading_service=on_ray(1, max_restarts=0)) as loader,
-        pytest.raises(RuntimeError, match=r"(?s)Worker 0 was lost by Ray.*max_restarts"),
-    ):
-        list(loader)
+@pytest.mark.filterwarnings("ignore:Worker 0 was lost")
+def test_a_sample_that_keeps_killing_its_actor_is_named():
+    pipe = IterableWrapper(range(3)).sharding_filter().map(lambda n: os._exit(1) if n == 1 else n)
+    with DataLoader2(pipe, reading_service=on_ray(1, max_restarts=1)) as loader:
+        batches = iter(loader)
+        assert next(batches) == 0
+        with pytest.raises(RuntimeError, match=r"(?s)Worker 0 was lost by Ray.*items 1 to 1.*max_restarts"):
+            next(batches)
+
+
+def test_a_forked_process_is_refused():
+    def child():
+        with pytest.raises(RuntimeError, match="does not survive a fork"):
+            list(DataLoader2(IterableWrapper(range(3)).map(str), reading_service=service))
+
+    service = on_ray(1)
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(30)
+    assert process.exitcode == 0
 
 
 def test_a_pipeline_that_cannot_be_loaded_raises_its_own_error():

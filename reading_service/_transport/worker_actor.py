@@ -1,0 +1,134 @@
+"""What runs in a Ray actor: the worker's loop on one thread, and the trainer's calls on the others."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+import traceback
+from collections import deque
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+import torch
+
+from reading_service._engine.protocol import Ask, Dealt, Order, Ready, Reply
+from reading_service._engine.worker import Channel, serve
+from reading_service._transport.errors import Carried
+from reading_service._transport.recycling import ALIGNMENT, Bytes, lease
+from reading_service._transport.slots import Packer
+
+RECEIPT = Dealt((-1,), [])  # of no job
+# A call needs the GIL several times, and by default waits 5 ms each time for the thread that serves.
+_SWITCH_SECONDS = 0.0005
+
+
+class Parcel(NamedTuple):
+    message: bytes
+    slots: dict[int, Bytes]  # the written parts; Ray ships arrays as buffers, without pickling them
+    wants_receipt: bool
+
+
+class _PrivateSlot:
+    """Stands in for a shared segment."""
+
+    handle = None
+
+    def __init__(self, size: int) -> None:
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        self._bytes = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+        self.size, self.address = size, self._bytes.ctypes.data
+
+    def array(self) -> Bytes:
+        return self._bytes
+
+
+class _ActorChannel(Channel):
+    def __init__(self) -> None:
+        super().__init__()
+        self._packer = Packer(_PrivateSlot)
+        self._lock = threading.Lock()
+        self._early: dict[int, Any] = {}
+        self._delivered = self._sent = 0
+        self._singly: deque[bool] = deque()  # of each unanswered order
+        self._outbox: dict[int, SimpleQueue[Parcel]] = {}
+
+    def accept(self, number: int, message: Any) -> None:
+        with self._lock:
+            self._early[number] = message
+            while self._delivered in self._early:
+                if isinstance(message := self._early.pop(self._delivered), Order):
+                    self._singly.append(message.singly)
+                self.deliver(message)
+                self._delivered += 1
+
+    def take(self, number: int) -> Parcel:
+        parcel = self._outbox.setdefault(number, SimpleQueue()).get()
+        del self._outbox[number]
+        return parcel
+
+    def allocate(self, nbytes: int) -> Any:
+        return self._packer.allocate(nbytes)
+
+    def pack(self, record: Any) -> Any:
+        packed = self._packer.pack(record)
+        self.nbytes = self._packer.nbytes
+        return packed
+
+    def send(self, message: Reply | Ask | Ready) -> None:
+        packer = self._packer
+        # A slot is free again when Ray has copied it to the object store and dropped the array.
+        slots = {
+            slot: lease(packer.slots[slot][0].address, used, packer.returned.append, slot)
+            for slot, used in (packer.finish().used if isinstance(message, Reply) else ())
+        }
+        # A crash takes the replies on their way with it, and would be blamed on an earlier sample.
+        careful = isinstance(message, Reply) and (
+            self._singly.popleft() if message.final else self._singly[0]
+        )
+        parcel = Parcel(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), slots, careful)
+        with self._lock:
+            self._outbox.setdefault(self._sent, SimpleQueue()).put(parcel)
+            self._sent += 1
+        if careful:
+            with suppress(RuntimeError):  # the channel was closed
+                self.wait_for(RECEIPT.key)
+
+
+class DataLoader2Worker:
+    """The actor. Ray's logs and tools show it under this name."""
+
+    def __init__(self) -> None:
+        self._channel = _ActorChannel()
+        self._thread = 0
+
+    def run(self, pickled: bytes, index: int, count: int, folder: str, path: list[str]) -> None:
+        self._thread = threading.get_ident()
+        torch.set_num_threads(1)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        # Where this machine has the trainer's folders, its modules and relative paths work here too.
+        sys.path += [entry for entry in path if entry not in sys.path]
+        if not ray.get_runtime_context().runtime_env.get("working_dir"):
+            with suppress(OSError):
+                os.chdir(folder)
+        try:
+            setup = pickle.loads(pickled)
+        except BaseException as error:
+            self._channel.send(Ready(Carried(error)))
+            return
+        self._channel.send(Ready())
+        serve(setup, index, count, self._channel)
+
+    def exchange(self, number: int, data: bytes | None, wanted: int | None) -> Parcel | None:
+        """Deliver message `number`, if there is one, and then wait for the worker's message `wanted`."""
+        if data is not None:
+            self._channel.accept(number, pickle.loads(data))
+        return None if wanted is None else self._channel.take(wanted)
+
+    def stack(self) -> str:
+        frame = sys._current_frames().get(self._thread)
+        return "".join(traceback.format_stack(frame)) if frame else "none; it is not serving"
