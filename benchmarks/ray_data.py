@@ -1,10 +1,10 @@
 """RayReadingService beside Ray Data's `iter_torch_batches`, on one local cluster and the same work.
 
-    python benchmarks/ray_data.py [--workers 2] [--rounds 3] [workload ...]
+    python benchmarks/ray_data.py [--workers 2] [--rounds 3] [--actor-pool] [workload ...]
 
 Both call the same function once per sample and deliver batches of torch tensors in a fixed order. Ray Data
-is tried with tasks and with an actor pool, through `map_batches`, its quickest way. Each loader reads one
-epoch to warm up, and then the loaders take turns. The figures are samples per second over whole epochs.
+calls it from `map_batches`, which is quicker than its `map`, with as many tasks at once as we have actors.
+Each loader reads one epoch to warm up, and then the loaders take turns. The figures cover whole epochs.
 """
 
 from __future__ import annotations
@@ -17,12 +17,14 @@ import secrets
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one into the home folder
 
 import numpy as np
+import psutil
 import ray
 import ray.data
 from PIL import Image
@@ -96,12 +98,21 @@ def ours(load: Callable[[int], Sample], count: int, size: int, workers: int) -> 
     return DataLoader2(pipe, reading_service=RayReadingService(workers, prefetch_next_epoch=False))
 
 
-def rate(loader: Iterable[Sample], count: int) -> float:
-    start = time.perf_counter()
+def processor_times() -> dict[int, float]:
+    times = {}
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.Error):
+            times[process.pid] = sum(process.cpu_times()[:2])
+    return times
+
+
+def epoch(loader: Iterable[Sample], count: int) -> tuple[float, float]:
+    """Samples per second, and the processor seconds of the trainer and the whole cluster."""
+    before, start = processor_times(), time.perf_counter()
     total = sum(int(batch["y"].sum()) for batch in loader)
     seconds = time.perf_counter() - start
     assert total == count * (count - 1) // 2, "samples are missing or repeated"
-    return count / seconds
+    return count / seconds, sum(used - before.get(pid, 0) for pid, used in processor_times().items())
 
 
 def main() -> None:
@@ -109,7 +120,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--actor-pool", action="store_true", help="also try Ray Data's actor pool (slow)")
+    parser.add_argument("--actor-pool", action="store_true", help="also try Ray Data's actor pool")
     options = parser.parse_args()
     with loopback_only():
         # One processor more than the workers, or Ray Data's actors would leave none to its read tasks.
@@ -125,22 +136,22 @@ def main() -> None:
     context.execution_options.preserve_order = True
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     print(f"Ray {ray.__version__}, {options.workers} workers, {os.cpu_count()} processors")
-    print("| Workload | Loader | Samples/s, median | Range | Ours over it |\n| --- | --- | --- | --- | --- |")
+    print("| Workload | Loader | Samples/s, median | Range | Ours over it | CPU seconds per epoch |")
+    print("| --- " * 6 + "|")
     for name in options.workloads:
         work = (*WORKLOADS[name], options.workers)
         with ours(*work) as loader:
             loaders = {"RayReadingService": loader, "Ray Data, tasks": ray_data(*work, actors=False)}
             if options.actor_pool:
                 loaders["Ray Data, actors"] = ray_data(*work, actors=True)
-            turns = [[rate(each, work[1]) for each in loaders.values()] for _ in range(1 + options.rounds)]
-        rates = list(zip(*turns[1:]))
-        for who, found in zip(loaders, rates):
-            median = statistics.median(found)
-            ratio = statistics.median(rates[0]) / median
-            print(
-                f"| {name} | {who} | {median:,.0f} | {min(found):,.0f} to {max(found):,.0f} | {ratio:.2f} |",
-                flush=True,
-            )
+            turns = [[epoch(each, work[1]) for each in loaders.values()] for _ in range(1 + options.rounds)]
+        medians = []
+        for who, runs in zip(loaders, zip(*turns[1:])):
+            rates, used = zip(*runs)
+            medians.append(statistics.median(rates))
+            cells = [name, who, f"{medians[-1]:,.0f}", f"{min(rates):,.0f} to {max(rates):,.0f}"]
+            cells += [f"{medians[0] / medians[-1]:.2f}", f"{statistics.median(used):.2f}"]
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
