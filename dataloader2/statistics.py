@@ -59,7 +59,9 @@ class Stats:
         for stage in plan.pipes:
             slot = stage._facts.slot
             out[slot] = engine.tally[slot].items
-            if not out[slot] and kind_of(stage) in (Kind.SHARD, Kind.PASS):  # the engine did its work
+            never_ran = not out[slot] and not engine.tally[slot].seconds
+            if never_ran and plan.feeds[slot] and kind_of(stage) not in (Kind.ITEM, Kind.BATCH):
+                # It was only arithmetic on indices, or the engine did its work.
                 taken = engine.tally[plan.outlet._facts.slot].items if stage in plan.tail else None
                 out[slot] = taken or out[plan.feeds[slot][0]]
         stages, elsewhere = [], []

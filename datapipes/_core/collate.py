@@ -6,6 +6,7 @@ The common shapes have short paths. Anything unusual, errors included, goes to t
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,6 @@ Allocate = Callable[[int], Any]  # bytes -> a uint8 array of that size
 # Below this, checking the dtypes and wrapping a buffer costs more than copying the result later.
 _ALLOCATE_FROM = 48 * 1024
 _STOCK = {kind: fn for kind, fn in default_collate_fn_map.items() if fn.__module__.startswith("torch.")}
-_NUMBERS = {int: np.int64, float: np.float64, bool: np.bool_}
 
 
 def collate(allocate: Allocate | None, batch: Any) -> Any:
@@ -42,10 +42,11 @@ def _collate(batch: Sequence[Any], allocate: Allocate | None) -> Any:
         return [_collate(column, allocate) for column in columns]
     if kind is dict:
         return {key: _collate([sample[key] for sample in batch], allocate) for key in first}
-    if kind in _NUMBERS and len(set(map(type, batch))) == 1:
+    if kind is int or kind is float:
+        code, dtype = ("q", torch.int64) if kind is int else ("d", torch.float64)
         try:
-            return torch.from_numpy(np.array(batch, _NUMBERS[kind]))
-        except OverflowError:
+            return torch.frombuffer(array(code, batch), dtype=dtype)
+        except (OverflowError, TypeError, ValueError):  # such as a float among integers
             pass
     elif kind is np.ndarray and (stacked := _stack_arrays(batch, allocate)) is not None:
         return stacked
@@ -78,9 +79,7 @@ def _stack_arrays(batch: Sequence[Any], allocate: Allocate | None) -> Any:
     dtype, shape = first.dtype, first.shape
     if dtype.kind not in "biufc" or dtype.char in "gG" or not dtype.isnative or not shape or not first.size:
         return None
-    if not all(
-        type(array) is np.ndarray and array.dtype == dtype and array.shape == shape for array in batch
-    ):
+    if not all(type(each) is np.ndarray and each.dtype == dtype and each.shape == shape for each in batch):
         return None
     size = math.prod(shape) * len(batch) * dtype.itemsize
     if allocate is not None and size >= _ALLOCATE_FROM:

@@ -85,6 +85,7 @@ class Index:
     select: Callable[[Positions], Fetch]
     origin: Callable[[int], Origin]
     user_code: bool
+    only_moves: bool = False  # its `fetch` is another index's, so there is nothing to time
 
     def through(self, length: int | None, move: Callable[[Positions], Positions]) -> Index:
         """The index whose item p is this one's item `move(p)`."""
@@ -93,6 +94,7 @@ class Index:
             lambda positions: self.select(move(positions)),
             lambda position: self.origin(int(move(np.array([position], np.int64))[0])),
             self.user_code,
+            only_moves=True,
         )
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from datapipes._core.global_state import seed_all, state_access
+from datapipes._core.global_state import state_access
 
 
 class Turn:
@@ -55,7 +55,7 @@ class Draws:
         if turn is not None:
             if turn.owner is not self:
                 turn.hand_to(self)
-            seed_all(self._key, number)
+            turn.access.seed(self._key, number)
 
     def enter(self) -> None:
         """Go on with the draws since the last `seed`."""

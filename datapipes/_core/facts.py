@@ -7,7 +7,7 @@ from typing import Any
 
 from datapipes._core.graph import Facts, Kind, inputs, kind_of, walk
 
-# Seeding the global generators costs 9 µs: too much for a line of text, so such records share a seeding.
+# Seeding the global generators costs more than a line of text does, so such records share a seeding.
 # A resume replays up to one run, so anything that may be a whole file or a batch is seeded alone.
 RUN_LENGTH = 64
 

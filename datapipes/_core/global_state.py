@@ -17,25 +17,40 @@ from typing import Any
 import numpy as np
 import torch
 
-_TWISTER_BYTES = 625 * 4  # 624 words and the place of the next one
+_WORDS = 624
+_TWISTER_BYTES = (_WORDS + 1) * 4  # its words and the place of the next one
 _GAUSS_BYTES = 16  # NumPy's spare normal draw: a flag, padding and a double
+_SPENT, _NO_GAUSS = struct.pack("i", _WORDS), bytes(_GAUSS_BYTES)
+_STEP, _SPREAD, _128_BITS = 0x9E3779B97F4A7C15, 0xDA942042E4DD58B5F39CC0605CEDC835, 2**128 - 1
 _PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random.random_sample.__self__  # type: ignore[attr-defined]
 _TORCH = torch.default_generator
 _bit_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
-def seed_all(key: int, number: int) -> None:
-    """Seed the three generators. Under one key, 2**32 numbers in a row get distinct seeds."""
-    value = key + number * 0x9E3779B97F4A7C15
-    random.seed(value)
-    np.random.seed(value & 0xFFFFFFFF)
-    # With equal seeds, NumPy's and torch's twisters would give the same bits.
-    _TORCH.manual_seed((value + (key >> 32 | 1)) & 0xFFFFFFFF)
-
-
 class PublicState:
-    """Saves and loads through the documented calls. Works everywhere."""
+    """Seeds, saves and loads through the documented calls. Works everywhere."""
+
+    def __init__(self) -> None:
+        self._source = np.random.PCG64(0)
+        self._source_state: Any = self._source.state
+
+    def seed(self, key: int, number: int) -> None:
+        """Start the three generators on the streams that belong to `number` under `key`."""
+        value = key + number * _STEP
+        # Filling the twisters from PCG64 is quicker than their own seeding, and NumPy's takes only 32 bits.
+        self._source_state["state"]["state"] = value * _SPREAD & _128_BITS
+        self._source.state = self._source_state
+        self._fill(self._source.random_raw(_WORDS).data.cast("B"))
+        _TORCH.manual_seed(value & 0xFFFFFFFF)  # all that torch uses; 2**32 numbers in a row differ
+
+    def _fill(self, data: memoryview) -> None:
+        words = data.cast("I").tolist()
+        random.setstate((3, (*words[:_WORDS], _WORDS), None))
+        if type(_bit_generator()) is np.random.MT19937:
+            np.random.set_state(("MT19937", words[_WORDS:], _WORDS, 0, 0.0))  # type: ignore[arg-type]
+        else:
+            np.random.seed(words[-1])
 
     def save(self) -> Any:
         return random.getstate(), np.random.get_state(legacy=False), _TORCH.get_state()
@@ -48,8 +63,15 @@ class PublicState:
 
 class _RawState(PublicState):
     def __init__(self, gauss_offset: int) -> None:
+        super().__init__()
         self._bits = _bit_generator()  # keeps the viewed memory alive
         self._views = _views(_PYTHON, _NUMPY, self._bits, gauss_offset)
+
+    def _fill(self, data: memoryview) -> None:
+        a, b, c = self._views
+        a[:4], a[4:] = _SPENT, data[: 4 * _WORDS]
+        b[:-4], b[-4:] = data[4 * _WORDS :], _SPENT
+        c[:], _PYTHON.gauss_next = _NO_GAUSS, None
 
     def save(self) -> Any:
         a, b, c = self._views
@@ -103,3 +125,8 @@ def state_access() -> PublicState:
     if offset is None or type(_bit_generator()) is not np.random.MT19937:
         return PublicState()
     return _RawState(offset)
+
+
+def seed_all(key: int, number: int) -> None:
+    """Seed the three generators once. To do it often, keep a `state_access()`."""
+    state_access().seed(key, number)

@@ -61,8 +61,10 @@ class Permutation:
             self._round_keys = [np.uint64(derive(self._key, number)) for number in range(_ROUNDS)]
         side = math.isqrt(self._length)
         rows, columns = np.uint64(-(-self._length // side)), np.uint64(side)
-        left, right = np.divmod(values, columns)
+        left = values // columns
+        right = values - left * columns
         for key in self._round_keys:
-            left, right = right, (left + (_hash(right, key) >> _30)) % rows
+            mixed = left + (_hash(right, key) >> _30)
+            left, right = right, mixed - mixed // rows * rows  # NumPy's `//` is far quicker than its `%`
             rows, columns = columns, rows
         return left * columns + right

@@ -140,7 +140,7 @@ class Run:
     def index(self, pipe: Any) -> Index | None:
         """Random access to `pipe`, or None if it can only be read in order."""
         index: Index | None = None if kind_of(pipe) is Kind.OPAQUE else pipe._indexed(self)
-        if index is None or self.plain or kind_of(pipe) is Kind.ITEM:
+        if index is None or self.plain or index.only_moves or kind_of(pipe) is Kind.ITEM:
             return index
         count, clock, select = self.count(pipe), self.clock, index.select
 

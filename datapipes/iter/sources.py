@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set, Sized
+from operator import length_hint
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +23,7 @@ from datapipes._core.permutation import Positions
 from datapipes._core.pipe import IterDataPipe, unknown_length
 from datapipes._core.run import Run
 from datapipes._core.torch_shim import TorchIterDataPipe
-from datapipes.iter._self_managed import open_stateful, own_copy, split_by_itself
+from datapipes.iter._self_managed import open_stateful, own_copy, split_by_itself, with_own_lists
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -63,6 +64,7 @@ class IterableWrapper(IterDataPipe[T_co]):
 
     Args:
         deepcopy: copy each mutable item of a container as it is fetched, so later stages cannot change it.
+            Under a loader, an iterable object that holds lists also runs on a fresh copy in each pass.
         sharded: the source splits itself by `get_worker_info()`, and is the pipeline's sharding point.
         stateful: resume through the source's own `state_dict` and `load_state_dict`.
 
@@ -140,7 +142,7 @@ class IterableWrapper(IterDataPipe[T_co]):
         return Index(len(self.iterable), select, lambda position: (name, "index", position), self._user_code)
 
     def _load(self, keys: list[int]) -> list[Any]:
-        source, items = self.iterable, []
+        source = self.iterable
         if (load_many := getattr(type(source), "__getitems__", None)) is not None:
             try:
                 items = list(load_many(source, keys))
@@ -153,11 +155,11 @@ class IterableWrapper(IterDataPipe[T_co]):
                 add_note(error, f"__getitems__ was given the indices {keys}.")
                 raise error
             return items
+        left = iter(keys)
         try:
-            for key in keys:
-                items.append(source[key])
+            items = [source[key] for key in left]
         except Exception as error:
-            raise blame(error, label(self), (label(self), "index", keys[len(items)]))  # noqa: B904
+            raise blame(error, label(self), (label(self), "index", keys[-1 - length_hint(left)]))  # noqa: B904
         return copy_items(items) if self.deepcopy and isinstance(source, _CONTAINERS) else items
 
     def _cursor(self, run: Run, at: Position) -> Cursor:
@@ -168,6 +170,8 @@ class IterableWrapper(IterDataPipe[T_co]):
         source = own_copy(self.iterable) if run.crowded and not self._read_once else self.iterable
         if _is_node(source) or (self._stateful and not run.plain):
             return open_stateful(run, self, at, _is_node(source))
+        if self.deepcopy and not (run.plain or run.crowded or self._read_once or self._is_container):
+            source = with_own_lists(source)
         draws = run.draws(self) if self._user_code else NO_DRAWS
         return replay(self, lambda: self._iterate(run, source), draws, at, check=True)
 

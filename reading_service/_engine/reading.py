@@ -213,6 +213,9 @@ class Tasks:
         """Apply the stages from the first `batch` on. A batch has the number of its first item."""
         for stage, count, step in stages:
             if step is not None:
+                if len(values) == 1:  # nearly always; spares a small batch a tenth of its cost
+                    values = [] if (out := step.one(values[0], numbers[0])) is DROP else [out]
+                    continue
                 values = [out for pair in zip(values, numbers) if (out := step.one(*pair)) is not DROP]
                 continue
             size = stage.batch_size

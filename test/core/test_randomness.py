@@ -83,12 +83,15 @@ GOLDEN = {
     "shuffle": [1, 5, 6, 4, 0, 3, 7, 2, 2, 3, 6, 4, 0, 7, 1, 5],
     "window": [4, 5, 2, 1, 0, 3, 6, 7],
     "random_map": [24860, 37626, 63132],
-    "global, items": [[9404, 16023, 58010], [49821, 19828, 42422]],
-    "global, lanes": [[15004, 20512, 6590], [56237, 15833, 48130], [2457, 36530, 8639]],
+    "global, items": [[45647, 25677, 16023], [47773, 52255, 19828]],
+    "global, lanes": [[38756, 51070, 20512], [52226, 51464, 15833], [47292, 54662, 36530]],
 }
 
 
-def test_golden_values():
+@pytest.mark.parametrize("raw", [True, False])
+def test_golden_values(raw, monkeypatch):
+    if not raw:
+        monkeypatch.setattr(global_state, "_checked_gauss_offset", lambda: None)
     assert golden() == GOLDEN
 
 
@@ -131,3 +134,10 @@ def add_draw(item, rng):
 def test_a_samples_generator_can_be_kept_and_can_spawn():
     kept = list(DataLoader2(IterableWrapper(range(3)).random_map(lambda _, rng: rng), seed=0))
     assert len({child.random() for rng in kept for child in (rng, *rng.spawn(2))}) == 9
+
+
+def test_first_global_draws_of_neighbouring_samples_are_uniform_and_independent():
+    values = np.array(list(DataLoader2(IterableWrapper(range(4000)).sharding_filter().map(draws), seed=0)))
+    for left, right in [(values[1:, i], values[:-1, j]) for i in range(3) for j in range(3)] + [values.T[:2]]:
+        assert chi_square_is_ordinary(np.histogram2d(left, right, bins=8)[0])
+        assert chi_square_is_ordinary(np.bincount(left % 8 * 8 + right % 8))
