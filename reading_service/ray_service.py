@@ -11,8 +11,8 @@ from reading_service._plan.placement import Placement, Workers
 from reading_service._worker_count import DEFAULT_PREFETCH_BYTES, DEFAULT_TIMEOUT, check_timeout
 from reading_service.interface import ReadingServiceInterface
 
-# A call to an actor costs about a millisecond of processor time, ten times as much as a local message.
-_ORDER_SCALE = 8
+# A reply through the object store costs milliseconds of processor time, so an order aims at 0.1 s of work.
+_ORDER_SCALE = 25
 # The loader names, ends and replaces its actors itself.
 _RESERVED = (
     "concurrency_groups",

@@ -34,6 +34,7 @@ class Channel:
     """A worker's side of its link to the training process. A subclass says how records and replies leave."""
 
     nbytes = 0  # of the records packed since the last reply
+    part_seconds = _PART_SECONDS
 
     def __init__(self) -> None:
         self.orders: SimpleQueue[Order | Cancel | None] = SimpleQueue()
@@ -105,6 +106,7 @@ class _Reading:
         self._tasks: Tasks | None = None
         self._lanes: dict[int, Iterator[Any]] = {}
         self._prepared = False
+        self.pause_bytes = _PART_BYTES * job.order_scale
 
     def records(self, order: Order) -> Iterator[Any]:
         if not self._prepared:
@@ -225,8 +227,8 @@ def _answer(reading: _Reading, order: Order, channel: Channel) -> None:
             if made < order.size:
                 if channel.over(order.job_id):
                     break
-                large = sent + channel.nbytes > _PART_BYTES
-                if large or order.singly or perf_counter() - start > _PART_SECONDS:
+                large = sent + channel.nbytes > reading.pause_bytes
+                if large or order.singly or perf_counter() - start > channel.part_seconds:
                     sent += channel.nbytes
                     reply(final=False, paused=large)
                     records = []

@@ -48,6 +48,8 @@ class _PrivateSlot:
 
 
 class _ActorChannel(Channel):
+    part_seconds = 0.4  # well above the length of an order
+
     def __init__(self) -> None:
         super().__init__()
         self._packer = Packer(_PrivateSlot)
