@@ -58,8 +58,8 @@ class DistributedReadingService(ReadingServiceInterface):
             raise ValueError("mesh already says who shares the data. Leave group and ranks_per_replica out.")
         if split and uneven != "drop":
             raise ValueError(
-                f"split=True drops a last batch with fewer samples than ranks, so it cannot be uneven={uneven!r}. "
-                "Evaluate without split."
+                f"split=True drops a last batch with fewer samples than ranks, so it cannot be "
+                f"uneven={uneven!r}. Evaluate without split."
             )
         if ranks_per_replica != "node":
             at_least(1, 'ranks_per_replica (or "node")', ranks_per_replica)
@@ -128,7 +128,7 @@ def _node_size(ranks: int) -> int:
     size, nodes = int(os.environ["LOCAL_WORLD_SIZE"]), os.environ.get("GROUP_WORLD_SIZE")
     if nodes is not None and ranks == dist.get_world_size() and size * int(nodes) != ranks:
         raise ValueError(
-            f"ranks_per_replica='node' needs the same number of ranks on every node, but this one has {size} of "
-            f"{ranks} on {nodes} nodes."
+            f"ranks_per_replica='node' needs the same number of ranks on every node, but this one has {size} "
+            f"of {ranks} on {nodes} nodes."
         )
     return size

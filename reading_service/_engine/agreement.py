@@ -85,13 +85,13 @@ def _spell(stage: Any) -> str:
 def _seed_of_replicas(control: Control, share: Share, records: list[Any], seed_given: bool) -> int:
     # With a seed given, no peer waits for another: a middle pipeline stage may never fetch.
     ours = records[:1] if share.shard else records
-    agreed = control.agree(control.serial, ours, leads=seed_given or share.peer == 0)
+    agreed = control.agree(str(control.serial), ours, leads=seed_given or share.peer == 0)
     for theirs, record in zip(agreed, ours):
         _compare("The ranks of one replica", theirs, record, True)
     if seed_given and agreed[0]["seed"] != ours[0]["seed"]:
         raise RuntimeError(
-            f"The ranks of one replica have the seeds {agreed[0]['seed']} and {ours[0]['seed']}, but must get "
-            "the same batches. Pass the same seed on every rank."
+            f"The ranks of one replica have the seeds {agreed[0]['seed']} and {ours[0]['seed']}, but must "
+            "get the same batches. Pass the same seed on every rank."
         )
     return int(agreed[0]["seed"])
 

@@ -8,6 +8,7 @@ waited for. Only the thread that iterates the loader posts.
 from __future__ import annotations
 
 import json
+import os
 import struct
 import time
 import zlib
@@ -63,6 +64,10 @@ class Control:
         self.serial, self.room = 0, _ROOM
         self._timeout = timedelta(seconds=timeout)
         name = f"control/{derive(*everyone, len(members), int(timeout * 1000))}"
+        # The groups of all peers find each other's notes by their generation, which a crash at the start can
+        # set apart. One node can count afresh after each restart; several may disagree about their number.
+        if os.environ.get("GROUP_WORLD_SIZE") == "1":
+            name += f"/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
         try:
             self.group = SideGroup(name, members, timeout)
         except RuntimeError as error:
@@ -71,7 +76,7 @@ class Control:
         self._checked = 0.0
 
     def open(self, payload: Any) -> list[Any]:
-        """Begin a pass together, and return every rank's payload. Votes left from an abandoned pass are used up."""
+        """Begin a pass together, using up the votes of an abandoned one, and return every rank's payload."""
         while True:
             ballot = Ballot(self, OPEN, self.serial, payload)
             if set(ballot.wait()) == {OPEN}:
@@ -79,9 +84,9 @@ class Control:
                 self._checked = time.monotonic()
                 return ballot.payloads()
 
-    def agree(self, serial: int, value: Any, leads: bool) -> Any:
+    def agree(self, topic: str, value: Any, leads: bool) -> Any:
         """The value of the first leader, among the groups of all peers. Leaders never wait."""
-        key = f"agreed/{serial}"
+        key = f"agreed/{topic}"
         if leads:
             return json.loads(self._notes.compare_set(key, "", json.dumps(value)))
         try:

@@ -78,7 +78,7 @@ class Engine:
         if share.ranks > 1 and Level.RANKS not in self._regular.level:
             raise ValueError(
                 "DistributedReadingService needs a sharding point, and never splits ranks by guess. Add "
-                "sharding_filter() after shuffle(), or pass shard=False if each rank already has its own data."
+                "sharding_filter() after shuffle(), or pass shard=False if each rank has its own data."
             )
         if share.split:
             for plan in filter(None, (self._regular, self._rebuilt)):
@@ -101,7 +101,8 @@ class Engine:
             raise ValueError(f"{cause}, which needs {lanes} lanes, not {plan.fixed_lanes}. Leave lanes= out.")
         if plan.fixed_lanes % ranks:
             raise ValueError(
-                f"{ranks} ranks cannot share sharding_filter(lanes={plan.fixed_lanes}). Use a multiple of {ranks}."
+                f"{ranks} ranks cannot share sharding_filter(lanes={plan.fixed_lanes}). "
+                f"Use a multiple of {ranks}."
             )
         return plan.fixed_lanes
 
@@ -157,7 +158,7 @@ class Engine:
     ) -> Pass:
         salt = () if share.shard else (share.index,)
         job = Job(epoch_seed(seed, epoch), epoch, share.rank, share.ranks, share.ranks, salt)
-        witness = Witness(self.worker_count, shared=share.ranks > 1)
+        witness = Witness(self.worker_count, shared=share.ranks > 1 or share.peers > 1)
         turn = Turn()
         run = Run(job.seed, epoch, salt=(share.index,), turn=turn, tally=self.tally, witness=witness)
         run.allocate = self._recycler.allocate
@@ -199,8 +200,8 @@ class Engine:
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         if several and self._find_share is None:
             warn(
-                "This loader has no DistributedReadingService, so every rank that uses it reads the same data. "
-                "Add one, unless this loader is meant for one rank or its data is already divided."
+                "This loader has no DistributedReadingService, so every rank that uses it reads the same "
+                "data. Add one, unless this loader is meant for one rank or its data is already divided."
             )
 
     def _start_workers(self, job: Job, run: Run) -> Remote | None:
@@ -228,8 +229,8 @@ class Engine:
         start = carried_over(saved, plan, share)
         if start.rebuilt != rebuilt or (rebuilt and start.lanes != self._lanes(share)):
             raise ValueError(
-                "A worker hook gives each worker its own pipeline, so inside an epoch the state needs the hooks "
-                "and the number of workers that it was saved with. Restore them, or call set_epoch."
+                "A worker hook gives each worker its own pipeline, so inside an epoch the state needs the "
+                "hooks and the number of workers that it was saved with. Restore them, or call set_epoch."
             )
         if start.own_data != own_data:
             raise ValueError(f"The ranks' sources had the lengths {start.own_data}, and now have {own_data}.")

@@ -99,7 +99,7 @@ class Lockstep:
             self._raise_failure()
 
     def counted(self, known: Counted) -> Iterator[Step]:
-        """Steps whose number every rank knows. After the first, only the end is voted on, to hear of failures."""
+        """Steps whose number every rank knows. The one vote after the first is at the end, for failures."""
         keeps, limit = self._share.uneven == "keep", self._limit(known)
         own = known.steps and known.steps[self._share.index]
 
@@ -123,7 +123,7 @@ class Lockstep:
             self._count(self._vote(DONE))
 
     def voted(self) -> Iterator[Step]:
-        """Steps that the ranks agree on. The vote on the next step runs while the caller trains on this one."""
+        """Steps that the ranks agree on. The vote on the next runs while the caller trains on this one."""
         ballot = self._offer(output := self._read())
         while MORE in (statuses := self._count(ballot)):
             if self._share.peers > 1:  # peers do not vote together
@@ -160,9 +160,10 @@ class Lockstep:
 
     def _refuse_empty(self, empty: list[int]) -> NoReturn:
         raise ValueError(
-            f"{len(empty)} of {self._share.count} ranks get no batch, such as rank {self._control.members[empty[0]]}, "
-            "so the whole epoch would be dropped. There are fewer files, samples or full batches than ranks: "
-            "split the data further, use fewer ranks, or pass uneven='pad' or 'keep'."
+            f"{len(empty)} of {self._share.count} ranks get no batch, such as rank "
+            f"{self._control.members[empty[0]]}, so the whole epoch would be dropped. There are fewer files, "
+            "samples or full batches than ranks: split the data further, use fewer ranks, or pass "
+            "uneven='pad' or 'keep'."
         )
 
     def _read(self) -> Any:
@@ -216,10 +217,20 @@ class Lockstep:
 
     def _offer(self, output: Any) -> Ballot:
         """Vote on the next step, with the position after it and what this rank has seen of the source."""
+        news = self._witness.news()
+        if self._share.peers > 1 and not self._taken and not self._failure:
+            self._compare_with_peers(news)
         if (error := self._due()) is not None:
             return self._vote(FAILED, failure_text(error))
-        news = self._witness.news()
+        news = news if self._share.shard else []
         return self._vote(DONE if output is END else MORE, (self._cursor.position(), news), bool(news))
+
+    def _compare_with_peers(self, news: list[tuple[str, int]]) -> None:
+        try:
+            for key, value in self._control.agree(f"{self._serial}/{self._share.index}", news, leads=True):
+                self._witness.compare(key, value, "The ranks of one replica")
+        except RuntimeError as error:
+            self._fail(error)
 
     def _count(self, ballot: Ballot) -> list[int]:
         if (error := self._due()) is not None:

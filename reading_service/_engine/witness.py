@@ -33,8 +33,8 @@ class Witness:
             self._seen = {}
         if self._seen.setdefault(key, value) != value:
             raise RuntimeError(
-                f"{who} disagree about {key.rpartition(' [')[0]}, so dividing it would repeat some samples and "
-                "lose others. Give it one order everywhere, for instance with sorted(...) and a pipe's "
+                f"{who} disagree about {key.rpartition(' [')[0]}, so dividing it would repeat some samples "
+                "and lose others. Give it one order everywhere, for instance with sorted(...) and a pipe's "
                 "shuffle(), or read it once with sharding_round_robin_dispatch()."
             )
 

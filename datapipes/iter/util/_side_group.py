@@ -46,7 +46,7 @@ class SideGroup:
         place, limit = members.index(dist.get_rank()), timedelta(seconds=timeout)
         self.generation = _join(store, limit) if place else _invite(store, self.size - 1, timeout)
         own = dist.PrefixStore(f"group/{self.generation}", store)
-        self._group = dist.ProcessGroupGloo(own, place, self.size, limit)
+        self._group: Any = dist.ProcessGroupGloo(own, place, self.size, limit)
         self._last: list[Any] = []
         weakref.finalize(self, _let_go, self._group, self._last, os.getpid())
 

@@ -70,8 +70,8 @@ class FullSync(PassStage[T_co]):
     def _cursor(self, run: Run, at: Position) -> Cursor:
         if not self._evened and get_worker_info() is not None:
             raise RuntimeError(
-                "fullsync cannot reach the other ranks from a worker of torch's DataLoader. Take it out of the "
-                "dataset and iterate IterableWrapper(loader).fullsync(), or use DistributedReadingService."
+                "fullsync cannot reach the other ranks from a worker of torch's DataLoader. Take it out of "
+                "the dataset and iterate IterableWrapper(loader).fullsync(), or use DataLoader2."
             )
         if self._evened or not has_process_group() or dist.get_world_size() == 1:
             return super()._cursor(run, at)
