@@ -75,6 +75,11 @@ class DataLoader2(Generic[T_co]):
             raise TypeError(f"DataLoader2 needs a datapipe, got None. {_NEEDS_PIPE}")
         if isinstance(datapipe_adapter_fn, ReadingServiceInterface):
             raise TypeError("The second argument is for adapters. Pass the service as reading_service=.")
+        if isinstance(datapipe_adapter_fn, int):
+            raise TypeError(
+                "The second argument is for adapters, and the batch size belongs to the pipe: "
+                f"IterableWrapper(dataset).batch({datapipe_adapter_fn}).collate()."
+            )
         self.datapipe = as_pipe(datapipe)
         adapters = [datapipe_adapter_fn] if callable(datapipe_adapter_fn) else datapipe_adapter_fn or []
         for adapter in adapters:

@@ -24,6 +24,8 @@ _STOCK = {kind: fn for kind, fn in default_collate_fn_map.items() if fn.__module
 
 
 def collate(allocate: Allocate | None, batch: Any) -> Any:
+    if type(batch) is dict and 0 not in batch:
+        raise TypeError("collate() needs lists of samples, got a single dict. Put batch() first.")
     if default_collate_fn_map != _STOCK or not isinstance(batch, list | tuple):
         return default_collate(batch)  # the user has taught torch new rules
     return _collate(batch, allocate)

@@ -28,6 +28,14 @@ from datapipes.iter._self_managed import open_stateful, own_copy, split_by_itsel
 T_co = TypeVar("T_co", covariant=True)
 
 _CONTAINERS = (list, tuple, range, str, bytes, np.ndarray, torch.Tensor)
+# These look like a table of rows, and iterate over something else: (module, class, what comes, the fix).
+_NOT_ROWS = (
+    ("pandas", "DataFrame", "its column names", 'frame.to_dict("records")'),
+    ("pyarrow", "Table", "its columns", "table.to_pylist()"),
+    ("pyarrow", "RecordBatch", "its columns", "batch.to_pylist()"),
+    ("datasets", "DatasetDict", "the names of its splits", 'one split, such as dataset["train"]'),
+    ("datasets", "IterableDatasetDict", "the names of its splits", 'one split, such as dataset["train"]'),
+)
 # How many items ranks and workers compare, to notice that their lists differ.
 _SAMPLED = 64
 
@@ -39,6 +47,12 @@ def _has_index(source: Any) -> bool:
     if isinstance(source, (*_CONTAINERS, Sequence, Dataset)) or hasattr(kind, "__getitems__"):
         return True
     return hasattr(kind, "__getitem__") and not hasattr(kind, "__iter__")
+
+
+def _check_gives_rows(source: Any) -> None:
+    for module, name, gives, fix in _NOT_ROWS:
+        if isinstance(source, getattr(sys.modules.get(module), name, ())):
+            raise TypeError(f"As a source, this {name} would give {gives}, not its rows. Pass {fix}.")
 
 
 def _is_node(source: Any) -> bool:
@@ -81,6 +95,7 @@ class IterableWrapper(IterDataPipe[T_co]):
         if not isinstance(iterable, Iterable) and not hasattr(type(iterable), "__getitem__"):
             hint = " Call it, or wrap it in a class with __iter__." if callable(iterable) else ""
             raise TypeError(f"A source must be iterable or a map-style dataset, got {iterable!r:.100}.{hint}")
+        _check_gives_rows(iterable)
         if stateful and not (_is_node(iterable) or hasattr(iterable, "load_state_dict")):
             raise TypeError(f"stateful=True needs load_state_dict(), which {type(iterable).__name__} lacks.")
         self.iterable = iterable

@@ -143,6 +143,11 @@ class FileLister(ExpandStage[str]):
 
     def expand(self, item: Any) -> Iterator[str]:
         root = as_path(item)
+        if "*" in root and not os.path.exists(root):
+            raise FileNotFoundError(
+                f"{root!r} does not exist. Give the folder and the pattern apart, as in "
+                "FileLister('data', '*.csv'), with recursive=True for the folders below it."
+            )
         return matching(root, self._files(os.path.abspath(root) if self.abspath else root), self.masks)
 
     def _files(self, root: str) -> Iterator[str]:

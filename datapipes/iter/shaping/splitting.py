@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datapipes._core.cursor import Cursor, Index, Position
-from datapipes._core.errors import at_least
+from datapipes._core.errors import at_least, warn
 from datapipes._core.graph import Kind, kind_of, label, walk
 from datapipes._core.head import level_of
 from datapipes._core.permutation import Permutation, Positions
@@ -132,6 +132,11 @@ class Split(Stage[T_co]):
                 taken += 1
                 if mine[(taken - 1) % BLOCK]:
                     yield item
+            if taken < total:
+                warn(
+                    f"random_split() got {taken} rows, not total_length={total}, so the parts are smaller "
+                    "than their len(). Pass the true number."
+                )
 
         return Cursor(items(), lambda: (taken, source.position()), source.origin, source.holes)
 
