@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from pathlib import PurePath
 from typing import Any
 
@@ -12,6 +13,9 @@ import torch
 from datapipes._core.graph import PIPES
 
 IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, range, type(None)})
+
+# A longer collection is data, not a set of buffers.
+_NESTED_UP_TO = 4096
 
 
 def copy_item(item: Any, depth: int = 8) -> Any:
@@ -35,6 +39,18 @@ def copy_item(item: Any, depth: int = 8) -> Any:
         return copy.deepcopy(item)
     except Exception:
         return item
+
+
+def copy_buffers(value: Any, depth: int = 3) -> Any:
+    """A copy of a collection and of the collections in it, which shares all other objects."""
+    if not isinstance(value, list | dict | set | deque):
+        return value
+    twin = copy.copy(value)
+    if depth and len(value) <= _NESTED_UP_TO and isinstance(twin, list | dict):
+        for key, part in list(twin.items() if isinstance(twin, dict) else enumerate(twin)):
+            if (own := copy_buffers(part, depth - 1)) is not part:
+                twin[key] = own
+    return twin
 
 
 def copy_items(items: list[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
+from types import MethodType
 from typing import Any
 
 from datapipes._core.torch_shim import TorchIterDataPipe, TorchMapDataPipe
@@ -125,7 +126,9 @@ def replace_inputs(pipe: Any, replace: Callable[[Any], Any]) -> None:
 def shallow_copy(pipe: Any) -> Any:
     """A new pipe with the same attributes. It bypasses `__getstate__`, which users write for pickling."""
     twin = object.__new__(type(pipe))
-    vars(twin).update(vars(pipe))
+    for name, value in vars(pipe).items():
+        own_method = isinstance(value, MethodType) and value.__self__ is pipe  # it would read the old inputs
+        vars(twin)[name] = MethodType(value.__func__, twin) if own_method else value
     return twin
 
 

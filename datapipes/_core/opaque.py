@@ -9,14 +9,15 @@ from __future__ import annotations
 import copy
 import inspect
 import random
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 
+from datapipes._core.copying import copy_buffers
 from datapipes._core.cursor import Cursor, Position
 from datapipes._core.digest import digest, next_sample
 from datapipes._core.draws import Draws
@@ -29,13 +30,14 @@ from datapipes._core.graph import (
     label,
     replace_inputs,
     shallow_copy,
+    walk,
 )
 from datapipes._core.head import Head, level_of, narrow
 from datapipes._core.pipe import IterDataPipe, length_of
 from datapipes._core.run import Run
 from datapipes._core.torch_shim import SHARDING_PRIORITIES, TorchIterDataPipe, unhooked_iter
 
-_PASS_STATE = (list, dict, set, deque, random.Random, np.random.RandomState)
+_SHARE = ("groups", "num_of_instances", "instance_id")  # what `apply_sharding` sets
 
 
 def replay(pipe: Any, start: Callable[[], Iterator[Any]], draws: Draws, at: Position, check: bool) -> Cursor:
@@ -79,16 +81,35 @@ def open_opaque(run: Run, pipe: Any, at: Position) -> Cursor:
         if run.plain:
             return iter(pipe)
         twin = _private_copy(run, pipe, draws)
-        return unhooked_iter(twin) if isinstance(twin, IterDataPipe) else iter(twin)
+        items = unhooked_iter(twin) if isinstance(twin, IterDataPipe) else iter(twin)
+        if run.lanes > 1 and any(map(level_of, walk(pipe)[:-1])):
+            return chain.from_iterable(_from_own_share(twin, items))
+        return items
 
     return replay(pipe, start, draws, at, check=not inputs(pipe))
+
+
+def _from_own_share(twin: Any, items: Iterator[Any]) -> Iterator[Any]:
+    """The items in two parts, and an error at the end if they did not come from the sharded inputs."""
+    sources = [found for found in inputs(twin) if isinstance(found, _Input)]
+    first = list(islice(items, 1))
+    yield first
+    yield items
+    if first and not twin._inherited_passes and not any(source._used for source in sources):
+        raise RuntimeError(
+            f"{label(twin)} gave items without reading the sharded pipe in its attributes, so every worker "
+            "gave the same ones. Read it as self.<attribute>, not through a closure or another object."
+        )
 
 
 def open_inherited(twin: Any) -> Iterator[Any]:
     """`super().__iter__()` in the private copy of a user's subclass of a built-in stage."""
     original = shallow_copy(twin)
     replace_inputs(original, lambda found: found._pipe if isinstance(found, _Input) else found)
-    for item in original._cursor(twin._bound, None).without_holes():
+    vars(original).update(twin._share_before)  # a built-in sharding point takes its lane's share by itself
+    passes = twin._inherited_passes
+    vars(twin)["_inherited_passes"] += 1
+    for item in original._cursor(twin._bound.lap(passes) if passes else twin._bound, None).without_holes():
         twin._bound_draws.enter()
         yield item
 
@@ -100,12 +121,12 @@ def has_method(pipe: Any, name: str) -> bool:
 def _private_copy(run: Run, pipe: Any, draws: Draws) -> Any:
     twin = shallow_copy(pipe)
     fields = input_fields(pipe)
-    keep = {id(found): found for found in all_inputs(pipe)}
-    for name, value in vars(pipe).items():
+    keep = {id(found): found for found in (twin, *all_inputs(pipe))}
+    for name, value in list(vars(twin).items()):
         if name in fields:
             continue
-        if isinstance(value, _PASS_STATE):
-            vars(twin)[name] = copy.copy(value)
+        draws_itself = isinstance(value, random.Random | np.random.RandomState)
+        vars(twin)[name] = copy.copy(value) if draws_itself else copy_buffers(value)
         if run.crowded or isinstance(value, np.random.Generator | torch.Generator):
             with suppress(Exception):  # what cannot be copied, such as a lock, is meant to be shared
                 vars(twin)[name] = copy.deepcopy(value, dict(keep))
@@ -133,7 +154,8 @@ def _private_copy(run: Run, pipe: Any, draws: Draws) -> Any:
         )
 
     replace_inputs(twin, bind)
-    vars(twin).update(_bound=run, _bound_draws=draws)
+    share = {name: value for name, value in vars(pipe).items() if level and name in _SHARE}
+    vars(twin).update(_bound=run, _bound_draws=draws, _inherited_passes=0, _share_before=share)
     return twin
 
 
@@ -141,11 +163,11 @@ class _Input(IterDataPipe[Any]):
     """Stands for an input of a user's pipe, and reads it within the run."""
 
     def __init__(self, run: Run, pipe: Any, draws: Draws, is_head: bool) -> None:
-        vars(self).update(_run=run, _pipe=pipe, _draws=draws, _is_head=is_head, _passes=0)
+        vars(self).update(_run=run, _pipe=pipe, _draws=draws, _is_head=is_head, _passes=0, _used=False)
 
     def _items(self) -> Iterator[Any]:
         run = self._run.lap(self._passes) if self._passes else self._run
-        vars(self)["_passes"] += 1
+        vars(self).update(_passes=self._passes + 1, _used=True)
         for item in Head(run, self._pipe, None) if self._is_head else run.open(self._pipe):
             self._draws.enter()
             yield item
@@ -155,6 +177,7 @@ class _Input(IterDataPipe[Any]):
         """What attributes go to. torch's `fork` children talk to their common parent this way."""
         if kind_of(self._pipe) is not Kind.OPAQUE:
             return self._pipe
+        vars(self)["_used"] = True
         key = ("copy", id(self._pipe), self._run.laps)
         if key not in self._run.shared:
             self._run.shared[key] = _private_copy(self._run, self._pipe, self._draws)

@@ -59,7 +59,9 @@ class IterDataPipe(
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "__iter__" in vars(cls) or "__next__" in vars(cls):
+        earlier = cls.__mro__[: cls.__mro__.index(IterDataPipe)]
+        mixins = [base for base in earlier if not issubclass(base, IterDataPipe)]
+        if any("__iter__" in vars(each) or "__next__" in vars(each) for each in (cls, *mixins)):
             cls._stage_kind = Kind.OPAQUE
 
     def _cursor(self, run: Run, at: Position) -> Cursor:

@@ -8,15 +8,19 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from datapipes._core import plain_data
 from datapipes._core.cursor import END, Cursor, Position
-from datapipes._core.graph import label
+from datapipes._core.graph import label, shallow_copy
 from datapipes._core.group_stages import changed_data
 from datapipes._core.run import Run
 from datapipes._core.torch_shim import make_worker_info, swap_worker_info
 
 # Items between two calls of a source's `state_dict`. A resume reads at most so many again.
 _MARK_EVERY = 64
+# A larger array of a source is data, not an order, and is not copied for each pass.
+_ORDER_BYTES = 1 << 27
 # torch keeps the worker info in one global, so threads take turns inside sharded sources.
 _worker_info_lock = threading.RLock()
 
@@ -36,6 +40,26 @@ def own_copy(source: Any) -> Any:
         return copy.deepcopy(source)
     except Exception:
         return source
+
+
+def with_own_lists(source: Any) -> Any:
+    """`source`, or a copy if it has lists that a pass might shuffle or empty in place."""
+    lists = {
+        name: value.copy()
+        for name, value in getattr(source, "__dict__", {}).items()
+        if type(value) is list
+        or (type(value) is np.ndarray and value.ndim == 1 and value.nbytes <= _ORDER_BYTES)
+    }
+    kind = type(source)
+    # Such a class has more to it than its attributes, or would close what the copy shares.
+    if not lists or hasattr(kind, "__del__") or getattr(kind, "__slots__", ()):
+        return source
+    try:
+        twin = shallow_copy(source)
+    except TypeError:  # a subclass of a built-in type
+        return source
+    vars(twin).update(lists)
+    return twin
 
 
 def split_by_itself(run: Run, pipe: Any, source: Any) -> Iterator[Any]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from datapipes._core.cursor import Cursor, Fetch, Index, Position, joined
 from datapipes._core.errors import at_least
-from datapipes._core.graph import Kind
+from datapipes._core.graph import Kind, label, walk
+from datapipes._core.head import level_of
 from datapipes._core.permutation import Positions
 from datapipes._core.pipe import IterDataPipe, Stage, as_pipe, length_of
 from datapipes._core.run import Run
@@ -36,6 +37,20 @@ class Combiner(IterDataPipe[T_co]):
         return indexes if len(indexes) == len(self.datapipes) else None
 
 
+def check_paired(stage: Combiner[Any]) -> None:
+    """Refuse to pair by position the rows of inputs that are not divided at the same rows."""
+    groups = {
+        frozenset(id(pipe) for pipe in walk(source) if vars(pipe).get("_regroups_shards"))
+        for source in stage.datapipes
+    }
+    if len(groups) > 1 and any(map(level_of, walk(stage))):
+        raise ValueError(
+            f"An input of {label(stage)} is sharded by Parquet row groups, which need not match those of "
+            f"the others, so the wrong rows could be paired. Shard once after {label(stage)}, or, if the row "
+            "groups do match, write list_row_groups().sharding_filter().read_parquet()."
+        )
+
+
 class Zipper(Combiner[tuple[Any, ...]]):
     """Yield tuples of one item from each pipe, until the shortest ends.
 
@@ -47,6 +62,9 @@ class Zipper(Combiner[tuple[Any, ...]]):
 
     def __len__(self) -> int:
         return min(map(length_of, self.datapipes))
+
+    def _planned(self, consumers: list[Any]) -> None:
+        check_paired(self)
 
     def _cursor(self, run: Run, at: Position) -> Cursor:
         sources = self._open_all(run, at)

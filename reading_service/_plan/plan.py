@@ -115,7 +115,7 @@ class Plan(Cut):
         shared = at_point and level_of(base) is not Level.WORKERS
         body = Body(trunk[end - 1], head, stages, task_size, not sizes, drops, shared, indexed, fed)
         used = walk(body.root)
-        if collates_by_default(body.root) and not any(map(runs_user_code, used)):
+        if sizes and collates_by_default(body.root) and not any(map(runs_user_code, used)):
             for source in used:
                 if kind_of(source) is Kind.SOURCE and "deepcopy" in vars(source):
                     source.deepcopy = False  # collate copies anyway, and nothing before it changes an item

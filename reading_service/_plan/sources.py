@@ -2,18 +2,71 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import torch
+from torch.utils.data import ChainDataset, ConcatDataset, Subset
+
+from datapipes._core.global_state import seed_all, state_access
 from datapipes._core.graph import Kind, all_inputs, kind_of, label, walk
+from datapipes._core.seeds import derive
+from datapipes.iter.sources import _has_index, _sample
+from datapipes.map._lookup import MapStage
 
 
 def forward_epoch(root: Any, epoch: int) -> None:
     """Call `set_epoch` on the wrapped objects and map-style pipes that have it."""
     streams = set(map(id, walk(root)))
     targets = [vars(pipe).get("iterable") if id(pipe) in streams else pipe for pipe in walk(root, all_inputs)]
+    targets = [found for target in targets for found in _unwrapped(target)]
     for target in {id(target): target for target in targets if id(target) not in streams}.values():
         if hasattr(type(target), "set_epoch"):
-            target.set_epoch(epoch)
+            _set_epoch(target, epoch)
+
+
+def _unwrapped(source: Any) -> Iterator[Any]:
+    """`source` and, unless it has a `set_epoch` to tell them with, the datasets that it wraps."""
+    yield source
+    wraps = isinstance(source, Subset | ConcatDataset | ChainDataset | MapStage)
+    if wraps and not hasattr(type(source), "set_epoch"):
+        for name in ("dataset", "datapipe", "datasets", "datapipes"):
+            inner = vars(source).get(name)
+            for part in inner if name.endswith("s") and isinstance(inner, list | tuple) else [inner]:
+                yield from _unwrapped(part)
+
+
+def _set_epoch(source: Any, epoch: int) -> None:
+    """Every process calls this on its own copy, some more often than others, and all must get one order."""
+    access = state_access()
+    callers = access.save()
+    try:
+        for _ in range(2):
+            before = _orders(source)
+            seed_all(derive(epoch), 0)
+            source.set_epoch(epoch)
+            changed = [key[0] for key, order in _orders(source).items() if before.get(key, order) != order]
+            if not changed:
+                return
+    finally:
+        access.load(callers)
+    raise RuntimeError(
+        f"{type(source).__name__}.set_epoch({epoch}) gives {changed[0]!r} another order each time it is "
+        "called, so workers and resumes would repeat some samples and lose others. Make the order from the "
+        "epoch alone, starting from an unshuffled list, or use a pipe's shuffle()."
+    )
+
+
+def _orders(source: Any) -> dict[tuple[str, int], int]:
+    """By name and length, a digest of each list or array in a source that is read by index."""
+    return {
+        (name, len(value)): _sample(value)
+        for name, value in (getattr(source, "__dict__", {}) if _has_index(source) else {}).items()
+        if isinstance(value, list)
+        or (isinstance(value, np.ndarray) and value.ndim)
+        or (type(value) is torch.Tensor and value.ndim == 1 and value.is_cpu and not value.is_sparse)
+    }
 
 
 def contents(root: Any) -> list[list[Any]]:

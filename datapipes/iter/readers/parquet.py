@@ -104,6 +104,7 @@ class RowGroupLister(ExpandStage[RowGroup]):
     _user_code = False
     _unit = "row group"
     _first = 0
+    _regroups_shards = False  # `read_parquet` put it before a sharding point that the user placed
 
     def __init__(self, source_datapipe: Any, *, on_error: OnError = "raise") -> None:
         require("pyarrow.parquet", "parquet")
@@ -132,7 +133,11 @@ def _listed(pipe: Any, on_error: OnError) -> Any:
     above = pipe
     while type(above) is Shuffler or kind_of(above) is Kind.SHARD:
         above = above.datapipe
-    return pipe if isinstance(above, RowGroupLister) else RowGroupLister(pipe, on_error=on_error)
+    if isinstance(above, RowGroupLister):
+        return pipe
+    lister = RowGroupLister(pipe, on_error=on_error)
+    lister._regroups_shards = True
+    return lister
 
 
 class ParquetReader(ExpandStage[Any]):

@@ -18,7 +18,7 @@ from datapipes._core.permutation import Positions
 from datapipes._core.pipe import length_of
 from datapipes._core.run import Run
 from datapipes._core.torch_shim import TorchIterDataPipe
-from datapipes.iter.combining import Combiner
+from datapipes.iter.combining import Combiner, check_paired
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -112,6 +112,9 @@ class ZipperLongest(Combiner[tuple[Any, ...]]):
 
     def __len__(self) -> int:
         return max(map(length_of, self.datapipes))
+
+    def _planned(self, consumers: list[Any]) -> None:
+        check_paired(self)
 
     def _cursor(self, run: Run, at: Position) -> Cursor:
         sources = self._open_all(run, at)
