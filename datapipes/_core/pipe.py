@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterator, Sized
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from torch.utils.data import get_worker_info
+
 from datapipes._core.cursor import Cursor, Index, Position
-from datapipes._core.graph import Facts, Kind, input_fields
+from datapipes._core.graph import Facts, Kind, input_fields, walk
 from datapipes._core.run import Run
+from datapipes._core.seeds import derive
 from datapipes._core.torch_shim import TorchIterDataPipe, TorchMapDataPipe
 from datapipes._methods.core import CoreMethods
 from datapipes._methods.devices import DeviceMethods
@@ -116,7 +119,19 @@ def _iterate(self: Any) -> Iterator[Any]:
     return _plain_pass(self)
 
 
+def _keep_seeded(pipe: IterDataPipe[Any]) -> None:
+    """torch's DataLoader seeds its workers alike for one pass. They must agree on further passes too."""
+    for stage in walk(pipe):
+        own = vars(stage)
+        if "_next_seed" not in own and "_last_seed" in own:
+            own["_next_seed"] = derive(own["_last_seed"])
+        if "_next_seed" in own:
+            own["_last_seed"] = own["_next_seed"]
+
+
 def _plain_pass(pipe: IterDataPipe[Any]) -> Iterator[Any]:
+    if get_worker_info() is not None:
+        _keep_seeded(pipe)
     run = Run()
     try:
         yield from pipe._cursor(run, None).without_holes()

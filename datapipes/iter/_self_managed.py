@@ -52,7 +52,7 @@ def with_own_lists(source: Any) -> Any:
     }
     kind = type(source)
     # Such a class has more to it than its attributes, or would close what the copy shares.
-    if not lists or hasattr(kind, "__del__") or getattr(kind, "__slots__", ()):
+    if not lists or hasattr(kind, "__del__") or getattr(kind, "__slots__", None):
         return source
     try:
         twin = shallow_copy(source)

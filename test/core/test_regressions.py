@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 from conformance import WITHOUT_THREADS, check_promises
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from dataloader2 import DataLoader2
 from datapipes.iter import IterableWrapper, IterDataPipe, Mapper, ShardingFilter, Shuffler
@@ -76,6 +76,20 @@ def test_each_pass_of_a_subclass_over_its_base_has_its_own_shuffle():
 
     (items,) = read(Twice(range(20)))
     assert items[:20] != items[20:] and sorted(items) == sorted([*range(20)] * 2)
+
+
+def test_workers_of_torchs_loader_agree_on_a_second_pass_over_a_shuffle():
+    class Twice(IterDataPipe):
+        def __init__(self, source):
+            self.source = source
+
+        def __iter__(self):
+            for _ in range(2):
+                yield from self.source
+
+    pipe = Twice(IterableWrapper(range(40)).shuffle().sharding_filter())
+    items = list(DataLoader(pipe, batch_size=None, num_workers=2, multiprocessing_context="fork"))
+    assert items[:40] != items[40:] and sorted(items) == sorted([*range(40)] * 2)
 
 
 def test_nested_buffers_of_an_abandoned_pass_do_not_reach_the_next():
