@@ -66,7 +66,8 @@ class Flow:
 
     def job_now(self) -> Job:
         """The job for a worker that joins now."""
-        return dataclasses.replace(self.job, positions=dict(self.job.positions))
+        scale = self._pool.settings.order_scale
+        return dataclasses.replace(self.job, positions=dict(self.job.positions), order_scale=scale)
 
     def describe(self, order: Order) -> str:
         return f"the start of epoch {self.job.epoch}"

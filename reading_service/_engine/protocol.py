@@ -41,6 +41,7 @@ class Job:
     layouts: list[list[int]] = field(default_factory=list)
     contents: list[list[Any]] = field(default_factory=list)
     crowded: bool = False
+    order_scale: int = 1  # orders are planned so many times larger than usual
     rebuilt: bool = False  # each worker runs the pipeline that its hooks returned
     # Where a worker that meets this job now must start: a mark in the head, or each lane's position.
     mark: Position = None

@@ -200,7 +200,7 @@ def disturb(pipe, threads_too, rng, traps, counts):
     assert all(same(batch, wanted) for batch, wanted in kept), "A kept batch has changed."
 
 
-def run(faults, seed):
+def run(faults, seed, progress=False):
     """Go on until so many faults have happened, and return how many there were of each kind."""
     counts, traps = Counter(), Traps()
     with ExitStack() as stack:
@@ -221,6 +221,8 @@ def run(faults, seed):
             counts["pipelines"] += 1
             for trap, name in enumerate(TRAPS):
                 counts[name] = traps.sprung[trap]
+            if progress:
+                print(f"{sum(counts[action] for action in ACTIONS)} faults", end="\r", flush=True)
     return counts
 
 
@@ -229,7 +231,7 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
     options, start = parser.parse_args(), time.monotonic()
-    result = run(options.faults, options.seed)
+    result = run(options.faults, options.seed, progress=True)
     for name, number in sorted(result.items()):
         print(f"{number:>8,}  {name}")
     total = sum(result[action] for action in ACTIONS)
