@@ -1,7 +1,7 @@
 """Train on Fashion-MNIST with a batch size that grows as the gradients get noisier.
 
 python examples/adaptive_batch_size.py
-torchrun --standalone --nproc-per-node 2 examples/adaptive_batch_size.py
+torchrun --nproc-per-node 2 examples/adaptive_batch_size.py
 """
 
 from __future__ import annotations
@@ -19,14 +19,15 @@ from dataloader2.training import AdaptiveBatchSize
 from datapipes.iter import IterableWrapper
 
 
-def read(directory: str, split: str) -> tuple[torch.Tensor, torch.Tensor]:
+def read(directory: str, split: str, limit: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     images, labels = fashion_data.load(directory, split)
-    return torch.from_numpy(images).flatten(1) / 127.5 - 1, torch.from_numpy(labels)
+    return torch.from_numpy(images[:limit]).flatten(1) / 127.5 - 1, torch.from_numpy(labels[:limit])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", default=fashion_data.DEFAULT_DIRECTORY)
+    parser.add_argument("--limit", type=int, help="train on only so many images")
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
     distributed = dist.is_torchelastic_launched()
@@ -35,7 +36,7 @@ def main() -> None:
     report = print if not distributed or dist.get_rank() == 0 else lambda line: None
     torch.manual_seed(0)
 
-    dataset = torch.utils.data.TensorDataset(*read(args.data, "train"))
+    dataset = torch.utils.data.TensorDataset(*read(args.data, "train", args.limit))
     test_images, test_labels = read(args.data, "test")
     # The pipeline's batches are only chunks. The batches that the model sees are joined from them.
     pipe = IterableWrapper(dataset).shuffle().sharding_filter().batch(8).collate()

@@ -1,6 +1,6 @@
 """Train on Fashion-MNIST with random augmentation and workers.
 
-With --checkpoint, kill it at any moment and start it again, with any --workers: it ends with the same weights.
+With --checkpoint, kill it at any moment and start it again with any --workers: it ends on the same weights.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Train on Fashion-MNIST under DDP, with Adam's state divided among the ranks.
 
-torchrun --standalone --nproc-per-node 2 examples/sharded_optimizer.py --checkpoint checkpoints/sharded
+torchrun --nproc-per-node 2 examples/sharded_optimizer.py --checkpoint checkpoints/sharded
 
 Run it again with more --epochs, on any number of ranks, and it continues from the checkpoint.
 """
@@ -22,21 +22,22 @@ from dataloader2.training import ShardedOptimizer
 from datapipes.iter import IterableWrapper
 
 
-def read(directory: str, split: str) -> tuple[torch.Tensor, torch.Tensor]:
+def read(directory: str, split: str, limit: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     images, labels = fashion_data.load(directory, split)
-    return torch.from_numpy(images).flatten(1) / 127.5 - 1, torch.from_numpy(labels)
+    return torch.from_numpy(images[:limit]).flatten(1) / 127.5 - 1, torch.from_numpy(labels[:limit])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", default=fashion_data.DEFAULT_DIRECTORY)
+    parser.add_argument("--limit", type=int, help="train on only so many images")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--checkpoint", type=Path, help="a directory to save to and resume from")
     args = parser.parse_args()
     dist.init_process_group("gloo")
     torch.manual_seed(0)
 
-    dataset = torch.utils.data.TensorDataset(*read(args.data, "train"))
+    dataset = torch.utils.data.TensorDataset(*read(args.data, "train", args.limit))
     test_images, test_labels = read(args.data, "test")
     pipe = IterableWrapper(dataset).shuffle().sharding_filter().batch(128).collate()
 

@@ -1,0 +1,197 @@
+"""Every example runs as a user would start it, and gives the result that it claims."""
+
+import json
+import os
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+ENVIRONMENT = {
+    **{name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "HF_HUB_OFFLINE": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(ROOT),
+}
+
+needs_fashion = pytest.mark.skipif(
+    not Path("/usr/share/datasets/fashion-mnist").is_dir() and os.environ.get("CI") != "true",
+    reason="needs Debian's dataset-fashion-mnist",
+)
+
+
+@contextmanager
+def started(name, *arguments, ranks=None, **variables):
+    """The example's process. It ends with the block, and so does all that it has started."""
+    launcher = []
+    if ranks:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
+    command = [sys.executable, *launcher, EXAMPLES / f"{name}.py", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=ENVIRONMENT | variables, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()  # torchrun passes it on to the ranks
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(name, *arguments, **options):
+    with started(name, *arguments, **options) as process:
+        output, errors = process.communicate(timeout=110)
+    assert process.returncode == 0, errors
+    return output
+
+
+@pytest.fixture
+def meanwhile():
+    """Like `run`, but gives a future, so that a test uses two cores."""
+    with ThreadPoolExecutor(1) as pool:
+        yield lambda *arguments, **options: pool.submit(run, *arguments, **options)
+
+
+def figures(label, output):
+    found = [float(number) for number in re.findall(rf"{label} ([\d.]+)", output)]
+    assert found, output
+    return found
+
+
+def test_every_example_is_listed_and_tested():
+    names = {path.stem for path in EXAMPLES.glob("*.py")} - {"fashion_data"}
+    listed = re.findall(r"^\| \[(\w+)\.py\]\(\1\.py\)", (EXAMPLES / "README.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(names)
+    assert set(re.findall(r'\brun\(\s*"(\w+)"', Path(__file__).read_text())) == names
+
+
+def test_train_loop(meanwhile):
+    alone, with_workers = meanwhile("train_loop"), meanwhile("train_loop", "--workers", 2)
+    for output in run("train_loop", "--workers", 1, ranks=2), alone.result():
+        losses = figures("loss", output)
+        assert len(losses) == 5 and losses[-1] < losses[0] / 2
+    assert with_workers.result() == alone.result()
+
+
+def test_services(meanwhile):
+    pytest.importorskip("ray")
+    other_seed = meanwhile("services", "--seed", 1)
+    output = run("services", "--ray", RAY_AUTH_TOKEN=os.urandom(32).hex())
+    rows = dict(re.findall(r"^(.+?) +64 batches, checksum (\w+)$", output, re.MULTILINE))
+    assert list(rows) == ["in process", "threads", "processes", "ranks", "ranks, processes", "ray"]
+    assert len(set(rows.values())) == 1
+    assert rows["ray"] not in other_seed.result() and "ray" not in other_seed.result()
+
+
+@needs_fashion
+def test_fashion_mnist_ends_with_the_same_weights_after_a_kill(meanwhile, tmp_path):
+    whole = meanwhile("fashion_mnist", "--epochs", 2, "--workers", 0)
+    checkpoint = tmp_path / "checkpoint.pt"
+    options = ["--epochs", 2, "--checkpoint", checkpoint]
+    with started("fashion_mnist", *options, "--workers", 2) as process:
+        while not checkpoint.exists():
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    resumed, result = run("fashion_mnist", *options, "--workers", 1).splitlines()
+    assert figures("resumed at step", resumed)[0] % 469  # inside an epoch
+    assert result == whole.result().strip()
+    assert figures("accuracy", result)[0] >= 85
+
+
+@needs_fashion
+def test_image_shards_stop_on_two_ranks_and_finish_on_one(tmp_path):
+    stopped = run("image_shards", tmp_path, "--limit", 4000, "--steps", 13, ranks=2)
+    assert "times seen: {0: 2700, 1: 1300}" in stopped
+    finished = run("image_shards", tmp_path, "--limit", 4000, "--workers", 3)
+    assert "times seen: {1: 4000}" in finished
+    assert figures("accuracy", finished)[0] > max(70, *figures("accuracy", stopped))
+
+
+@pytest.mark.parametrize("source", [[], ["--streaming"]], ids=["map-style", "streaming"])
+def test_language_model_resumes(source, meanwhile, tmp_path):
+    rng = random.Random(0)
+
+    def document(prefix):  # counts upwards, so a token tells the next
+        start = rng.randrange(20)
+        return " ".join(f"{prefix}{number % 20}" for number in range(start, start + rng.randrange(5, 40)))
+
+    for part in range(2):
+        (tmp_path / f"{part}.txt").write_text("\n\n".join(document("a") for _ in range(30)))
+        rows = [json.dumps({"text": document("b")}) for _ in range(50)]
+        (tmp_path / f"{part}.jsonl").write_text("\n".join(rows))
+    words = ["<|endoftext|>", "?", *(f"{prefix}{number}" for prefix in "ab" for number in range(20))]
+    model = {"type": "WordLevel", "unk_token": "?", "vocab": {word: n for n, word in enumerate(words)}}
+    tokenizer = tmp_path / "tokenizer.json"
+    tokenizer.write_text(
+        json.dumps({"version": "1.0", "model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}})
+    )
+
+    options, cache = [tmp_path, "--tokenizer", tokenizer, *source], {"HF_HOME": str(tmp_path / "cache")}
+    whole = meanwhile("language_model", *options, "--steps", 30, "--workers", 0, **cache)
+    options += ["--checkpoint", tmp_path / "checkpoint.pt"]
+    first = run("language_model", *options, "--steps", 13, "--workers", 2, **cache)
+    rest = run("language_model", *options, "--steps", 30, "--workers", 1, **cache)
+    assert rest.startswith("step 14 ") and first + rest == whole.result()
+    losses = figures("loss", whole.result())
+    assert len(losses) == 30 and losses[-1] < losses[0] / 2
+
+
+def test_tables_score_each_row_once(tmp_path):
+    import pyarrow.parquet
+
+    rng = random.Random(0)
+    houses = [(rng.randrange(200, 2000) / 10, rng.randrange(1, 7)) for _ in range(645)]
+    rows = [{"price": 3 * area + 20 * rooms, "area": area, "rooms": rooms} for area, rooms in houses]
+    lines = [f'"Köln; Süd";{row["area"]};{row["rooms"]};{row["price"]};' for row in rows[:300]]
+    sheet = "\r\n".join(["town;area;rooms;price;", *lines, ";;;;", ""]).replace(".", ",")
+    (tmp_path / "sheet.CSV").write_bytes(sheet.encode("utf-8-sig"))
+    table = pyarrow.Table.from_pylist(rows[300:])
+    pyarrow.parquet.write_table(table, tmp_path / "more.parquet", row_group_size=100)
+
+    options = ["--features", "area", "rooms", "--target", "price", "--decimal", ","]
+    output = run("tables", tmp_path, *options, ranks=2)
+    assert output.count("129 of 645 rows scored") == 5  # three batches on one rank, two on the other
+    assert figures("mean error", output)[-1] < 0.1
+
+
+def test_replica_groups():
+    output = run("replica_groups", ranks=2)
+    losses = figures("16 of 32 samples here, loss", output)
+    assert len(losses) == 3 and losses[-1] < losses[0] / 2
+
+
+@needs_fashion
+def test_sharded_optimizer_continues_on_fewer_ranks(tmp_path):
+    options = ["--limit", 6000, "--checkpoint", tmp_path / "checkpoint"]
+    first = run("sharded_optimizer", *options, "--epochs", 1, ranks=2)
+    shares = figures("keeps", first)
+    assert len(shares) == 2 and all(45 <= share <= 55 for share in shares)
+    second = run("sharded_optimizer", *options, "--epochs", 2, ranks=1)
+    assert figures("epoch", second) == [1] and figures("keeps", second) == [100]
+    assert figures("accuracy", second)[0] > max(75, *figures("accuracy", first))
+
+
+@needs_fashion
+def test_adaptive_batch_size_grows():
+    output = run("adaptive_batch_size", "--limit", 12000, "--epochs", 2)
+    sizes = figures("batch size", output)
+    assert sizes[0] == 16 and sizes[-1] > 16
+    assert figures("accuracy", output)[-1] > 75
