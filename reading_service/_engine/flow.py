@@ -35,7 +35,7 @@ class Pace:
 
     def learn(self, reply: Reply) -> None:
         seconds, nbytes = reply.seconds / reply.size + 1e-9, reply.nbytes / reply.size + 1
-        # At most four times the bytes, since a worker pauses in an order that is larger than that.
+        # At most four times the bytes: that hides any cost of a message, and more only takes memory.
         wanted = min(self._scale * _ORDER_SECONDS / seconds, min(self._scale, 4) * _ORDER_BYTES / nbytes)
         size = min(wanted, self._bytes / 4 / nbytes, 4 * self.size)
         self.size = max(1, int(min(size, _MOST_RECORDS, (self._records or 3 * _MOST_RECORDS) / 3)))

@@ -106,7 +106,7 @@ class _Reading:
         self._tasks: Tasks | None = None
         self._lanes: dict[int, Iterator[Any]] = {}
         self._prepared = False
-        self.pause_bytes = _PART_BYTES * job.order_scale
+        self.pause_bytes = _PART_BYTES * min(job.order_scale, 2)  # `Pace` plans at most _PART_BYTES
 
     def records(self, order: Order) -> Iterator[Any]:
         if not self._prepared:
