@@ -56,10 +56,10 @@ def remove_metering() -> None:
     from datapipes._core.tally import Tally
 
     def one(step: Any, item: Any, number: int) -> Any:
-        return step.function(item) if step._simple else step._guarded(item, number)
+        return step.function(item) if step.simple else step._guarded(item, number)
 
     def many(step: Any, items: list[Any], numbers: Any) -> list[Any]:
-        return list(map(step.function, items) if step._simple else map(step._guarded, items, numbers))
+        return list(map(step.function, items) if step.simple else map(step._guarded, items, numbers))
 
     for owner, name, replacement in [
         (Run, "index", lambda run, pipe: None if kind_of(pipe) is Kind.OPAQUE else pipe._indexed(run)),

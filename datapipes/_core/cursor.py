@@ -16,6 +16,7 @@ from datapipes._core.permutation import Positions
 # None (the start), an int, a string, or lists and dicts of these. Never a sample, never changed in place.
 Position = Any
 Fetch = Callable[[int, int], list[Any]]
+Take = Callable[[int], tuple[list[Any], list[Origin]]]
 
 
 class Marker:
@@ -53,6 +54,8 @@ class Cursor:
     origin: Callable[[], Origin] = _unknown
     holes: bool = False
     runs: Iterator[Iterator[Any]] | None = None  # what `items` chains, if it was made by `of_runs`
+    # In place of `items`, where it is quicker: the next n items, or all that are left, and their origins.
+    take: Take | None = None
 
     @classmethod
     def of_runs(

@@ -128,27 +128,77 @@ class ItemStage(Stage[T_co]):
                 elif holes:
                     yield HOLE
 
+        def take(count: int) -> tuple[list[Any], list[Origin]]:
+            nonlocal mark, taken
+            assert source.take is not None
+            outputs: list[Any] = []
+            origins: list[Origin] = []
+            while len(outputs) < count:
+                replays = taken < resume_at
+                wanted = resume_at - taken if replays else count - len(outputs)
+                inputs, places = source.take(min(wanted, length - taken % length) if seeded else wanted)
+                if not inputs:
+                    break
+                if taken % length:
+                    draws.enter()
+                else:
+                    draws.seed(taken)
+                _apply_all(steps, inputs, places, *(([], []) if replays else (outputs, origins)))
+                taken += len(inputs)
+                if length > 1 and not taken % length:
+                    mark = source.position()
+            return outputs, origins
+
         def position() -> Position:
             return at if taken < resume_at else (mark if length > 1 else source.position(), taken)
 
-        return Cursor(items(), position, source.origin, holes)
+        quick = source.take is not None and all(step.simple for step in steps)
+        return Cursor(items(), position, source.origin, holes, take=take if quick else None)
+
+
+def _apply_all(
+    steps: list[Step], items: list[Any], places: list[Origin], outputs: list[Any], origins: list[Origin]
+) -> None:
+    """Send each item through simple steps. The first is timed step by step, and divides the others' time."""
+    shares, first = [], True
+    start, lost = perf_counter(), dict.fromkeys(steps, 0)
+    try:
+        for item, place in zip(items, places):
+            for step in steps:
+                item = step.function(item)
+                if first:
+                    shares.append(perf_counter())
+                if item is DROP:
+                    lost[step] += 1
+                    break
+            else:
+                outputs.append(item)
+                origins.append(place)
+            first = False
+    except Exception as error:
+        raise blame(error, label(step.stage), place, item)  # noqa: B904
+    scale, left = (perf_counter() - start) / (shares[-1] - start or 1), len(items)
+    shares += shares[-1:] * (len(steps) - len(shares))  # the steps that the first item did not reach
+    for step, before, after in zip(steps, [start, *shares], shares):
+        left -= lost[step]
+        step.charge((after - before) * scale, left)
 
 
 class Step:
     """Calls one item stage with its generator, retries, error policy and timing."""
 
     def __init__(self, run: Run, stage: ItemStage[Any], origin: Callable[[int], Origin]) -> None:
-        self._run, self._stage, self._origin = run, stage, origin
+        self._run, self.stage, self._origin = run, stage, origin
         self.function = stage._function(run)
         self._key = run.key(stage) if stage._random else None
-        self._simple = self._key is None and not stage.retries and stage.on_error == "raise"
+        self.simple = self._key is None and not stage.retries and stage.on_error == "raise"
         self.count, self._clock = run.count(stage), run.clock
         self.untimed = 0  # calls to come that `sampled` has already charged for
 
     def one(self, item: Any, number: int) -> Any:
         """The output for sample `number`, or DROP."""
         start = perf_counter()
-        if self._simple:
+        if self.simple:
             try:
                 output = self.function(item)
             except Exception as error:
@@ -167,18 +217,17 @@ class Step:
         before = self.count.seconds
         output = self.one(item, number)
         own = self.count.seconds - before
-        if self._simple and own < _QUICK_SECONDS:
+        if self.simple and own < _QUICK_SECONDS:
             self.untimed = _UNTIMED_CALLS
-            self.count.seconds += own * _UNTIMED_CALLS
-            self._clock.charged += own * _UNTIMED_CALLS
+            self.charge(own * _UNTIMED_CALLS, 0)
         return output
 
     def blamed(self, error: Exception, number: int, item: Any) -> Exception:
-        return blame(error, label(self._stage), self._origin(number), item)
+        return blame(error, label(self.stage), self._origin(number), item)
 
     def many(self, items: list[Any], numbers: Sequence[int]) -> list[Any]:
         """The outputs of a stage that drops nothing."""
-        if not self._simple or len(items) == 1:
+        if not self.simple or len(items) == 1:
             return [self.one(item, number) for item, number in zip(items, numbers)]
         start = perf_counter()
         function, outputs = self.function, []
@@ -187,14 +236,16 @@ class Step:
                 outputs.append(function(item))
         except Exception as error:
             raise self.blamed(error, numbers[len(outputs)], item)  # noqa: B904
-        own = perf_counter() - start
-        self._clock.charged += own
-        self.count.seconds += own
-        self.count.items += len(outputs)
+        self.charge(perf_counter() - start, len(outputs))
         return outputs
 
+    def charge(self, seconds: float, outputs: int) -> None:
+        self._clock.charged += seconds
+        self.count.seconds += seconds
+        self.count.items += outputs
+
     def _guarded(self, item: Any, number: int) -> Any:
-        stage, attempt = self._stage, 0
+        stage, attempt = self.stage, 0
         while True:
             try:
                 if self._key is None:

@@ -109,7 +109,7 @@ def open_inherited(twin: Any) -> Iterator[Any]:
     vars(original).update(twin._share_before)  # a built-in sharding point takes its lane's share by itself
     passes = twin._inherited_passes
     vars(twin)["_inherited_passes"] += 1
-    for item in original._cursor(twin._bound.lap(passes) if passes else twin._bound, None).without_holes():
+    for item in original._cursor(twin._bound.lap(passes), None).without_holes():
         twin._bound_draws.enter()
         yield item
 
@@ -166,7 +166,7 @@ class _Input(IterDataPipe[Any]):
         vars(self).update(_run=run, _pipe=pipe, _draws=draws, _is_head=is_head, _passes=0, _used=False)
 
     def _items(self) -> Iterator[Any]:
-        run = self._run.lap(self._passes) if self._passes else self._run
+        run = self._run.lap(self._passes)
         vars(self).update(_passes=self._passes + 1, _used=True)
         for item in Head(run, self._pipe, None) if self._is_head else run.open(self._pipe):
             self._draws.enter()

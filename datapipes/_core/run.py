@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 from itertools import chain
 from operator import length_hint
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from datapipes._core.cursor import HOLE, Cursor, Fetch, Index, Position
+from datapipes._core.cursor import HOLE, Cursor, Index, Position
 from datapipes._core.draws import NO_DRAWS, Draws, Turn
 from datapipes._core.errors import Origin, blame
 from datapipes._core.graph import Kind, kind_of, label, walk
-from datapipes._core.permutation import Positions
 from datapipes._core.seeds import derive, draw_seed
 from datapipes._core.skips import Skips
 from datapipes._core.tally import Clock, Count, Tally
+
+T = TypeVar("T")
 
 # Positions whose arithmetic is done together: enough to hide the fixed cost of NumPy's calls.
 BLOCK = 4096
@@ -64,6 +65,14 @@ class Run:
         """The run for reading an input again, with other shuffles and draws."""
         return self.but(laps=(*self.laps, number))
 
+    @property
+    def lap_key(self) -> tuple[int, ...]:
+        """The laps as seeds see them. A first lap is like none, so it matches a branch with no cycle."""
+        laps = self.laps
+        while laps[-1:] == (0,):
+            laps = laps[:-1]
+        return laps
+
     def threaded(self) -> Run:
         """The run for a background thread, which must not swap the process's generators."""
         return self.but(turn=None, clock=Clock())
@@ -75,13 +84,13 @@ class Run:
     def key(self, pipe: Any) -> int:
         """The key of a stage's random choices in this epoch, lane and lap."""
         if self.seed is not None:
-            return derive(self.seed, pipe._facts.number, len(self.salt), *self.salt, *self.laps)
+            return derive(self.seed, pipe._facts.number, len(self.salt), *self.salt, *self.lap_key)
         if ("key", id(pipe)) not in self.shared:
             seed = vars(pipe).pop("_next_seed", None)
             # torch's DataLoader gives every worker the same seed, so the shard has to tell them apart.
             shards = [stage.instance_id for stage in walk(pipe) if kind_of(stage) is Kind.SHARD]
             self.shared["key", id(pipe)] = derive(draw_seed() if seed is None else seed, *shards)
-        return derive(self.shared["key", id(pipe)], *self.laps)
+        return derive(self.shared["key", id(pipe)], *self.lap_key)
 
     def draws(self, pipe: Any, continues: bool = True, purpose: int = 0) -> Draws:
         """Global generators for the users' code that `pipe` calls."""
@@ -115,12 +124,30 @@ class Run:
             cursor = open_opaque(self, pipe, at)
         else:
             cursor = pipe._cursor(self, at)
-        if cursor.runs is not None and not self.plain:
-            cursor.items = chain.from_iterable(self._metered(pipe, cursor.runs, in_runs=True))
-        elif kind is not Kind.ITEM and not self.plain:  # item stages time and blame themselves
-            cursor = Cursor(self._metered(pipe, cursor.items), cursor.position, cursor.origin, cursor.holes)
+        take = None if cursor.holes else cursor.take
+        if kind is not Kind.ITEM and not self.plain:  # item stages time and blame themselves
+            if cursor.runs is None:
+                items = self._metered(pipe, cursor.items)
+            else:
+                items = chain.from_iterable(self._metered(pipe, cursor.runs, in_runs=True))
+            cursor = Cursor(items, cursor.position, cursor.origin, cursor.holes)
+            take = take and self._timed(pipe, take, lambda taken: len(taken[0]))
         items = cursor.items if holes else cursor.without_holes()
-        return Cursor(items, cursor.position, cursor.origin, cursor.holes and holes)
+        return Cursor(items, cursor.position, cursor.origin, cursor.holes and holes, take=take)
+
+    def _timed(self, pipe: Any, function: Callable[..., T], size: Callable[[T], int]) -> Callable[..., T]:
+        count, clock = self.count(pipe), self.clock
+
+        def timed(*args: int) -> T:
+            start = perf_counter() - clock.charged
+            result = function(*args)
+            own = perf_counter() - clock.charged - start
+            clock.charged += own
+            count.seconds += own
+            count.items += size(result)
+            return result
+
+        return timed
 
     def _metered(self, pipe: Any, items: Iterator[Any], in_runs: bool = False) -> Iterator[Any]:
         count, clock = self.count(pipe), self.clock
@@ -142,23 +169,13 @@ class Run:
         index: Index | None = None if kind_of(pipe) is Kind.OPAQUE else pipe._indexed(self)
         if index is None or self.plain or index.only_moves or kind_of(pipe) is Kind.ITEM:
             return index
-        count, clock, select = self.count(pipe), self.clock, index.select
-
-        def metered_select(positions: Positions) -> Fetch:
-            fetch = select(positions)
-
-            def metered_fetch(first: int, stop: int) -> list[Any]:
-                start = perf_counter() - clock.charged
-                items = fetch(first, stop)
-                own = perf_counter() - clock.charged - start
-                clock.charged += own
-                count.seconds += own
-                count.items += stop - first
-                return items
-
-            return metered_fetch
-
-        return Index(index.length, metered_select, index.origin, index.user_code)
+        select = index.select
+        return Index(
+            index.length,
+            lambda positions: self._timed(pipe, select(positions), len),
+            index.origin,
+            index.user_code,
+        )
 
     def scan(self, pipe: Any, index: Index, at: Position) -> Cursor:
         """A cursor over `index`, for the `_cursor` of a pipe that has one. The position is a count."""

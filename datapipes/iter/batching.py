@@ -83,7 +83,8 @@ class Batcher(Stage[Any]):
         source, count = run.open(self.datapipe, at), run.count(self)
 
         def items() -> Iterator[Any]:
-            while batch := list(islice(source.items, self.batch_size)):
+            size, take = self.batch_size, source.take
+            while batch := take(size)[0] if take else list(islice(source.items, size)):
                 yield from self._wrap(batch, count)
 
         return Cursor(items(), source.position)

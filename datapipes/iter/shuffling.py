@@ -76,6 +76,11 @@ class Shuffler(Shuffling, Stage[T_co]):
         origins: list[Origin] = []  # of that run
 
         def read(count: int, items: list[Any], places: list[Origin]) -> None:
+            if source.take is not None:
+                taken, taken_from = source.take(count)
+                items += taken
+                places += taken_from
+                return
             where = source.origin
             for item in islice(source.items, count):
                 items.append(item)

@@ -31,7 +31,7 @@ from reading_service._plan.explain import advice, explain
 from reading_service._plan.lengths import outputs_of, rank_length
 from reading_service._plan.placement import Placement, Share, Workers
 from reading_service._plan.plan import Plan
-from reading_service._plan.sources import contents, forward_epoch
+from reading_service._plan.sources import forward_epoch
 from reading_service._transport.recycling import Recycler
 
 
@@ -171,7 +171,7 @@ class Engine:
             run.supply = functools.partial(open_here, self.plan, job)
         else:
             # One pass may be all that the user wants, so only a second shows that more epochs will follow.
-            goes_on = self.workers and self.workers.next_epoch and self._passes > 1 and self._rebuilt is None
+            goes_on = remote.may_work_ahead and self._passes > 1
             run.offloaded = not (self.plan.body.fed or self.plan.supplied)
             run.supply = functools.partial(
                 remote.open, self.plan, job, epoch_seed(seed, epoch + 1) if goes_on else None
@@ -210,7 +210,7 @@ class Engine:
             return None
         assert self.workers is not None
         # Workers hold a copy of the sources, which is out of date if the user has changed them since.
-        if self._remote is not None and self._remote.contents != contents(self.plan.body.root):
+        if self._remote is not None and self._remote.out_of_date():
             self.close()
         self._remote = self._remote or Remote(self.plan, self._rebuilt, self.workers)
         with self._remote.pool.lock:

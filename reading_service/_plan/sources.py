@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,12 +19,16 @@ from datapipes.map._lookup import MapStage
 
 def forward_epoch(root: Any, epoch: int) -> None:
     """Call `set_epoch` on the wrapped objects and map-style pipes that have it."""
+    for target in epoch_takers(root):
+        _set_epoch(target, epoch)
+
+
+def epoch_takers(root: Any) -> list[Any]:
     streams = set(map(id, walk(root)))
     targets = [vars(pipe).get("iterable") if id(pipe) in streams else pipe for pipe in walk(root, all_inputs)]
     targets = [found for target in targets for found in _unwrapped(target)]
-    for target in {id(target): target for target in targets if id(target) not in streams}.values():
-        if hasattr(type(target), "set_epoch"):
-            _set_epoch(target, epoch)
+    distinct = {id(target): target for target in targets if id(target) not in streams}
+    return [target for target in distinct.values() if hasattr(type(target), "set_epoch")]
 
 
 def _unwrapped(source: Any) -> Iterator[Any]:
@@ -75,6 +80,20 @@ def contents(root: Any) -> list[list[Any]]:
         pipe for pipe in walk(root) if kind_of(pipe) is Kind.SOURCE and hasattr(type(pipe), "_contents")
     ]
     return [[label(pipe), *found] for pipe in sources if (found := pipe._contents()) is not None]
+
+
+class Snapshot:
+    """The sources as workers were given them, to notice when the user has changed them since."""
+
+    def __init__(self, root: Any) -> None:
+        self._root, self._contents = root, contents(root)
+        sources = [vars(pipe).get("iterable") for pipe in walk(root) if kind_of(pipe) is Kind.SOURCE]
+        self._lists = [(source, source.copy()) for source in sources if type(source) is list]
+
+    def out_of_date(self) -> bool:
+        if self._contents != contents(self._root):
+            return True
+        return not all(all(map(operator.is_, now, before)) for now, before in self._lists)
 
 
 def disagreement(who: str, ours: list[list[Any]], theirs: list[list[Any]]) -> RuntimeError:

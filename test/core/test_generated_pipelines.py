@@ -203,3 +203,29 @@ def test_other_start_methods(method):
     with DataLoader2(make(), reading_service=MultiProcessingReadingService(2, method), seed=1) as loader:
         here = DataLoader2(make(), seed=1)
         assert [str(list(loader)) for _ in range(3)] == [str(list(here)) for _ in range(3)]
+
+
+@pytest.mark.parametrize("consumer", [lambda p: p, lambda p: p.shuffle(buffer_size=50)])
+def test_lines_taken_in_bulk_equal_lines_taken_one_by_one(tmp_path, consumer):
+    paths = [tmp_path / "a", tmp_path / "b"]
+    for path in paths:
+        path.write_text("".join(f"{n}\n" for n in range(150)))
+
+    def make(last=lambda pipe: pipe.batch(45)):
+        lines = IterableWrapper(paths).sharding_filter(lanes=1).open_files().readlines(return_path=False)
+        return last(consumer(lines.map(noisy).filter(coin).map(noisy)))
+
+    (batches,) = check_promises(make, WITHOUT_THREADS, epochs=1)
+    one_by_one = DataLoader2(make(lambda pipe: pipe), seed=7)
+    assert list(chain(*batches)) == list(one_by_one)
+    loader = DataLoader2(make(), seed=7)
+    list(loader)
+    assert [row.items_out for row in loader.stats().stages[:-1]] == [
+        row.items_out for row in one_by_one.stats().stages
+    ]
+
+    paths[1].write_text("1\n" * 99 + "x\n")
+    lines = IterableWrapper(paths).open_files().readlines(return_path=False).map(str.strip).map(int)
+    with pytest.raises(ValueError) as raised:
+        list(DataLoader2(consumer(lines).batch(45)))
+    assert f"map(int), on line 100 of {paths[1]}" in raised.value.__notes__[0]

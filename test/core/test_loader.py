@@ -96,6 +96,10 @@ def test_workers_see_a_list_that_changed_between_epochs():
         assert list(loader) == list(loader) == [1, 2]
         items.append(3)
         assert list(loader) == [1, 2, 3]
+        items += range(1000)
+        assert list(loader) == items
+        items[4] = -1
+        assert list(loader) == items
 
 
 def test_length():

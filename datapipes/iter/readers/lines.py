@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import repeat
+from itertools import islice, repeat
 from operator import length_hint
 from typing import Any, TypeVar
 
@@ -121,7 +121,20 @@ class LineReader(TextStage[Any]):
         def origin() -> Origin:
             return (name, "line", first + end - length_hint(rest)) if name else source.origin()
 
-        return Cursor.of_runs(blocks(), lambda: (mark, number, end - length_hint(rest)), origin, skips)
+        def take(count: int) -> tuple[list[Any], list[Origin]]:
+            lines: list[Any] = []
+            origins: list[Origin] = []
+            while len(lines) < count and (length_hint(rest) or next(runs, None) is not None):
+                start, part = first + end - length_hint(rest) + 1, list(islice(rest, count - len(lines)))
+                lines += part
+                numbers = range(start, start + len(part))
+                origins += zip(repeat(name), repeat("line"), numbers) if name else [origin()] * len(part)
+            return lines, origins
+
+        runs = blocks()
+        cursor = Cursor.of_runs(runs, lambda: (mark, number, end - length_hint(rest)), origin, skips)
+        cursor.take = take
+        return cursor
 
 
 class ParagraphAggregator(GroupStage[tuple[str, Any]]):

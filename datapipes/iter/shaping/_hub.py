@@ -176,7 +176,7 @@ class Hubs:
         """Under a loader: branches share a pass if they are read with the same seeds."""
         run = reader.run
         with self._lock:
-            key = (run.seed, run.salt, run.laps)
+            key = (run.seed, run.salt, run.lap_key)
             if key not in self._open:
                 self._open = {other: hub for other, hub in self._open.items() if not hub.idle}
                 self._open[key] = Hub(stage, run, stage._present)
