@@ -1,29 +1,33 @@
-"""Every example runs as a user would start it, and gives the result that it claims."""
+"""Every example runs as a program, and gives the result that it claims."""
 
+import io
 import json
 import os
 import random
 import re
+import runpy
 import signal
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
+from ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
-ENVIRONMENT = {
-    **{name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},
+VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "HF_HUB_OFFLINE": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": str(ROOT),
+    "RAY_ADDRESS": "local",
 }
 
 needs_fashion = pytest.mark.skipif(
@@ -32,18 +36,20 @@ needs_fashion = pytest.mark.skipif(
 )
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def started(name, *arguments, ranks=None, **variables):
-    """The example's process. It ends with the block, and so does all that it has started."""
-    launcher = []
-    if ranks:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
+    """The example in a new interpreter, or under torchrun. All that it has started ends with the block."""
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address] if ranks else []
     command = [sys.executable, *launcher, EXAMPLES / f"{name}.py", *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=ENVIRONMENT | variables, start_new_session=True, **pipes) as process:
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, env=os.environ | VARIABLES | variables, **options) as process:
         try:
             yield process
         finally:
@@ -54,11 +60,36 @@ def started(name, *arguments, ranks=None, **variables):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def run(name, *arguments, **options):
+def launch(name, *arguments, **options):
     with started(name, *arguments, **options) as process:
         output, errors = process.communicate(timeout=110)
     assert process.returncode == 0, errors
     return output
+
+
+def run(name, *arguments, ranks=None, **variables):
+    """Like `launch`, in processes that have torch imported already, which saves seconds for each."""
+    if ranks:
+        variables |= {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+            "TORCHELASTIC_RUN_ID": name,
+        }
+
+    def main(rank):
+        dist.barrier()
+        dist.destroy_process_group()  # the example makes its own
+        os.environ.update(VARIABLES | variables)
+        if not ranks:
+            for variable in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
+                del os.environ[variable]
+        sys.path.insert(0, str(EXAMPLES))
+        sys.argv[1:] = map(str, arguments)
+        with redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return output.getvalue()
+
+    return "".join(run_ranks(main, ranks or 1, timeout=110))
 
 
 @pytest.fixture
@@ -78,12 +109,12 @@ def test_every_example_is_listed_and_tested():
     names = {path.stem for path in EXAMPLES.glob("*.py")} - {"fashion_data"}
     listed = re.findall(r"^\| \[(\w+)\.py\]\(\1\.py\)", (EXAMPLES / "README.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(names)
-    assert set(re.findall(r'\brun\(\s*"(\w+)"', Path(__file__).read_text())) == names
+    assert set(re.findall(r'\b(?:run|launch)\(\s*"(\w+)"', Path(__file__).read_text())) == names
 
 
 def test_train_loop(meanwhile):
     alone, with_workers = meanwhile("train_loop"), meanwhile("train_loop", "--workers", 2)
-    for output in run("train_loop", "--workers", 1, ranks=2), alone.result():
+    for output in launch("train_loop", "--workers", 1, ranks=2), alone.result():
         losses = figures("loss", output)
         assert len(losses) == 5 and losses[-1] < losses[0] / 2
     assert with_workers.result() == alone.result()
@@ -92,7 +123,7 @@ def test_train_loop(meanwhile):
 def test_services(meanwhile):
     pytest.importorskip("ray")
     other_seed = meanwhile("services", "--seed", 1)
-    output = run("services", "--ray", RAY_AUTH_TOKEN=os.urandom(32).hex())
+    output = launch("services", "--ray", RAY_AUTH_TOKEN=os.urandom(32).hex())
     rows = dict(re.findall(r"^(.+?) +64 batches, checksum (\w+)$", output, re.MULTILINE))
     assert list(rows) == ["in process", "threads", "processes", "ranks", "ranks, processes", "ray"]
     assert len(set(rows.values())) == 1
@@ -173,7 +204,7 @@ def test_tables_score_each_row_once(tmp_path):
 
 
 def test_replica_groups():
-    output = run("replica_groups", ranks=2)
+    output = run("replica_groups", ranks=4)
     losses = figures("16 of 32 samples here, loss", output)
     assert len(losses) == 3 and losses[-1] < losses[0] / 2
 
@@ -190,8 +221,9 @@ def test_sharded_optimizer_continues_on_fewer_ranks(tmp_path):
 
 
 @needs_fashion
-def test_adaptive_batch_size_grows():
-    output = run("adaptive_batch_size", "--limit", 12000, "--epochs", 2)
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_adaptive_batch_size_grows(ranks):
+    output = run("adaptive_batch_size", "--limit", 12000, "--epochs", 2, ranks=ranks)
     sizes = figures("batch size", output)
     assert sizes[0] == 16 and sizes[-1] > 16
     assert figures("accuracy", output)[-1] > 75
