@@ -218,7 +218,7 @@ def test_assert_resumes_catches_a_stage_that_remembers():
             self.total += item
             return self.total
 
-    with pytest.raises(AssertionError, match="Resumed.* after 1 outputs"):
+    with pytest.raises(AssertionError, match=r"Resumed.* after 1 outputs"):
         assert_resumes(lambda: RunningSum([1, 2, 3]))
 
 
