@@ -2,47 +2,25 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from datapipes._core.copying import IMMUTABLE
+from datapipes._core.nested import fields, rebuild
 
 
 def map_parts(fn: Callable[[Any], Any], value: Any, method: str) -> Any:
     """`value` with `fn` applied to each part that has that method. Containers keep their type."""
     if type(value) in IMMUTABLE or isinstance(value, type):
         return value
-    parts: Mapping[Any, Any]
     if callable(getattr(type(value), method, None)):
         return fn(value)
-    if isinstance(value, Mapping):
-        parts = value
-    elif isinstance(value, list | tuple):
-        parts = dict(enumerate(value))
-    elif dataclasses.is_dataclass(value):
-        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    else:
-        return value
+    parts = fields(value) or {}
     changed = {key: new for key, part in parts.items() if (new := map_parts(fn, part, method)) is not part}
-    if not changed:
-        return value
-    if isinstance(value, list | tuple):
-        make = getattr(value, "_make", type(value))  # a named tuple's constructor takes no iterable
-        return make(list({**parts, **changed}.values()))
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return {**parts, **changed}
-    result = copy.copy(value)
-    for key, part in changed.items():
-        if isinstance(result, MutableMapping):
-            result[key] = part
-        else:
-            object.__setattr__(result, key, part)  # the dataclass may be frozen
-    return result
+    return rebuild(value, {**parts, **changed}) if changed else value
 
 
 def is_dense_on_cpu(value: Any) -> bool:
