@@ -36,7 +36,8 @@ class Cut:
             self.trunk.insert(0, found[0])
         end = self._tail_start(self.trunk, per_worker)
         items = None if per_worker else self._cut_items(self.trunk, end)
-        self.start, self.end = items or (None, end)
+        self.start: int | None = items[0] if items else None
+        self.end = items[1] if items else end
         self.tail = self.trunk[self.end :]
 
     def parts(self) -> list[str]:

@@ -46,8 +46,9 @@ def carried_over(saved: Progress, plan: Plan, share: Share) -> Progress:
         raise ValueError(f"The state was saved with shard={saved.own_data is None}. Use that, {_LEAVE}.")
     if saved.only is not None and (saved.only, was) != (share.index, ranks):
         raise ValueError(
-            f"This state holds only the position of rank {saved.only} of {was}, because uneven='keep' does not "
-            f"share positions, and this is rank {share.index} of {ranks}. Load each rank's own state, {_LEAVE}."
+            f"This state holds only the position of rank {saved.only} of {was}, because uneven='keep' does "
+            f"not share positions, and this is rank {share.index} of {ranks}. Load each rank's own state, "
+            f"{_LEAVE}."
         )
     if was == ranks:
         return saved

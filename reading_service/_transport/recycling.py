@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -20,22 +22,20 @@ _KEPT = 16  # idle buffers
 class _Lease:
     """The base of every array on a piece of memory, so it dies with the last of them."""
 
-    __slots__ = ("__array_interface__", "_give_back", "_token")
+    __slots__ = ("__array_interface__", "__weakref__", "_watch")
 
-    def __init__(self, address: int, nbytes: int, give_back: Callable[[Any], None], token: Any) -> None:
+    def __init__(self, address: int, nbytes: int, give_back: Callable[[Any], Any], token: Any) -> None:
         self.__array_interface__ = {
             "data": (address, False),
             "shape": (nbytes,),
             "typestr": "|u1",
             "version": 3,
         }
-        self._give_back, self._token = give_back, token
-
-    def __del__(self) -> None:
-        self._give_back(self._token)
+        # The callback is all C. Python code, as in a `__del__`, would swallow a Ctrl-C that landed in it.
+        self._watch = weakref.ref(self, functools.partial(next, map(give_back, [token])))
 
 
-def lease(address: int, nbytes: int, give_back: Callable[[Any], None], token: Any) -> Bytes:
+def lease(address: int, nbytes: int, give_back: Callable[[Any], Any], token: Any) -> Bytes:
     """An array on that memory, which `token` must keep alive. `give_back(token)` may run on any thread."""
     return np.asarray(_Lease(address, nbytes, give_back, token))
 

@@ -59,7 +59,7 @@ class Segment:
 
     def array(self) -> Any:
         """All of it, as bytes."""
-        return lease(self.address, self.size, _forget, self._keep)
+        return lease(self.address, self.size, id, self._keep)  # nobody waits to get it back
 
     def drop_handle(self, unlink: bool) -> None:
         """Keep only the mapping. The last process that needs the handle passes `unlink=True`."""
@@ -83,7 +83,3 @@ def remove_name(name: str) -> bool:
     resource_tracker.register(f"/{name}", "shared_memory")  # its maker may not have got that far
     resource_tracker.unregister(f"/{name}", "shared_memory")
     return True
-
-
-def _forget(token: Any) -> None:
-    pass
