@@ -58,7 +58,7 @@ def remove_metering() -> None:
     def one(step: Any, item: Any, number: int) -> Any:
         return step.function(item) if step.simple else step._guarded(item, number)
 
-    def many(step: Any, items: list[Any], numbers: Any) -> list[Any]:
+    def many(step: Any, items: list[Any], numbers: Any, origin: Any = None) -> list[Any]:
         return list(map(step.function, items) if step.simple else map(step._guarded, items, numbers))
 
     for owner, name, replacement in [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from operator import length_hint
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -160,6 +161,10 @@ def _apply_all(
     steps: list[Step], items: list[Any], places: list[Origin], outputs: list[Any], origins: list[Origin]
 ) -> None:
     """Send each item through simple steps. The first is timed step by step, and divides the others' time."""
+    if len(steps) == 1 and not steps[0].stage._filters:
+        outputs += steps[0].many(items, range(len(items)), places.__getitem__)
+        origins += places
+        return
     shares, first = [], True
     start, lost = perf_counter(), dict.fromkeys(steps, 0)
     try:
@@ -225,17 +230,19 @@ class Step:
     def blamed(self, error: Exception, number: int, item: Any) -> Exception:
         return blame(error, label(self.stage), self._origin(number), item)
 
-    def many(self, items: list[Any], numbers: Sequence[int]) -> list[Any]:
+    def many(
+        self, items: list[Any], numbers: Sequence[int], origin: Callable[[int], Origin] | None = None
+    ) -> list[Any]:
         """The outputs of a stage that drops nothing."""
-        if not self.simple or len(items) == 1:
+        if not self.simple:
             return [self.one(item, number) for item, number in zip(items, numbers)]
         start = perf_counter()
-        function, outputs = self.function, []
+        function, left = self.function, iter(items)
         try:
-            for item in items:
-                outputs.append(function(item))
+            outputs = [function(item) for item in left]
         except Exception as error:
-            raise self.blamed(error, numbers[len(outputs)], item)  # noqa: B904
+            place = -1 - length_hint(left)
+            raise blame(error, label(self.stage), (origin or self._origin)(numbers[place]), items[place])  # noqa: B904
         self.charge(perf_counter() - start, len(outputs))
         return outputs
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
-from itertools import islice, repeat, starmap
+from itertools import islice
 from operator import length_hint
 from typing import Any, TypeVar
 
@@ -73,7 +72,8 @@ class Shuffler(Shuffling, Stage[T_co]):
         source = run.open(self.datapipe, start, holes=True)
         size, key = self.buffer_size or DEFAULT_WINDOW, run.key(self)
         rest: Iterator[Any] = iter(())  # of the run that is being given; `given` counts all of that run
-        origins: list[Origin] = []  # of that run
+        order: list[int] = []  # of the window
+        origins: list[Origin] = []  # of its items, as they were read
 
         def read(count: int, items: list[Any], places: list[Origin]) -> None:
             if source.take is not None:
@@ -87,7 +87,7 @@ class Shuffler(Shuffling, Stage[T_co]):
                 places.append(where())
 
         def runs() -> Iterator[Iterator[Any]]:
-            nonlocal start, expected, number, given, rest, origins
+            nonlocal start, expected, number, given, rest, order, origins
             coming: list[Any] = []
             coming_from: list[Origin] = []
             read(size, coming, coming_from)
@@ -97,14 +97,13 @@ class Shuffler(Shuffling, Stage[T_co]):
             while coming:
                 end, more = source.position(), len(coming) == size
                 expected = checksum(end)
-                order = shuffled(len(coming), derive(key, number))[given:].tolist()
-                window, window_from = (
-                    deque(map(column.__getitem__, order)) for column in (coming, coming_from)
-                )
+                order, origins = shuffled(len(coming), derive(key, number)).tolist(), coming_from
+                window = [coming[place] for place in reversed(order[given:])]
                 coming, coming_from = [], []
                 while window:  # each item is let go as it is given, so two windows need the memory of one
                     count = min(_READ_RUN, size // 4 + 1, len(window))
-                    rest, origins = iter(_take(window, count)), _take(window_from, count)
+                    rest = reversed(window[-count:])
+                    del window[-count:]
                     given += count
                     yield rest
                     if more:
@@ -117,10 +116,6 @@ class Shuffler(Shuffling, Stage[T_co]):
             return start, expected if given else 0, number, given - length_hint(rest)
 
         def origin() -> Origin:
-            return origins[-1 - length_hint(rest)] if length_hint(rest) < len(origins) else None
+            return origins[order[given - length_hint(rest) - 1]] if order else None
 
         return Cursor.of_runs(runs(), position, origin, source.holes)
-
-
-def _take(queue: deque[Any], count: int) -> list[Any]:
-    return list(starmap(queue.popleft, repeat((), count)))

@@ -150,32 +150,34 @@ class IterableWrapper(IterDataPipe[T_co]):
             return None
         name = label(self)
 
+        load = self._load_together if hasattr(type(self.iterable), "__getitems__") else self._load
+        copies = self.deepcopy and isinstance(self.iterable, _CONTAINERS)
+
         def select(positions: Positions) -> Fetch:
             keys = positions.tolist()
-            return lambda start, stop: self._load(keys[start:stop])
+            if copies:
+                return lambda start, stop: copy_items(load(keys[start:stop]))
+            return lambda start, stop: load(keys[start:stop])
 
         return Index(len(self.iterable), select, lambda position: (name, "index", position), self._user_code)
 
-    def _load(self, keys: list[int]) -> list[Any]:
-        source = self.iterable
-        if (load_many := getattr(type(source), "__getitems__", None)) is not None:
-            try:
-                items = list(load_many(source, keys))
-                if len(items) != len(keys):
-                    raise ValueError(
-                        f"__getitems__ must return a list of {len(keys)} samples, not {len(items)}."
-                    )
-            except Exception as error:
-                error = blame(error, label(self))
-                add_note(error, f"__getitems__ was given the indices {keys}.")
-                raise error
-            return items
-        left = iter(keys)
+    def _load_together(self, keys: list[int]) -> list[Any]:
         try:
-            items = [source[key] for key in left]
+            items = list(self.iterable.__getitems__(keys))
+            if len(items) != len(keys):
+                raise ValueError(f"__getitems__ must return a list of {len(keys)} samples, not {len(items)}.")
+        except Exception as error:
+            error = blame(error, label(self))
+            add_note(error, f"__getitems__ was given the indices {keys}.")
+            raise error
+        return items
+
+    def _load(self, keys: list[int]) -> list[Any]:
+        source, left = self.iterable, iter(keys)
+        try:
+            return [source[key] for key in left]
         except Exception as error:
             raise blame(error, label(self), (label(self), "index", keys[-1 - length_hint(left)]))  # noqa: B904
-        return copy_items(items) if self.deepcopy and isinstance(source, _CONTAINERS) else items
 
     def _cursor(self, run: Run, at: Position) -> Cursor:
         if self._wraps_pipe:

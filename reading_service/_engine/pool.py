@@ -224,10 +224,10 @@ class Pool:
             first.deaths, first.singly = first.deaths + 1, True
             at = f" at {first.flow.describe(order)}"
             if gave_up := first.deaths > self.settings.max_restarts:
+                hint = " SIGKILL often means too little memory." * ("SIGKILL" in death.how)
                 error = RuntimeError(
                     f"Worker {worker} {death.how}{at}, after {first.deaths - 1} restarts there "
-                    "(max_restarts). SIGKILL often means too little memory. To debug that work, run it "
-                    "without workers."
+                    f"(max_restarts).{hint} To debug that work, run it without workers."
                 )
                 # Other lanes go on, since some of their outputs come before this place.
                 for ticket in [t for t in queue if t.flow is first.flow and t.order.lane == order.lane]:

@@ -53,6 +53,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_our_ends)
 
 
+def _preload_in_fork_server() -> None:
+    """Have a fork server that is yet to start import torch once, which spares each worker some seconds."""
+    from multiprocessing import forkserver
+
+    modules = getattr(getattr(forkserver, "_forkserver", None), "_preload_modules", None)
+    if modules is not None and "torch" not in modules:
+        forkserver.set_forkserver_preload([*modules, "torch"])
+
+
 class _PickledLater:
     """Pickles the pipeline while a process is being spawned, the only time when locks and queues allow it.
 
@@ -111,6 +120,8 @@ class ProcessCrew(Crew):
 
     def _reset(self) -> None:
         self._pid = os.getpid()
+        if self._context.get_start_method() == "forkserver":
+            _preload_in_fork_server()
         self._children: dict[int, _Child] = {}
         self._woken, self._waker = multiprocessing.Pipe(duplex=False)
         _our_ends.update((self._woken, self._waker))
