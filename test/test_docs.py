@@ -17,14 +17,8 @@ PAGES = [
 ]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LAYERS = ["datapipes", "reading_service", "dataloader2"]
-PUBLIC = [
-    *LAYERS,
-    *(f"datapipes.{name}" for name in ("iter", "map", "utils", "testing")),
-    *(
-        f"dataloader2.{name}"
-        for name in ("adapter", "graph", "random", "utils", "training", "nodes", "statistics")
-    ),
-]
+NAMES = (ROOT / "test/public_names.txt").read_text().split()
+PUBLIC = sorted({name.rpartition(".")[0] for name in NAMES})
 
 
 @pytest.mark.parametrize(
@@ -57,8 +51,10 @@ def test_the_readme_lists_every_page():
 
 
 @pytest.mark.parametrize("module", PUBLIC)
-def test_every_public_name_has_a_docstring(module):
+def test_public_names_are_the_listed_ones_and_have_docstrings(module):
     loaded = importlib.import_module(module)
+    listed = {name for parent, _, name in (each.rpartition(".") for each in NAMES) if parent == module}
+    assert set(loaded.__all__) == listed
     values = {name: getattr(loaded, name) for name in loaded.__all__}
     ours = {
         name: value for name, value in values.items() if inspect.isclass(value) or inspect.isfunction(value)

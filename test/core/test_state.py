@@ -205,3 +205,15 @@ def test_a_skip_that_does_not_happen_again_shifts_no_neighbour():
     before, state = after(pipe, 5)
     flaky.clear()
     assert sorted(n for n in before + rest(pipe, state) if n != 3) == [n for n in range(20) if n != 3]
+
+
+def test_a_large_buffer_is_never_copied_or_stored():
+    class Sample:
+        def __reduce_ex__(self, protocol):
+            copies.append(self)
+            return Sample, ()
+
+    copies = []
+    pipe = IterableWrapper(range(30_000)).map(lambda _: Sample()).shuffle(buffer_size=20_000).batch(100)
+    _, state = after(pipe, 150)
+    assert not copies and len(json.dumps(state)) < 600
