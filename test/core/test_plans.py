@@ -29,7 +29,7 @@ def test_explain():
         source.shuffle().sharding_filter().map(str).batch(4).collate().prefetch(2),
         source.sharding_filter().filter(bool).batch(4).collate(),
         source.sharding_filter().filter(bool).batch(4).map(sum).header(2),
-        IterableWrapper(iter("ab")).map(ord).shuffle(buffer_size=3).batch(2),
+        IterableWrapper(iter(["a"])).map(ord).shuffle(buffer_size=3).batch(2),
     ]
     assert_expected_inline(
         "\n\n".join(on_workers(pipe).explain() for pipe in pipes),
@@ -50,7 +50,7 @@ body (workers): filter(bool) -> batch(4) -> map(sum)
 tail (training process): header(2)
 
 item pipeline, tasks of 1; ranks: 1, workers per rank: 2
-head (read once): IterableWrapper(str_ascii_iterator) [replayed]
+head (read once): IterableWrapper(list_iterator) [replayed]
 body (workers): map(ord)
 tail (training process): shuffle(3) -> batch(2)""",
     )
