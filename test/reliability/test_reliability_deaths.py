@@ -87,7 +87,7 @@ def test_work_that_keeps_killing_raises_after_the_earlier_batches(shape, place):
     ("end", "words"),
     [
         (lambda: os._exit(0), "exited with code 0"),
-        (lambda: os.kill(os.getpid(), signal.SIGHUP), "was killed by SIGHUP"),
+        (lambda: os.kill(os.getpid(), signal.SIGVTALRM), "was killed by SIGVTALRM"),
     ],
 )
 def test_no_restarts_raises_at_the_first_death(end, words):
