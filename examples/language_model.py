@@ -29,7 +29,9 @@ def main() -> None:
     args = parser.parse_args()
 
     load = Tokenizer.from_file if Path(args.tokenizer).is_file() else Tokenizer.from_pretrained
-    tokenizer = load(args.tokenizer).compile()
+    tokenizer = load(args.tokenizer)
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
+        tokenizer = tokenizer.compile()
 
     books = FileLister(args.folder, "*.txt").shuffle().open_files().readlines().lines_to_paragraphs()
     books = books.map(lambda named: named[1]).shuffle().sharding_filter(lanes=2)
