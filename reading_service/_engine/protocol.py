@@ -11,9 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from datapipes._core.cursor import Position
+from datapipes._core.graph import walk
 from datapipes._core.tally import Counts
 from reading_service._plan.plan import Body
 from reading_service._transport.errors import Carried
+
+_NOTES = ("_facts", "_sharding_level")
 
 
 @dataclass
@@ -25,6 +28,17 @@ class Setup:
     whole: Any = None  # the pipeline that `init_fn` and `reset_fn` are given
     init_fn: Callable[..., Any] | None = None
     reset_fn: Callable[..., Any] | None = None
+
+    def __getstate__(self) -> Any:
+        # A pipe's own `__getstate__`, as torch's have, would leave out what the plan has noted on it.
+        pipes = [pipe for root in (self.body.root, self.whole) if root is not None for pipe in walk(root)]
+        notes = [(pipe, {name: vars(pipe)[name] for name in _NOTES if name in vars(pipe)}) for pipe in pipes]
+        return vars(self), notes
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state[0])
+        for pipe, notes in state[1]:
+            vars(pipe).update(notes)
 
 
 @dataclass

@@ -149,12 +149,13 @@ def test_torchs_loader_shards_and_seeds_our_pipes(workers):
     assert len({draw for _, draw in first + second}) == 80
 
 
-def test_torchs_own_pipes_mix_in():
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_torchs_own_pipes_mix_in(method):
     def make():
         left, right = torch_pipes.IterableWrapper(range(20)).shuffle().sharding_filter().fork(2)
         return datapipes.iter.Zipper(left, right).enumerate()
 
-    with DataLoader2(make(), reading_service=MultiProcessingReadingService(3), seed=0) as loader:
+    with DataLoader2(make(), reading_service=MultiProcessingReadingService(3, method), seed=0) as loader:
         numbers, pairs = zip(*loader)
     assert sorted(pairs) == [(n, n) for n in range(20)] and numbers == tuple(range(20))
     assert len(assert_resumes(make)) == 20
