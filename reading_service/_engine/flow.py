@@ -53,6 +53,7 @@ class Flow:
         self.id = next(_ids)
         self.job, self.run = job, run
         self.closed = False
+        self.taken_room = 0  # orders of the epoch before, which count against the same bound
         self.when_issued: Callable[[], None] | None = None  # called while no order is left to give
         self._pool, self._pace = pool, pace
 
@@ -63,6 +64,10 @@ class Flow:
     def _issue(self) -> bool:
         """Give out orders as far as there is room, and return whether none is left."""
         return True
+
+    def orders_ahead(self) -> int:
+        """How many orders are given out and not yet taken, as far as they share one bound."""
+        return 0
 
     def job_now(self) -> Job:
         """The job for a worker that joins now."""
@@ -158,6 +163,9 @@ class TaskFlow(Flow):
         self._ended = False
         self._turn = 0
 
+    def orders_ahead(self) -> int:
+        return len(self._tickets)
+
     def results(self) -> Iterator[Any]:
         for result in self._records(self._tickets):
             self.job.mark = result[3]
@@ -166,7 +174,7 @@ class TaskFlow(Flow):
     def _issue(self) -> bool:
         queues, size, length = self._pool.queues, self._body.task_size, self._items.length
         while not self._ended and (length is None or self._next < length):
-            if len(self._tickets) >= self._pace.depth * len(queues):
+            if len(self._tickets) + self.taken_room >= self._pace.depth * len(queues):
                 return False
             loads = list(map(len, queues))
             least = min(loads)

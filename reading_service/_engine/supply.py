@@ -126,6 +126,7 @@ class Remote:
         if self._ahead is None:
             started, at = self._job(plan, job, run, None)
             self._ahead = (job, self._flow(plan, started, run, at))
+        self._ahead[1].taken_room = sum(flow.orders_ahead() for flow in self._open)
         self._ahead[1].fill()
 
     def _adopt(self, job: Job, run: Run, at: Position) -> Flow | None:
@@ -134,7 +135,7 @@ class Remote:
             return None
         (guess, flow), self._ahead = self._ahead, None
         if guess == job and at is None and not run.laps and not flow.closed:
-            flow.run = run
+            flow.run, flow.taken_room = run, 0
             return flow
         flow.close()
         return None

@@ -1,5 +1,6 @@
 """One real Ray cluster on loopback for each module that asks for it."""
 
+import gc
 import os
 import secrets
 
@@ -11,6 +12,9 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_AUTH_TOKEN=secrets.token_hex(32),  # or Ray would write one into the home folder
 )
+
+# Python 3.14 clears `atexit` in a forked child. Ray crashes there if that frees one of its old nodes.
+_NODES = []
 
 
 @pytest.fixture(scope="module")
@@ -30,5 +34,6 @@ def cluster():
         cluster.connect()
         yield cluster
     finally:
+        _NODES.extend(node for node in gc.get_objects() if type(node) is type(cluster.head_node))
         ray.shutdown()
         cluster.shutdown()
