@@ -6,6 +6,7 @@ them, even after `kill -9`. Elsewhere they have a name until the second process 
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from contextlib import suppress
@@ -20,7 +21,19 @@ from reading_service._transport.recycling import lease
 
 
 def has_anonymous_memory() -> bool:
-    return hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+    if sys.platform != "linux" or not os.path.isdir("/proc/self/fd"):
+        return False
+    return hasattr(os, "memfd_create") or hasattr(ctypes.CDLL(None), "memfd_create")
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("dataloader2")
+    # conda's Pythons are built against a C library too old for that call, but run on newer ones.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"dataloader2", 1)  # MFD_CLOEXEC
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Segment:
@@ -45,7 +58,7 @@ class Segment:
     @classmethod
     def create(cls, size: int, anonymous: bool, name: str | None = None) -> Segment:
         if anonymous:
-            descriptor = os.memfd_create("dataloader2")
+            descriptor = _anonymous_file()
             try:
                 os.ftruncate(descriptor, size)
                 return cls(size, descriptor)
