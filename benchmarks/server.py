@@ -10,6 +10,7 @@ import contextlib
 import gc
 import importlib
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -40,6 +41,7 @@ def serve(name: str, folder: Path) -> None:
         return
     torch.set_num_threads(1)  # as in DataLoader's workers; threaded loaders suffer most without it
     resource_tracker.ensure_running()  # outside the killed groups, to remove the shared memory they leave
+    multiprocessing.set_start_method("fork", force=True)  # the same on every Python
     gc.freeze()  # or each fork's first full collection copies the pages of every module
     setups = {row.name: list(module.setups(row, mode)) for row in ROWS.values() if name in row.loaders}
     print(json.dumps({"version": module.VERSION, "setups": setups}), file=replies)

@@ -103,7 +103,8 @@ class Members:
         start = file.tell()
         self.copy(name, size, read, file.write)
         file.flush()
-        return Portable(io.BufferedReader(_Slice(self._spool, start, size)), None, path)
+        # With a stated buffer, since Python 3.14 would give each member 128 KiB.
+        return Portable(io.BufferedReader(_Slice(self._spool, start, size), 8192), None, path)
 
     def copy(self, name: str, size: int, read: Callable[[int], bytes], write: Callable[[bytes], Any]) -> None:
         while size:
