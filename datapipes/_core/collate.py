@@ -6,7 +6,7 @@ The common shapes have short paths. Anything unusual, errors included, goes to t
 from __future__ import annotations
 
 import math
-from array import array
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,13 +20,14 @@ Allocate = Callable[[int], Any]  # bytes -> a uint8 array of that size
 
 # Below this, checking the dtypes and wrapping a buffer costs more than copying the result later.
 _ALLOCATE_FROM = 48 * 1024
+_SEQUENCES = (list, tuple)
 _STOCK = {kind: fn for kind, fn in default_collate_fn_map.items() if fn.__module__.startswith("torch.")}
 
 
 def collate(allocate: Allocate | None, batch: Any) -> Any:
     if type(batch) is dict and 0 not in batch:
         raise TypeError("collate() needs lists of samples, got a single dict. Put batch() first.")
-    if default_collate_fn_map != _STOCK or not isinstance(batch, list | tuple):
+    if default_collate_fn_map != _STOCK or not isinstance(batch, _SEQUENCES):
         return default_collate(batch)  # the user has taught torch new rules
     return _collate(batch, allocate)
 
@@ -47,8 +48,8 @@ def _collate(batch: Sequence[Any], allocate: Allocate | None) -> Any:
     if kind is int or kind is float:
         code, dtype = ("q", torch.int64) if kind is int else ("d", torch.float64)
         try:
-            return torch.frombuffer(array(code, batch), dtype=dtype)
-        except (OverflowError, TypeError, ValueError):  # such as a float among integers
+            return torch.frombuffer(bytearray(struct.pack(f"{len(batch)}{code}", *batch)), dtype=dtype)
+        except (struct.error, TypeError, ValueError):  # such as a float among integers
             pass
     elif kind is np.ndarray and (stacked := _stack_arrays(batch, allocate)) is not None:
         return stacked

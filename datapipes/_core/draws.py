@@ -20,7 +20,7 @@ class Turn:
         self.owner: Draws | None = None
         self._callers: Any = None
 
-    def hand_to(self, owner: Draws | None) -> None:
+    def hand_to(self, owner: Draws) -> None:
         """Put away the present owner's state."""
         if self.owner is None:
             self._callers = self.access.save()
@@ -30,8 +30,10 @@ class Turn:
 
     def release(self) -> None:
         """Give the generators back to the caller, as it left them."""
-        if self.owner is not None:
-            self.hand_to(None)
+        if (owner := self.owner) is not None:
+            if owner.continues:
+                owner.state = self.access.save()
+            self.owner = None
             self.access.load(self._callers)
 
 

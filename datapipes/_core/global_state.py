@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 import torch
 
-_WORDS = 624
+_WORDS, _HALF = 624, 312
 _TWISTER_BYTES = (_WORDS + 1) * 4  # its words and the place of the next one
 _GAUSS_BYTES = 16  # NumPy's spare normal draw: a flag, padding and a double
-_SPENT, _NO_GAUSS = struct.pack("i", _WORDS), bytes(_GAUSS_BYTES)
+_NO_GAUSS = bytes(_GAUSS_BYTES)
+_RAW: Any = np.random.PCG64(0).random_raw(1).data.format
 _STEP, _SPREAD, _128_BITS = 0x9E3779B97F4A7C15, 0xDA942042E4DD58B5F39CC0605CEDC835, 2**128 - 1
 _PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random.random_sample.__self__  # type: ignore[attr-defined]
@@ -41,16 +42,13 @@ class PublicState:
         # Filling the twisters from PCG64 is quicker than their own seeding, and NumPy's takes only 32 bits.
         self._source_state["state"]["state"] = value * _SPREAD & _128_BITS
         self._source.state = self._source_state
-        self._fill(self._source.random_raw(_WORDS).data.cast("B"))
-        _TORCH.manual_seed(value & 0xFFFFFFFF)  # all that torch uses; 2**32 numbers in a row differ
-
-    def _fill(self, data: memoryview) -> None:
-        words = data.cast("I").tolist()
+        words = self._source.random_raw(_WORDS).view(np.uint32).tolist()
         random.setstate((3, (*words[:_WORDS], _WORDS), None))
         if type(_bit_generator()) is np.random.MT19937:
             np.random.set_state(("MT19937", words[_WORDS:], _WORDS, 0, 0.0))  # type: ignore[arg-type]
         else:
             np.random.seed(words[-1])
+        _TORCH.manual_seed(value & 0xFFFFFFFF)  # all that torch uses; 2**32 numbers in a row differ
 
     def save(self) -> Any:
         return random.getstate(), np.random.get_state(legacy=False), _TORCH.get_state()
@@ -65,13 +63,22 @@ class _RawState(PublicState):
     def __init__(self, gauss_offset: int) -> None:
         super().__init__()
         self._bits = _bit_generator()  # keeps the viewed memory alive
-        self._views = _views(_PYTHON, _NUMPY, self._bits, gauss_offset)
+        self._views = a, b, _ = _views(_PYTHON, _NUMPY, self._bits, gauss_offset)
+        # Each twister's place, and its words as the 64-bit numbers that fill them.
+        self._parts = a[:4].cast("i"), a[4:].cast(_RAW), b[-4:].cast("i"), b[:-4].cast(_RAW)
+        self._start, self._raw = _source_view(self._source), self._source.random_raw
 
-    def _fill(self, data: memoryview) -> None:
-        a, b, c = self._views
-        a[:4], a[4:] = _SPENT, data[: 4 * _WORDS]
-        b[:-4], b[-4:] = data[4 * _WORDS :], _SPENT
-        c[:], _PYTHON.gauss_next = _NO_GAUSS, None
+    def seed(self, key: int, number: int) -> None:
+        value = key + number * _STEP
+        self._start[:] = (value * _SPREAD & _128_BITS).to_bytes(16, "little")
+        data = self._raw(_WORDS).data
+        python_place, python_words, numpy_place, numpy_words = self._parts
+        python_words[:] = data[:_HALF]
+        numpy_words[:] = data[_HALF:]
+        python_place[0] = numpy_place[0] = _WORDS
+        self._views[2][:] = _NO_GAUSS
+        _PYTHON.gauss_next = None
+        _TORCH.manual_seed(value & 0xFFFFFFFF)
 
     def save(self) -> Any:
         a, b, c = self._views
@@ -95,11 +102,23 @@ def _views(python: Any, numpy: Any, bits: Any, gauss_offset: int) -> tuple[memor
     )
 
 
+def _source_view(source: Any) -> memoryview:
+    """The state of a PCG64, whose first field points to it."""
+    return _memory(ctypes.c_size_t.from_address(source.ctypes.state_address).value, 16)
+
+
+def _source_is_as_expected() -> bool:
+    source = np.random.PCG64(1)
+    pointer = ctypes.c_size_t.from_address(source.ctypes.state_address).value
+    inside = id(source) <= pointer <= id(source) + type(source).__basicsize__ - 16
+    return inside and _source_view(source) == source.state["state"]["state"].to_bytes(16, "little")
+
+
 @functools.cache
 def _checked_gauss_offset() -> int | None:
-    """Where a `RandomState` keeps its spare normal, or None unless all three layouts are as expected."""
+    """Where a `RandomState` keeps its spare normal, or None unless all layouts are as expected."""
     room = random.Random.__basicsize__ - object.__basicsize__
-    if sys.implementation.name != "cpython" or room < _TWISTER_BYTES:
+    if sys.implementation.name != "cpython" or room < _TWISTER_BYTES or not _source_is_as_expected():
         return None
     python, bits = random.Random(1), np.random.MT19937(1)
     numpy = np.random.RandomState(bits)

@@ -15,6 +15,8 @@ Positions = NDArray[np.int64]
 _SORTED_UP_TO = 4096
 # Four rounds are the theoretical minimum. Two more cover halves as small as 64 values.
 _ROUNDS = 6
+# Looking a round up is three times as quick as hashing. The tables are for halves up to this size: 1.5 MiB.
+_TABLES_UP_TO = 1 << 15
 _STEP, _MIX_A, _MIX_B = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _30, _27, _31 = map(np.uint64, (30, 27, 31))
 
@@ -44,27 +46,38 @@ class Permutation:
         self._key = key
         self._table: Positions | None = None
         self._round_keys: list[np.uint64] = []
+        self._offsets: list[Positions] = []  # of each round, for every value of the right half
+        self._mapped = 0
 
     def __call__(self, positions: Positions) -> Positions:
         if self._length <= _SORTED_UP_TO:
             if self._table is None:
                 self._table = shuffled(self._length, self._key)
             return self._table[positions]
-        result = self._encrypt(positions.astype(np.uint64))
+        self._round_keys = self._round_keys or [np.uint64(derive(self._key, n)) for n in range(_ROUNDS)]
+        self._mapped += len(positions)
+        result = self._encrypt(positions.astype(np.int64, copy=False))
         # The network permutes a rectangle slightly larger than the range. Walk on until back inside.
         while (outside := np.flatnonzero(result >= self._length)).size:
             result[outside] = self._encrypt(result[outside])
-        return result.astype(np.int64)
+        return result
 
-    def _encrypt(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        if not self._round_keys:
-            self._round_keys = [np.uint64(derive(self._key, number)) for number in range(_ROUNDS)]
-        side = math.isqrt(self._length)
-        rows, columns = np.uint64(-(-self._length // side)), np.uint64(side)
+    def _encrypt(self, values: Positions) -> Positions:
+        columns = math.isqrt(self._length)
+        rows = -(-self._length // columns)
+        if not self._offsets and columns <= min(self._mapped, _TABLES_UP_TO):
+            sides = [(columns, rows), (rows, columns)] * (_ROUNDS // 2)
+            self._offsets = [self._offset(n, np.arange(size), by) for n, (size, by) in enumerate(sides)]
         left = values // columns
         right = values - left * columns
-        for key in self._round_keys:
-            mixed = left + (_hash(right, key) >> _30)
-            left, right = right, mixed - mixed // rows * rows  # NumPy's `//` is far quicker than its `%`
-            rows, columns = columns, rows
+        for number in range(_ROUNDS):
+            left += self._offsets[number].take(right) if self._offsets else self._offset(number, right, rows)
+            # Modulo `rows`: without a sign, the difference is huge where it would be negative.
+            wrapped = np.minimum(left.view(np.uint64), (left - rows).view(np.uint64))
+            left, right, rows, columns = right, wrapped.view(np.int64), columns, rows
         return left * columns + right
+
+    def _offset(self, number: int, right: Positions, rows: int) -> Positions:
+        """What round `number` adds to the left half."""
+        mixed = (_hash(right.view(np.uint64), self._round_keys[number]) >> _30).view(np.int64)
+        return mixed - mixed // rows * rows  # NumPy's `//` is far quicker than its `%`

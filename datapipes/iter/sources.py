@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set, Sized
 from operator import length_hint
@@ -154,14 +155,13 @@ class IterableWrapper(IterDataPipe[T_co]):
         copies = self.deepcopy and isinstance(self.iterable, _CONTAINERS)
 
         def select(positions: Positions) -> Fetch:
-            keys = positions.tolist()
-            if copies:
-                return lambda start, stop: copy_items(load(keys[start:stop]))
-            return lambda start, stop: load(keys[start:stop])
+            fetch = functools.partial(load, positions.tolist())
+            return (lambda start, stop: copy_items(fetch(start, stop))) if copies else fetch
 
         return Index(len(self.iterable), select, lambda position: (name, "index", position), self._user_code)
 
-    def _load_together(self, keys: list[int]) -> list[Any]:
+    def _load_together(self, selected: list[int], start: int, stop: int) -> list[Any]:
+        keys = selected[start:stop]
         try:
             items = list(self.iterable.__getitems__(keys))
             if len(items) != len(keys):
@@ -172,7 +172,8 @@ class IterableWrapper(IterDataPipe[T_co]):
             raise error
         return items
 
-    def _load(self, keys: list[int]) -> list[Any]:
+    def _load(self, selected: list[int], start: int, stop: int) -> list[Any]:
+        keys = selected[start:stop]
         source, left = self.iterable, iter(keys)
         try:
             return [source[key] for key in left]

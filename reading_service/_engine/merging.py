@@ -31,6 +31,12 @@ def merge_tasks(body: Body, results: Iterator[Result], at: Position, skips: Skip
                     skips.passed(stage)
                 else:
                     skips.failed(stage, failure.error)
+            if ends is None:  # at most one output, so no position lies inside the task
+                start = stop
+                if stop > count:
+                    count = stop
+                    yield from outputs
+                continue
             full = start + size
             for output, end in zip(outputs, ends):
                 if end > count:

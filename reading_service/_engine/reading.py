@@ -4,12 +4,12 @@ and in the training process, which is what makes their data equal.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from datapipes._core.cursor import DROP, END, HOLE, Index, Position
+from datapipes._core.cursor import DROP, END, HOLE, Fetch, Index, Position
 from datapipes._core.draws import NO_DRAWS
 from datapipes._core.errors import Origin
 from datapipes._core.graph import Kind, kind_of
@@ -24,9 +24,9 @@ from reading_service._plan.layout import Layouts
 from reading_service._plan.plan import Body
 from reading_service._transport.errors import Carried
 
-# A task's outputs, the rank's item count after each of them and after the task, where the head stood
-# before it, and the outcomes of the stages that may skip.
-Result = tuple[list[Any], list[int], int, Position, list[tuple[int, Carried | None]]]
+# A task's outputs, the rank's item count after each of them (None: as after the task), that count after the
+# task, where the head stood before it, and the outcomes of the stages that may skip.
+Result = tuple[list[Any], list[int] | None, int, Position, Sequence[tuple[int, Carried | None]]]
 # A task's mark and its items, each with its origin.
 Loaded = tuple[Position, Iterable[tuple[Any, Origin]]]
 
@@ -72,7 +72,13 @@ class RankItems:
         stop = stop if self.length is None else min(stop, self.length)
         return self._layouts.original(np.arange(start, stop, dtype=np.int64) * self._step + self._first)
 
-    def load(self, positions: list[int]) -> Loaded:
+    def as_integers(self, positions: Positions) -> Sequence[int]:
+        """What `positions` returned, if possible without making an object for each."""
+        if self._job.layouts:
+            return positions.tolist()  # type: ignore[no-any-return]
+        return range(positions[0], positions[-1] + 1, self._step)
+
+    def load(self, positions: Sequence[int]) -> Loaded:
         """Read on to these positions, lazily: a source may reuse or close what it gave before."""
         if self._head is None:
             self._head = Head(
@@ -107,6 +113,10 @@ class _Outcomes(Skips):
     def failed(self, stage: int, error: BaseException) -> None:
         self.events.append((stage, Carried(error)))
 
+    def take(self) -> list[tuple[int, Carried | None]]:
+        events, self.events = self.events, []
+        return events
+
 
 class Tasks:
     """Runs the tasks of an item pipeline. A task is the run of a rank's items that makes one batch."""
@@ -129,24 +139,50 @@ class Tasks:
         self._at_once = index is not None and not (body.drops and body.itemwise)
         # Of a batch that ranks split, only this rank's part need be loaded.
         splitting = self._late and self._at_once and self._late[0][0]._peer[1] > 1
-        self._splitter = self._late[0][0] if splitting else None
+        self._splitter: Any = self._late[0][0] if splitting else None
         user_code = any(stage._user_code for stage in body.stages) or (index is not None and index.user_code)
         anchor = body.stages[0] if body.stages else body.head
         self._draws = run.draws(anchor, continues=index is None, purpose=1) if user_code else NO_DRAWS
 
     def run(self, start: int, count: int, feed: Iterable[Loaded] | None = None) -> Iterator[Result]:
         """The results of `count` tasks from item `start`. Fewer means that the data has ended."""
-        size, index = self._body.task_size, self.items.index
-        positions = self.items.positions(start, start + count * size)
-        numbers = positions.tolist()
-        fetch = index.select(positions) if index is not None and numbers else None
-        fed = None if feed is None else iter(feed)
+        positions = self.items.positions(start, start + count * self._body.task_size)
+        if not len(positions):
+            return iter(())
+        numbers = self.items.as_integers(positions)
+        fetch = None if self.items.index is None else self.items.index.select(positions)
+        if fetch is not None and self._at_once:
+            return self._by_stage(fetch, numbers, start)
+        return self._by_item(fetch, numbers, start, None if feed is None else iter(feed))
+
+    def _by_stage(self, fetch: Fetch, numbers: Sequence[int], start: int) -> Iterator[Result]:
+        """The quick way, for indexed items of which none is dropped before the batch."""
+        size, seed, splitter = self._body.task_size, self._draws.seed, self._splitter
+        early, late, outcomes = self._early, self._late, self._outcomes
         for first in range(0, len(numbers), size):
             mine = numbers[first : first + size]
-            if self._at_once:
-                assert fetch is not None
-                yield self._whole(fetch, first, mine, start + first + len(mine))
-                continue
+            count = len(mine)
+            stop = start + first + count
+            if split := splitter is not None and count >= splitter._smallest:
+                part = splitter._part(count)
+                first, mine, count = first + part.start, mine[part], part.stop - part.start
+            seed(mine[0])
+            values = fetch(first, first + count)
+            for step in early:
+                values = step.many(values, mine)
+            if split:
+                late[0][1].items += 1
+                values = self._finish(late[1:], [splitter.wrapper_class(values)], mine)
+            elif late:
+                values = self._finish(late, values, mine)
+            yield values, None, stop, None, outcomes.take() if outcomes.events else ()
+
+    def _by_item(
+        self, fetch: Fetch | None, numbers: Sequence[int], start: int, fed: Iterator[Loaded] | None
+    ) -> Iterator[Result]:
+        size = self._body.task_size
+        for first in range(0, len(numbers), size):
+            mine = numbers[first : first + size]
             if fetch is not None:
                 self._draws.seed(mine[0])
                 loaded: Loaded | None = (None, self._fetched(fetch, first, len(mine)))
@@ -154,22 +190,6 @@ class Tasks:
                 loaded = self.items.load(mine) if fed is None else next(fed, None)
             if loaded is None or not (yield from self._one_by_one(loaded, mine, start + first)):
                 return
-
-    def _whole(self, fetch: Any, first: int, numbers: list[int], stop: int) -> Result:
-        """The quick way, a stage at a time, for indexed items of which none is dropped before the batch."""
-        splitter, late = self._splitter, self._late
-        if splitter is not None and len(numbers) >= splitter._smallest:
-            part = splitter._part(len(numbers))
-            first, numbers, late = first + part.start, numbers[part], late[1:]
-        self._draws.seed(numbers[0])
-        values = fetch(first, first + len(numbers))
-        for step in self._early:
-            values = step.many(values, numbers)
-        if late is not self._late:
-            values = [splitter.wrapper_class(values)]  # type: ignore[union-attr]
-            self._late[0][1].items += 1
-        values = self._finish(late, values, numbers)
-        return values, [stop] * len(values), stop, None, self._take_events()
 
     def _fetched(self, fetch: Any, first: int, count: int) -> Iterator[tuple[Any, Origin]]:
         try:
@@ -180,7 +200,7 @@ class Tasks:
         else:
             yield from ((item, None) for item in items)
 
-    def _one_by_one(self, loaded: Loaded, numbers: list[int], start: int) -> Any:
+    def _one_by_one(self, loaded: Loaded, numbers: Sequence[int], start: int) -> Any:
         """Yield the task's result, if it has items, and return whether it had all of them."""
         mark, items = loaded
         values, ends, stop = [], [], start
@@ -199,17 +219,17 @@ class Tasks:
                 stop += 1
         except Exception:
             if self._body.itemwise and stop > start:
-                yield values, ends, stop, mark, self._take_events()
+                yield values, ends, stop, mark, self._outcomes.take()
             raise
         if stop > start:
             if not self._body.itemwise:
                 self._draws.enter()
                 values = self._finish(self._late, values, numbers)
                 ends = [stop] * len(values)
-            yield values, ends, stop, mark, self._take_events()
+            yield values, ends, stop, mark, self._outcomes.take()
         return stop - start == self._body.task_size
 
-    def _finish(self, stages: list[Any], values: list[Any], numbers: list[int]) -> list[Any]:
+    def _finish(self, stages: list[Any], values: list[Any], numbers: Sequence[int]) -> list[Any]:
         """Apply the stages from the first `batch` on. A batch has the number of its first item."""
         for stage, count, step in stages:
             if step is not None:
@@ -229,7 +249,3 @@ class Tasks:
                 )
             count.items += len(values)
         return values
-
-    def _take_events(self) -> list[tuple[int, Carried | None]]:
-        events, self._outcomes.events = self._outcomes.events, []
-        return events
