@@ -59,17 +59,20 @@ class Client:
         """The figures of one checked measurement, or its `status` and `detail`."""
         if self.problem:
             return self.problem
+        shared = _settled_shared_memory() if row.task == "memory" else None
         with contextlib.suppress(BrokenPipeError):  # `_reply` reports it
             request = {"row": dataclasses.asdict(row), "setup": setup, "timeout": timeout}
             print(json.dumps(request), file=self._process.stdin, flush=True)
-        reply = self._reply(timeout + _GRACE_SECONDS, watch_memory=row.task == "memory")
+        reply = self._reply(timeout + _GRACE_SECONDS, shared)
         if "counts" in reply:
             labels = np.fromfile(self.folder / "labels", np.int64)
             if fault := delivery.fault(row, labels, reply.pop("counts")):
                 return {"status": "wrong data", "detail": fault}
         return reply
 
-    def _reply(self, timeout: float, watch_memory: bool = False) -> dict[str, Any]:
+    def _reply(self, timeout: float, shared_before: int | None = None) -> dict[str, Any]:
+        """With `shared_before`, the peak of memory while waiting is added to the reply."""
+        watch_memory = shared_before is not None
         deadline, peak = time.monotonic() + timeout, 0
         period = _MEMORY_PERIOD if watch_memory else timeout
         while not select.select([self._process.stdout], [], [], period)[0]:
@@ -77,7 +80,7 @@ class Client:
                 self.problem = {"status": "timed out", "detail": "its process stopped answering"}
                 self.close()
                 return self.problem
-            peak = max(peak, sum(map(_pss, self._family())))
+            peak = max(peak, sum(map(_pss, self._family())) + _shared_memory() - (shared_before or 0))
         if not (line := self._process.stdout.readline()):
             last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
             self.problem = {"status": "failed", "detail": f"its process ended: {last}"}
@@ -101,9 +104,24 @@ class Client:
 
 
 def _pss(process: psutil.Process) -> int:
-    """Bytes of anonymous and shared memory. A share of the libraries would depend on who else is running."""
+    """Bytes of anonymous memory. A share of the libraries would depend on who else is running."""
     try:
         lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
     except (FileNotFoundError, ProcessLookupError):
         return 0
-    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
+    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("Pss_Anon"))
+
+
+def _shared_memory() -> int:
+    """Bytes on the whole machine, since no process maps a batch that waits in a queue of DataLoader's."""
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("Shmem:"))
+
+
+def _settled_shared_memory() -> int:
+    """The same, once the last measurement's killed workers have let go of theirs."""
+    readings = [_shared_memory()]
+    while len(readings) < 40 and readings[-4:] != readings[-1:] * 4:
+        time.sleep(0.05)
+        readings.append(_shared_memory())
+    return readings[-1]

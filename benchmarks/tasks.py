@@ -25,10 +25,11 @@ opened: list[Any] = []  # loaders, kept so that their shutdown comes after the r
 
 
 def speed(row: Row, build: Build, folder: Path) -> Figures:
-    """A first epoch, then whole epochs on the clock, with no pause in which a loader could get ahead."""
+    """Two epochs, then whole epochs on the clock, with no pause in which a loader could get ahead."""
     data, consumer = samples.make(row, folder), Consumer(row, folder)
     created = perf_counter()
     opened.append(loader := build(data))
+    consumer.epoch(loader)
     consumer.epoch(loader)
     start, cpu, epochs = perf_counter(), thread_time(), 0
     while not epochs or perf_counter() - start < row.seconds:

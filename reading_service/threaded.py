@@ -26,6 +26,8 @@ class ThreadedReadingService(ReadingServiceInterface):
         num_workers: how many threads, or "auto".
         timeout: seconds that a worker may send nothing before the loader raises; None for no limit.
         prefetch_bytes: how far each worker may run ahead. It always may by two batches.
+        prefetch_next_epoch: from the second pass on, idle threads start the next epoch. Switch it on unless
+            you change the dataset between epochs.
     """
 
     def __init__(
@@ -34,10 +36,12 @@ class ThreadedReadingService(ReadingServiceInterface):
         *,
         timeout: float | None = DEFAULT_TIMEOUT,
         prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
+        prefetch_next_epoch: bool = False,
     ) -> None:
         self.num_workers = worker_count(num_workers)
         self.timeout = check_timeout(timeout)
         self.prefetch_bytes = at_least(1, "prefetch_bytes", prefetch_bytes)
+        self.prefetch_next_epoch = prefetch_next_epoch
 
     def initialize(self, datapipe: Any) -> Any:
         if not self.num_workers:
@@ -48,5 +52,6 @@ class ThreadedReadingService(ReadingServiceInterface):
             threads=True,
             timeout=self.timeout,
             prefetch_bytes=self.prefetch_bytes,
+            next_epoch=self.prefetch_next_epoch,
         )
         return Placement(datapipe, workers)

@@ -1,4 +1,4 @@
-"""DataLoader2, written as the README does and with its default settings."""
+"""DataLoader2, written as the README does. Threads also try working ahead on the next epoch."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ VERSION = "DataLoader2"
 _SERVICES = {
     "processes": MultiProcessingReadingService,
     "threads": ThreadedReadingService,
+    "threads, next epoch": partial(ThreadedReadingService, prefetch_next_epoch=True),
     "in process": lambda workers: InProcessReadingService(),
 }
 
@@ -32,7 +33,7 @@ def setups(row: Row, mode: str) -> dict[str, Any]:
                 lambda data, state: restore(_build(row, mode, data), state),
             )
         }
-    return {mode: partial(_build, row, mode)}
+    return {name: partial(_build, row, name) for name in _SERVICES if name.startswith(mode)}
 
 
 def _build(row: Row, mode: str, data: Any) -> DataLoader2[Any]:

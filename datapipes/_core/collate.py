@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from datapipes._core.errors import add_note
 from datapipes._core.torch_shim import collate_with, default_collate_fn_map
 
 Allocate = Callable[[int], Any]  # bytes -> a uint8 array of that size
@@ -44,7 +45,16 @@ def _collate(batch: Sequence[Any], allocate: Allocate | None) -> Any:
             return default_collate(batch)  # type: ignore[arg-type]
         return [_collate(column, allocate) for column in columns]
     if kind is dict:
-        return {key: _collate([sample[key] for sample in batch], allocate) for key in first}
+        fields = {}
+        try:
+            for key in first:
+                fields[key] = _collate([sample[key] for sample in batch], allocate)
+        except Exception as error:
+            add_note(
+                error, f"The samples' field {key!r} cannot be collated. Mend or drop it in a map() first."
+            )
+            raise
+        return fields
     if kind is int or kind is float:
         code, dtype = ("q", torch.int64) if kind is int else ("d", torch.float64)
         try:

@@ -16,13 +16,14 @@ class Turn:
     """Knows whose state the global generators hold. One thread uses it."""
 
     def __init__(self) -> None:
-        self.access = state_access()
+        self.access: Any = None  # made on first use: with workers there may be none
         self.owner: Draws | None = None
         self._callers: Any = None
 
     def hand_to(self, owner: Draws) -> None:
         """Put away the present owner's state."""
         if self.owner is None:
+            self.access = self.access or state_access()
             self._callers = self.access.save()
         elif self.owner.continues:
             self.owner.state = self.access.save()

@@ -45,7 +45,7 @@ class PublicState:
         words = self._source.random_raw(_WORDS).view(np.uint32).tolist()
         random.setstate((3, (*words[:_WORDS], _WORDS), None))
         if type(_bit_generator()) is np.random.MT19937:
-            np.random.set_state(("MT19937", words[_WORDS:], _WORDS, 0, 0.0))  # type: ignore[arg-type]
+            np.random.set_state(("MT19937", words[_WORDS:], _WORDS, 0, 0.0))
         else:
             np.random.seed(words[-1])
         _TORCH.manual_seed(value & 0xFFFFFFFF)  # all that torch uses; 2**32 numbers in a row differ

@@ -12,6 +12,7 @@ from typing import Any
 from datapipes._core.torch_shim import TorchIterDataPipe, TorchMapDataPipe
 
 PIPES = (TorchIterDataPipe, TorchMapDataPipe)
+_PIPE_BASES = frozenset(map(id, PIPES))
 # A longer collection is data. It is searched for pipes only if it starts with one.
 _SEARCHED_UP_TO = 64
 
@@ -40,6 +41,11 @@ class Facts:
     run_length: int  # how many items share one seeding of the global generators
 
 
+def is_pipe(value: Any) -> bool:
+    """Not `isinstance`: for each new type, torch's abstract classes would ask all their subclasses."""
+    return not _PIPE_BASES.isdisjoint(map(id, type(value).__mro__))
+
+
 def kind_of(pipe: Any) -> Kind:
     return getattr(type(pipe), "_stage_kind", Kind.OPAQUE)
 
@@ -61,7 +67,7 @@ def function_name(function: Any) -> str:
 
 
 def _pipes_in(value: Any) -> list[Any]:
-    if isinstance(value, PIPES):
+    if is_pipe(value):
         return [value]
     if not isinstance(value, list | tuple | dict) or not value:
         return []
@@ -69,15 +75,15 @@ def _pipes_in(value: Any) -> list[Any]:
     def parts() -> Iterable[Any]:
         return chain.from_iterable(value.items()) if isinstance(value, dict) else value
 
-    if len(value) > _SEARCHED_UP_TO and not any(isinstance(p, PIPES) for p, _ in zip(parts(), range(2))):
+    if len(value) > _SEARCHED_UP_TO and not any(is_pipe(p) for p, _ in zip(parts(), range(2))):
         return []
-    return [part for part in parts() if isinstance(part, PIPES)]
+    return [part for part in parts() if is_pipe(part)]
 
 
 def input_fields(pipe: Any) -> dict[str, Any]:
     """The attributes that hold a pipe's inputs. Pipes in a source's list are its items, not inputs."""
     if kind_of(pipe) is Kind.SOURCE:
-        return {name: value for name, value in vars(pipe).items() if isinstance(value, PIPES)}
+        return {name: value for name, value in vars(pipe).items() if is_pipe(value)}
     return {name: value for name, value in vars(pipe).items() if _pipes_in(value)}
 
 
@@ -88,7 +94,7 @@ def all_inputs(pipe: Any) -> list[Any]:
 
 def inputs(pipe: Any) -> list[Any]:
     """The inputs that a pipe iterates. Map-style inputs are only looked up, so plans leave them alone."""
-    return [found for found in all_inputs(pipe) if isinstance(found, TorchIterDataPipe)]
+    return [found for found in all_inputs(pipe) if TorchIterDataPipe in type(found).__mro__]
 
 
 def walk(root: Any, inputs_of: Callable[[Any], list[Any]] = inputs) -> list[Any]:
@@ -111,10 +117,10 @@ def replace_inputs(pipe: Any, replace: Callable[[Any], Any]) -> None:
     """Put `replace(input)` in place of each input of `pipe`."""
 
     def swap(part: Any) -> Any:
-        return replace(part) if isinstance(part, PIPES) else part
+        return replace(part) if is_pipe(part) else part
 
     for name, value in input_fields(pipe).items():
-        if isinstance(value, PIPES):
+        if is_pipe(value):
             value = replace(value)
         elif isinstance(value, dict):
             value = {swap(key): swap(part) for key, part in value.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -38,6 +39,9 @@ def shuffled(length: int, key: int) -> Positions:
     return np.argsort(_hash(np.arange(length, dtype=np.uint64), np.uint64(key))).astype(np.int64, copy=False)
 
 
+_table = functools.lru_cache(8)(shuffled)  # all threads of a loader ask for the same one at once
+
+
 class Permutation:
     """Maps positions in range(length) to distinct positions in range(length)."""
 
@@ -52,7 +56,7 @@ class Permutation:
     def __call__(self, positions: Positions) -> Positions:
         if self._length <= _SORTED_UP_TO:
             if self._table is None:
-                self._table = shuffled(self._length, self._key)
+                self._table = _table(self._length, self._key)
             return self._table[positions]
         self._round_keys = self._round_keys or [np.uint64(derive(self._key, n)) for n in range(_ROUNDS)]
         self._mapped += len(positions)

@@ -180,8 +180,7 @@ class TaskFlow(Flow):
             least = min(loads)
             if least >= _MOST_UNANSWERED and self._tickets:
                 return False
-            worker = (loads * 2).index(least, self._turn) % len(queues)
-            self._turn = (worker + 1) % len(queues)
+            worker = self._choose(loads, least)
             count = self._pace.size
             if length is not None:  # near the end, smaller orders keep all workers busy
                 count = max(1, min(count, -(-(length - self._next) // (size * len(queues)))))
@@ -191,6 +190,14 @@ class TaskFlow(Flow):
             )
             self._next += count * size
         return True
+
+    def _choose(self, loads: list[int], least: int) -> int:
+        """The next in turn of the least busy workers. One that needs no new buffer goes first."""
+        order = itertools.chain(range(self._turn, len(loads)), range(self._turn))
+        idlest = [worker for worker in order if loads[worker] == least]
+        worker = next((each for each in idlest if self._pool.crew.spare_buffers(each) > least), idlest[0])
+        self._turn = (worker + 1) % len(loads)
+        return worker
 
     def _forget(self) -> None:
         self._tickets.clear()

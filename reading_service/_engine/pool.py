@@ -53,6 +53,10 @@ class Crew(ABC):
     def stack(self, worker: int) -> str:
         """What a worker is doing, as a Python stack."""
 
+    def spare_buffers(self, worker: int) -> int:
+        """How many replies this worker could write into memory that only it can reuse."""
+        return 0
+
     def close(self) -> None:  # noqa: B027
         """Free what the crew itself holds, after its workers were killed."""
 

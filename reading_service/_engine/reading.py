@@ -75,7 +75,7 @@ class RankItems:
     def as_integers(self, positions: Positions) -> Sequence[int]:
         """What `positions` returned, if possible without making an object for each."""
         if self._job.layouts:
-            return positions.tolist()  # type: ignore[no-any-return]
+            return positions.tolist()
         return range(positions[0], positions[-1] + 1, self._step)
 
     def load(self, positions: Sequence[int]) -> Loaded:

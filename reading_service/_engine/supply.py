@@ -20,7 +20,7 @@ from reading_service._engine.protocol import Job, Setup
 from reading_service._engine.reading import Result, Tasks, read_lane
 from reading_service._plan.placement import Workers
 from reading_service._plan.plan import Plan
-from reading_service._plan.sources import Snapshot, contents, epoch_takers
+from reading_service._plan.sources import Snapshot, contents_reader, epoch_takers
 from reading_service._transport.pickling import freeze
 
 # Items that a dispatcher sends a lane at once, at least; and at least two batches, for the overlap.
@@ -73,7 +73,7 @@ class Remote:
 
     def __init__(self, plan: Plan, rebuilt: Plan | None, settings: Workers) -> None:
         body, whole = plan.for_workers(), None if rebuilt is None else rebuilt.body.root
-        self._root = body.root
+        self._contents = contents_reader(body.root)
         self.out_of_date = Snapshot(plan.body.root).out_of_date
         # A source may keep its epoch in shared memory, where a worker that is ahead would change it for all.
         self.may_work_ahead = settings.next_epoch and rebuilt is None and not epoch_takers(plan.body.root)
@@ -112,7 +112,7 @@ class Remote:
         if plan.body.lanes and not job.crowded:  # after a resume, the lanes that are left may still share one
             workers = {lane // job.ranks % self._settings.count for lane in job.positions}
             job.crowded = len(workers) < len(job.positions)
-        job.contents = contents(self._root)
+        job.contents = self._contents()
         return job, at
 
     def _flow(self, plan: Plan, job: Job, run: Run, at: Position) -> Flow:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -76,22 +76,28 @@ def _orders(source: Any) -> dict[tuple[str, int], int]:
 
 def contents(root: Any) -> list[list[Any]]:
     """The name, length and a digest of each indexed source. Readers that divide them must agree on these."""
+    return contents_reader(root)()
+
+
+def contents_reader(root: Any) -> Callable[[], list[list[Any]]]:
+    """`contents`, to be called in each epoch without walking the graph again."""
     sources = [
         pipe for pipe in walk(root) if kind_of(pipe) is Kind.SOURCE and hasattr(type(pipe), "_contents")
     ]
-    return [[label(pipe), *found] for pipe in sources if (found := pipe._contents()) is not None]
+    return lambda: [[label(pipe), *found] for pipe in sources if (found := pipe._contents()) is not None]
 
 
 class Snapshot:
     """The sources as workers were given them, to notice when the user has changed them since."""
 
     def __init__(self, root: Any) -> None:
-        self._root, self._contents = root, contents(root)
+        self._read = contents_reader(root)
+        self._contents = self._read()
         sources = [vars(pipe).get("iterable") for pipe in walk(root) if kind_of(pipe) is Kind.SOURCE]
         self._lists = [(source, source.copy()) for source in sources if type(source) is list]
 
     def out_of_date(self) -> bool:
-        if self._contents != contents(self._root):
+        if self._contents != self._read():
             return True
         return not all(all(map(operator.is_, now, before)) for now, before in self._lists)
 

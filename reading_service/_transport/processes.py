@@ -116,7 +116,7 @@ class ProcessCrew(Crew):
         if not self._linux and sys.platform != "win32":
             resource_tracker.ensure_running()  # one for all, or each worker's would remove names still in use
         self._packed = pack_long_lists(setup.body.root, self._linux)
-        self._classes = local_classes.all_local() if self._context.get_start_method() == "fork" else None
+        self._classes = local_classes.Inheritance() if self._context.get_start_method() == "fork" else None
 
     def _reset(self) -> None:
         self._pid = os.getpid()
@@ -207,6 +207,9 @@ class ProcessCrew(Crew):
         ]
 
     def receive(self, timeout: float | None) -> list[tuple[int, Any]]:
+        for worker, child in self._children.items():
+            if child.unpacker.large_slot_waits():  # for the next order, the worker would make a new one
+                self.send(worker, None)
         self._wait = self._wait or self._waiter()
         ready = self._wait(timeout)
         if not ready:
@@ -287,6 +290,9 @@ class ProcessCrew(Crew):
                     child.slots_seen += 1
                 with suppress(ValueError):
                     child.process.close()
+
+    def spare_buffers(self, worker: int) -> int:
+        return self._children[worker].unpacker.spare_slots()
 
     def stack(self, worker: int) -> str:
         child = self._children[worker]

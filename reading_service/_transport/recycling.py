@@ -16,7 +16,8 @@ ALIGNMENT = 64  # what torch gives its own tensors
 
 # Below this the system's allocator reuses memory by itself.
 _RECYCLED_FROM = 1 << 17
-_KEPT = 16  # idle buffers
+_KEPT = 16  # idle buffers per thread
+_LARGEST_HEAP_BLOCK = 31 << 20  # glibc learns nothing from one of 32 MiB or more
 
 
 class _Lease:
@@ -40,11 +41,20 @@ def lease(address: int, nbytes: int, give_back: Callable[[Any], Any], token: Any
     return np.asarray(_Lease(address, nbytes, give_back, token))
 
 
-class Recycler:
-    """Hands out private buffers, to one thread."""
+def keep_heap_for(nbytes: int) -> None:
+    """Have glibc keep the memory of one batch's samples for the next batch's.
 
-    def __init__(self) -> None:
-        self._idle: deque[tuple[Bytes, int]] = deque(maxlen=_KEPT)
+    It gives free memory back to the system beyond twice the largest block that was ever freed. A reused
+    buffer is never freed, so every sample would be on fresh pages. This frees one, without touching it.
+    """
+    np.empty(min(nbytes, _LARGEST_HEAP_BLOCK), np.uint8)
+
+
+class Recycler:
+    """Hands out private buffers, to so many threads."""
+
+    def __init__(self, threads: int = 1) -> None:
+        self._idle: deque[tuple[Bytes, int]] = deque(maxlen=_KEPT * threads)
 
     def allocate(self, nbytes: int) -> Bytes:
         if nbytes < _RECYCLED_FROM:
@@ -55,8 +65,9 @@ class Recycler:
                 if nbytes + ALIGNMENT <= len(entry[0]) <= 2 * nbytes:
                     return lease(entry[1], nbytes, self._idle.append, entry)
                 self._idle.appendleft(entry)
-        except IndexError:  # an abandoned prefetch thread took the last one
+        except IndexError:  # another thread took the last one
             pass
         buffer = np.empty(nbytes + nbytes // 8, np.uint8)  # with room for a slightly larger batch
+        keep_heap_for(nbytes)
         address = -(-buffer.ctypes.data // ALIGNMENT) * ALIGNMENT
         return lease(address, nbytes, self._idle.append, (buffer, address))

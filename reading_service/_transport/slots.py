@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from datapipes._core.errors import add_note
+from reading_service._engine.worker import Channel
 from reading_service._transport.pickling import (
     QuickPickler,
     is_simple,
@@ -25,11 +26,12 @@ from reading_service._transport.pickling import (
     reduce_as_integers,
     reduce_tensor,
 )
-from reading_service._transport.recycling import ALIGNMENT, Bytes, lease
+from reading_service._transport.recycling import ALIGNMENT, Bytes, keep_heap_for, lease
 from reading_service._transport.segments import Segment
 
 _SMALLEST_SLOT = 1 << 22  # pages that are never written cost nothing
 _INLINE_UP_TO = 4096  # a longer pickle goes into the slot, so that a worker never blocks on its pipe
+_PICKLED_UP_TO = 1024  # a tensor this small is quicker inside the pickle than in a slot
 _COPIED_UP_TO = 16384  # a copy this small is cheaper than a slot that a kept label holds on to
 _MOST_HELD = 8  # slots per worker that the caller's batches may hold; further batches are copied out
 
@@ -78,6 +80,7 @@ class Packer:
             slot, segment = next(self._ids), self._create(max(2 * wanted, _SMALLEST_SLOT))
             self.slots[slot] = (segment, segment.array())
             self._new.append(slot)
+            keep_heap_for(wanted)
         self._used[slot] = size
         return slot, 0
 
@@ -113,6 +116,9 @@ class Packer:
             return reduce_tensor(tensor)
         if code is None:
             return reduce_as_integers(tensor)
+        if tensor.nbytes <= _PICKLED_UP_TO and tensor.is_contiguous():
+            array = tensor.numpy()
+            return _small_tensor, (array.shape, code, bytearray(array.tobytes()))
         if (place := self._locate(tensor.data_ptr())) is not None:  # collate wrote it there
             return _tensor, (*place, tuple(tensor.shape), code, None)
         return _tensor, self._place(tensor.numpy())
@@ -141,6 +147,22 @@ class Packer:
         return manifest
 
 
+class PackingChannel(Channel):
+    """The link of a worker that has memory of its own."""
+
+    def __init__(self, packer: Packer) -> None:
+        super().__init__()
+        self._packer = packer
+
+    def allocate(self, nbytes: int) -> Bytes:
+        return self._packer.allocate(nbytes)
+
+    def pack(self, record: Any) -> Any:
+        packed = self._packer.pack(record)
+        self.nbytes = self._packer.nbytes
+        return packed
+
+
 def unpack(records: Iterable[Any], slots: dict[int, Bytes], copy: bool) -> Iterator[Any]:
     """Rebuild packed records on the bytes of their slots, or with `copy` on private memory."""
     for record in records:
@@ -167,6 +189,10 @@ def _tensor(*place: Any) -> torch.Tensor:
     return torch.from_numpy(_array(*place))
 
 
+def _small_tensor(shape: tuple[int, ...], dtype: str, data: bytearray) -> torch.Tensor:
+    return torch.from_numpy(np.ndarray(shape, dtype, data))
+
+
 class Unpacker:
     """The training process's side, for one worker."""
 
@@ -174,12 +200,14 @@ class Unpacker:
         self.segments: dict[int, Segment] = {}
         self._back: deque[tuple[int, Segment]] = deque()
         self._held: set[int] = set()
+        self._lent = 0  # slots that came with replies and were not yet sent back
 
     def open(self, manifest: Manifest, records: Iterable[Any]) -> Iterator[Any]:
         """The records of a reply. Its slots go back once these, or this iterator if unused, are gone."""
         for slot in manifest.retired:
             del self.segments[slot]
         slots = {}
+        self._lent += len(manifest.used)
         for slot, used in manifest.used:
             segment = self.segments[slot]
             slots[slot] = lease(segment.address, used, self._back.append, (slot, segment))
@@ -194,4 +222,13 @@ class Unpacker:
         """The slots that have come free since the last call."""
         slots = [self._back.popleft()[0] for _ in range(len(self._back))]
         self._held.difference_update(slots)
+        self._lent -= len(slots)
         return slots
+
+    def large_slot_waits(self) -> bool:
+        """Whether a slot has come free that is worth a message of its own."""
+        return bool(self._back) and self._back[-1][1].size > 2 * _SMALLEST_SLOT
+
+    def spare_slots(self) -> int:
+        """How many slots no reply and no batch holds."""
+        return len(self.segments) - self._lent + len(self._back)

@@ -19,35 +19,38 @@ from reading_service._engine.worker import Channel, serve
 from reading_service._transport.recycling import Recycler
 
 _GRACE_SECONDS = 1.0
+_COLLECTIONS, _STRINGS = (list, tuple, dict), (str, bytes, bytearray)
 
 
-def _size(value: Any, depth: int = 6) -> int:
-    """Roughly the bytes that a record holds. Of a long list, the first item speaks for all."""
-    if isinstance(value, torch.Tensor):
-        return value.numel() * value.itemsize
-    if isinstance(value, np.ndarray):
-        return value.nbytes
-    if isinstance(value, str | bytes | bytearray):
-        return len(value)
-    if not depth or not isinstance(value, list | tuple | dict):
-        return 0
-    parts = list(value.values()) if isinstance(value, dict) else value
-    if len(parts) > 8 and not isinstance(value, dict):
-        return len(parts) * _size(parts[0], depth - 1)
-    return sum(_size(part, depth - 1) for part in parts)
+def _size(parts: Any, depth: int = 6) -> int:
+    """Roughly the bytes that a collection holds. Of a long list, the first item speaks for all."""
+    if isinstance(parts, dict):
+        parts = parts.values()
+    elif len(parts) > 8:
+        return len(parts) * _size([parts[0]], depth)
+    total = 0
+    for part in parts:
+        if isinstance(part, _COLLECTIONS):
+            total += _size(part, depth - 1) if depth else 0
+        elif isinstance(part, _STRINGS):
+            total += len(part)
+        elif isinstance(part, torch.Tensor):
+            total += part.numel() * part.itemsize
+        elif isinstance(part, np.ndarray):
+            total += part.nbytes
+    return total
 
 
 class _ThreadChannel(Channel):
-    def __init__(self, worker: int, outbox: SimpleQueue[Any]) -> None:
+    def __init__(self, worker: int, outbox: SimpleQueue[Any], recycler: Recycler) -> None:
         super().__init__()
-        self._worker, self._outbox = worker, outbox
-        self._recycler = Recycler()
+        self._worker, self._outbox, self._recycler = worker, outbox, recycler
 
     def allocate(self, nbytes: int) -> Any:
         return self._recycler.allocate(nbytes)
 
     def pack(self, record: Any) -> Any:
-        self.nbytes += _size(record[0])
+        self.nbytes += _size(record[:1])
         return record
 
     def send(self, message: Reply | Ask | Ready | Died) -> None:
@@ -66,10 +69,11 @@ class ThreadCrew(Crew):
     def __init__(self, setup: Setup, count: int) -> None:
         self._setup, self._count = setup, count
         self._inbox: SimpleQueue[Any] = SimpleQueue()
+        self._recycler = Recycler(count)
         self._threads: dict[int, tuple[threading.Thread, _ThreadChannel]] = {}
 
     def start(self, worker: int) -> None:
-        channel = _ThreadChannel(worker, self._inbox)
+        channel = _ThreadChannel(worker, self._inbox, self._recycler)
         arguments = (self._setup, worker, self._count, channel)
         thread = threading.Thread(target=_work, args=arguments, name=f"dataloader2-{worker}", daemon=True)
         self._threads[worker] = (thread, channel)

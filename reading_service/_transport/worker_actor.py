@@ -17,10 +17,10 @@ import ray
 import torch
 
 from reading_service._engine.protocol import Ask, Dealt, Order, Ready, Reply
-from reading_service._engine.worker import Channel, serve
+from reading_service._engine.worker import serve
 from reading_service._transport.errors import Carried
 from reading_service._transport.recycling import ALIGNMENT, Bytes, lease
-from reading_service._transport.slots import Packer
+from reading_service._transport.slots import Packer, PackingChannel
 
 RECEIPT = Dealt((-1,), [])  # of no job
 # A call needs the GIL several times, and by default waits 5 ms each time for the thread that serves.
@@ -47,12 +47,11 @@ class _PrivateSlot:
         return self._bytes
 
 
-class _ActorChannel(Channel):
+class _ActorChannel(PackingChannel):
     part_seconds = 0.4  # well above the length of an order
 
     def __init__(self) -> None:
-        super().__init__()
-        self._packer = Packer(_PrivateSlot)
+        super().__init__(Packer(_PrivateSlot))
         self._lock = threading.Lock()
         self._early: dict[int, Any] = {}
         self._delivered = self._sent = 0
@@ -72,14 +71,6 @@ class _ActorChannel(Channel):
         parcel = self._outbox.setdefault(number, SimpleQueue()).get()
         del self._outbox[number]
         return parcel
-
-    def allocate(self, nbytes: int) -> Any:
-        return self._packer.allocate(nbytes)
-
-    def pack(self, record: Any) -> Any:
-        packed = self._packer.pack(record)
-        self.nbytes = self._packer.nbytes
-        return packed
 
     def send(self, message: Reply | Ask | Ready) -> None:
         packer = self._packer

@@ -14,17 +14,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection
-from typing import Any
 
 import torch
 
 from reading_service._engine.protocol import Ask, Ready, Reply, Setup
-from reading_service._engine.worker import Channel, serve
+from reading_service._engine.worker import serve
 from reading_service._transport import local_classes
 from reading_service._transport.after_fork import free_generator_locks
 from reading_service._transport.errors import Carried
 from reading_service._transport.segments import Segment
-from reading_service._transport.slots import Packer
+from reading_service._transport.slots import Packer, PackingChannel
 
 # The trainer decides what these mean: it may want one more batch and a save.
 TRAINERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -41,14 +40,13 @@ def as_socket(connection: Connection) -> Iterator[socket.socket]:
         link.detach()
 
 
-class _ProcessChannel(Channel):
+class _ProcessChannel(PackingChannel):
     """Slots are anonymous and passed through `link`; without one, they are named `prefix` and a number."""
 
     def __init__(self, connection: Connection, link: socket.socket | None, prefix: str) -> None:
-        super().__init__()
+        names = (f"{prefix}{number}" for number in itertools.count())
+        super().__init__(Packer(lambda size: Segment.create(size, link is not None, next(names))))
         self._connection, self._link = connection, link
-        numbers = itertools.count()
-        self._packer = Packer(lambda size: Segment.create(size, link is not None, f"{prefix}{next(numbers)}"))
         self._sending = threading.Lock()
 
     def listen(self) -> None:
@@ -58,17 +56,10 @@ class _ProcessChannel(Channel):
                 while True:
                     message, returned = pickle.loads(self._connection.recv_bytes())
                     self._packer.returned.extend(returned)
-                    self.deliver(message)
+                    if message is not None:
+                        self.deliver(message)
         finally:
             self.deliver(None)
-
-    def allocate(self, nbytes: int) -> Any:
-        return self._packer.allocate(nbytes)
-
-    def pack(self, record: Any) -> Any:
-        packed = self._packer.pack(record)
-        self.nbytes = self._packer.nbytes
-        return packed
 
     def send(self, message: Reply | Ask | Ready) -> None:
         manifest = self._packer.finish() if isinstance(message, Reply) else None
@@ -115,7 +106,7 @@ def _leave_signals_to_the_trainer() -> None:
 
 
 def main(
-    forked: tuple[Setup, list[tuple[type, int]]] | None,
+    forked: tuple[Setup, local_classes.Inheritance] | None,
     index: int,
     count: int,
     connection: Connection,
@@ -141,7 +132,7 @@ def main(
                 gc.freeze()
             else:
                 setup = forked[0]
-                local_classes.adopt(forked[1])
+                forked[1].adopt()
                 free_generator_locks()
         except BaseException as error:
             channel.send(Ready(Carried(error)))

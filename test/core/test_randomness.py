@@ -1,6 +1,7 @@
 """The permutation and the seeds. The golden values are part of the state format: never update them."""
 
 import random
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -25,6 +26,18 @@ def test_permutation_of_a_huge_range_stays_inside_it():
     values = Permutation(10**12 + 1, 5)(np.arange(10**12 - 9999, 10**12 + 1))
     assert len(set(values.tolist())) == 10_000
     assert 0 <= values.min() < 10**10 and 99 * 10**10 < values.max() <= 10**12
+
+
+@pytest.mark.parametrize(
+    ("length", "golden"),
+    [(4097, 4204111426), (65536, 1980167089), (1000003, 550888413), (2**30, 3481387575), (2**62, 4003372452)],
+)
+def test_the_permutation_is_the_same_however_many_positions_are_asked_at_once(length, golden):
+    positions = np.arange(min(length, 70_000))
+    whole, permutation = Permutation(length, 7)(positions), Permutation(length, 7)
+    assert zlib.crc32(whole.astype("<i8").tobytes()) == golden
+    parts = [permutation(part) for part in np.split(positions, [1, 30, 60, 500, 4000])]
+    assert np.array_equal(np.concatenate(parts), whole)
 
 
 def chi_square_is_ordinary(counts):

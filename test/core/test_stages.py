@@ -69,6 +69,13 @@ def test_collate_refuses_what_torch_refuses(batch):
     assert str(got.value) == str(wanted.value)
 
 
+@pytest.mark.parametrize("odd_one", [{"id": 1, "price": None}, {"id": 1}])
+def test_collate_names_the_field_that_it_refuses(odd_one):
+    with pytest.raises((TypeError, KeyError)) as caught:
+        list(DataLoader2(IterableWrapper([{"id": 0, "price": 1.5}, odd_one]).batch(2).collate()))
+    assert "field 'price'" in " ".join(caught.value.__notes__)
+
+
 def test_lengths():
     pipe = IterableWrapper(range(10))
     for sized in (pipe.batch(3), pipe.batch(3, True), pipe.zip("abc"), pipe.concat(pipe).cycle(2).header(33)):
