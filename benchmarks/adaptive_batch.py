@@ -57,7 +57,7 @@ def train(arm: str | int, model: nn.Module, data: Data, seed: int) -> Iterator[i
     images, labels = data
     # A fixed size gets chunks as large as its micro-batches, as its user would choose.
     chunk = max(BASE_SIZE, arm // 2) if isinstance(arm, int) else BASE_SIZE
-    pipe = IterableWrapper(range(len(labels))).shuffle().batch(chunk).map(torch.tensor)
+    pipe = IterableWrapper(range(len(labels))).shuffle().batch(chunk).collate()
     optimizer = torch.optim.SGD(model.parameters(), lr=BASE_RATE)
 
     def loss(indices: Any) -> torch.Tensor:

@@ -18,7 +18,8 @@ import dataloader2
 from datapipes.iter import IterableWrapper
 
 def load(_):
-    return np.ones(150_000, np.float32), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    image = np.ones((512, 512), np.uint8).astype(np.float32)
+    return image, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 pipe = IterableWrapper(range(32 * 40)).sharding_filter().map(load).batch(32).collate()
 with dataloader2.DataLoader2(pipe, reading_service=eval(sys.argv[1], vars(dataloader2))) as loader:
@@ -31,7 +32,7 @@ with dataloader2.DataLoader2(pipe, reading_service=eval(sys.argv[1], vars(datalo
 def test_samples_do_not_land_on_fresh_pages(service):
     """In a new process, since the allocator remembers what earlier tests have freed."""
     faults = subprocess.check_output([sys.executable, "-c", FAULTS, service], timeout=100)
-    assert int(faults) < 32 * 600_000 / 4096 / 10
+    assert int(faults) < 32 * 2**20 / 4096 / 10
 
 
 def test_busy_workers_do_not_keep_three_large_slots_each():

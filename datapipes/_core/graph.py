@@ -6,13 +6,13 @@ import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from datapipes._core.torch_shim import TorchIterDataPipe, TorchMapDataPipe
 
 PIPES = (TorchIterDataPipe, TorchMapDataPipe)
-_PIPE_BASES = frozenset(map(id, PIPES))
+_PLAIN = frozenset(map(id, (type(None), bool, int, float, str, range, list, tuple, dict, type, FunctionType)))
 # A longer collection is data. It is searched for pipes only if it starts with one.
 _SEARCHED_UP_TO = 64
 
@@ -42,8 +42,8 @@ class Facts:
 
 
 def is_pipe(value: Any) -> bool:
-    """Not `isinstance`: for each new type, torch's abstract classes would ask all their subclasses."""
-    return not _PIPE_BASES.isdisjoint(map(id, type(value).__mro__))
+    """For each new type, torch's abstract classes ask all their subclasses. Plain values are spared that."""
+    return id(type(value)) not in _PLAIN and isinstance(value, PIPES)
 
 
 def kind_of(pipe: Any) -> Kind:
@@ -94,7 +94,7 @@ def all_inputs(pipe: Any) -> list[Any]:
 
 def inputs(pipe: Any) -> list[Any]:
     """The inputs that a pipe iterates. Map-style inputs are only looked up, so plans leave them alone."""
-    return [found for found in all_inputs(pipe) if TorchIterDataPipe in type(found).__mro__]
+    return [found for found in all_inputs(pipe) if isinstance(found, TorchIterDataPipe)]
 
 
 def walk(root: Any, inputs_of: Callable[[Any], list[Any]] = inputs) -> list[Any]:

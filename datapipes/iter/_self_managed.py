@@ -12,6 +12,7 @@ import numpy as np
 
 from datapipes._core import plain_data
 from datapipes._core.cursor import END, Cursor, Position
+from datapipes._core.errors import warn
 from datapipes._core.graph import label, shallow_copy
 from datapipes._core.group_stages import changed_data
 from datapipes._core.run import Run
@@ -50,15 +51,31 @@ def with_own_lists(source: Any) -> Any:
         if type(value) is list
         or (type(value) is np.ndarray and value.ndim == 1 and value.nbytes <= _ORDER_BYTES)
     }
+    return _with_attributes(source, lists)
+
+
+def _copy_in_part(source: Any, name: str) -> Any:
+    """For one of several lanes in a process: a copy that shares only what cannot be copied."""
+    warn(
+        f"{name} cannot be copied whole, so the lanes in one process share a part of it. If its position is "
+        "in that part, as in an open file, samples are lost or repeated. Give it a __deepcopy__, or use "
+        "MultiProcessingReadingService with one lane per worker."
+    )
+    attributes = getattr(source, "__dict__", {})
+    return _with_attributes(source, {key: own_copy(value) for key, value in attributes.items()})
+
+
+def _with_attributes(source: Any, attributes: dict[str, Any]) -> Any:
+    """A shallow copy with these attributes replaced, or `source` itself where that is not safe."""
     kind = type(source)
     # Such a class has more to it than its attributes, or would close what the copy shares.
-    if not lists or hasattr(kind, "__del__") or getattr(kind, "__slots__", None):
+    if not attributes or hasattr(kind, "__del__") or getattr(kind, "__slots__", None):
         return source
     try:
         twin = shallow_copy(source)
     except TypeError:  # a subclass of a built-in type
         return source
-    vars(twin).update(lists)
+    vars(twin).update(attributes)
     return twin
 
 
@@ -95,6 +112,8 @@ def open_stateful(run: Run, pipe: Any, at: Position, is_node: bool) -> Cursor:
         else:
             # A copy, because a source may keep a loaded state and start its later passes there too.
             source = pipe.iterable if pipe._read_once else own_copy(pipe.iterable)
+            if run.crowded and source is pipe.iterable and not pipe._read_once:
+                source = _copy_in_part(source, name)
             if state is not None:
                 source.load_state_dict(plain_data.loads(state))
         for item in split_by_itself(run, pipe, source) if pipe._sharding_level else source:

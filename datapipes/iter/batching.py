@@ -18,7 +18,7 @@ from datapipes._core.group_stages import ExpandStage
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.permutation import Positions
 from datapipes._core.pipe import Stage, length_of
-from datapipes._core.run import Run
+from datapipes._core.run import BLOCK, Run
 from datapipes._core.tally import Count
 from datapipes._core.torch_shim import DataChunk
 
@@ -93,16 +93,27 @@ class Batcher(Stage[Any]):
         source, size = run.index(self.datapipe), self.batch_size
         if source is None or self._peer[1] > 1:
             return None
+        together = max(1, BLOCK // size)  # batches whose items are selected in one call
 
-        def load(number: int) -> Any:
-            start = number * size
-            stop = start + size if source.length is None else min(start + size, source.length)
-            if self.drop_last and source.length is not None and 0 < source.length - stop < size:
-                run.count(self).dropped += source.length - stop
-            return self.wrapper_class(source.select(np.arange(start, stop, dtype=np.int64))(0, stop - start))
+        def select_items(numbers: Positions) -> tuple[Fetch, list[int]]:
+            """The items of these batches, and where each batch starts among them."""
+            places = numbers[:, None] * size + np.arange(min(size, source.length or size))
+            inside = places < (places.max() + 1 if source.length is None else source.length)
+            return source.select(places[inside]), [0, *inside.sum(1).cumsum().tolist()]
 
         def select(positions: Positions) -> Fetch:
-            return lambda start, stop: [load(number) for number in positions[start:stop].tolist()]
+            @functools.lru_cache(1)
+            def part(number: int) -> tuple[Fetch, list[int]]:
+                return select_items(positions[number * together :][:together])
+
+            def load(place: int) -> Any:
+                fetch, starts = part(place // together)
+                if self.drop_last and source.length is not None:
+                    left = source.length - (int(positions[place]) + 1) * size
+                    run.count(self).dropped += left if 0 < left < size else 0
+                return self.wrapper_class(fetch(starts[place % together], starts[place % together + 1]))
+
+            return lambda start, stop: [load(place) for place in range(start, min(stop, len(positions)))]
 
         length = None if source.length is None else self._batches(source.length)
         return Index(length, select, lambda number: source.origin(number * size), source.user_code)

@@ -20,7 +20,7 @@ from reading_service._engine.protocol import Job, Setup
 from reading_service._engine.reading import Result, Tasks, read_lane
 from reading_service._plan.placement import Workers
 from reading_service._plan.plan import Plan
-from reading_service._plan.sources import Snapshot, contents_reader, epoch_takers
+from reading_service._plan.sources import Snapshot, can_be_read_early, contents_reader
 from reading_service._transport.pickling import freeze
 
 # Items that a dispatcher sends a lane at once, at least; and at least two batches, for the overlap.
@@ -75,8 +75,7 @@ class Remote:
         body, whole = plan.for_workers(), None if rebuilt is None else rebuilt.body.root
         self._contents = contents_reader(body.root)
         self.out_of_date = Snapshot(plan.body.root).out_of_date
-        # A source may keep its epoch in shared memory, where a worker that is ahead would change it for all.
-        self.may_work_ahead = settings.next_epoch and rebuilt is None and not epoch_takers(plan.body.root)
+        self.may_work_ahead = settings.next_epoch and rebuilt is None and can_be_read_early(plan.body.root)
         setup = Setup(body, not settings.threads, whole, settings.init_fn, settings.reset_fn)
         self.pool = Pool(settings.make_crew(setup, settings.count), settings)
         self._settings, self._pace = settings, Pace(settings)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
+from datapipes._core.cut import is_indexed
 from datapipes._core.global_state import seed_all, state_access
 from datapipes._core.graph import Kind, all_inputs, kind_of, label, walk
 from datapipes._core.seeds import derive
@@ -21,6 +22,18 @@ def forward_epoch(root: Any, epoch: int) -> None:
     """Call `set_epoch` on the wrapped objects and map-style pipes that have it."""
     for target in epoch_takers(root):
         _set_epoch(target, epoch)
+
+
+def can_be_read_early(root: Any) -> bool:
+    """Whether workers may start the next epoch before they know that it will be wanted."""
+    # An iterable may keep its place in itself, and work that is thrown away would leave it in mid-pass.
+    iterates = any(
+        kind_of(pipe) is Kind.OPAQUE
+        or (kind_of(pipe) is Kind.SOURCE and pipe._user_code and not is_indexed(pipe))
+        for pipe in walk(root)
+    )
+    # A source may keep its epoch in shared memory, where a worker that is ahead would change it for all.
+    return not iterates and not epoch_takers(root)
 
 
 def epoch_takers(root: Any) -> list[Any]:

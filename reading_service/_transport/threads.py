@@ -25,7 +25,7 @@ _COLLECTIONS, _STRINGS = (list, tuple, dict), (str, bytes, bytearray)
 def _size(parts: Any, depth: int = 6) -> int:
     """Roughly the bytes that a collection holds. Of a long list, the first item speaks for all."""
     if isinstance(parts, dict):
-        parts = parts.values()
+        parts = list(parts.values())  # at once: another thread may be adding to it
     elif len(parts) > 8:
         return len(parts) * _size([parts[0]], depth)
     total = 0

@@ -86,6 +86,28 @@ def test_threads_forget_early_work_on_a_list_that_changed():
             source[:] = [item + 100 for item in source] + [-1] * (epoch % 2)
 
 
+class Bookmarked:
+    """Goes on where an unfinished pass stopped."""
+
+    place = 0
+
+    def __iter__(self):
+        while self.place < 5000:
+            self.place += 1
+            yield self.place
+        self.place = 0
+
+
+@pytest.mark.parametrize("service", [ThreadedReadingService, MultiProcessingReadingService])
+def test_a_source_that_keeps_its_place_loses_nothing_when_each_epoch_is_seeded(service):
+    pipe = IterableWrapper(Bookmarked(), sharded=True)
+    with DataLoader2(pipe, reading_service=service(1, prefetch_next_epoch=True)) as loader:
+        for epoch in range(4):
+            loader.seed(epoch)
+            assert list(loader) == list(range(1, 5001))
+            time.sleep(0.05)
+
+
 PIPES = {
     "items": lambda pipe: (
         pipe.sharding_filter().random_map(lambda n, rng: n + rng.random()).batch(3).collate()

@@ -1,13 +1,15 @@
-"""Pipelines that once gave wrong data without an error."""
+"""Pipelines at the edge of what the loader supports, most of which could give wrong data silently."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
+import torch
 from conformance import WITHOUT_THREADS, check_promises
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from dataloader2 import DataLoader2
+from dataloader2 import DataLoader2, ThreadedReadingService
 from datapipes.iter import IterableWrapper, IterDataPipe, Mapper, ShardingFilter, Shuffler
 from datapipes.map import SequenceWrapper
 
@@ -190,3 +192,47 @@ def test_a_cycled_branch_matches_its_sibling_on_the_first_lap():
 def test_nested_laps_all_differ():
     items = list(DataLoader2(IterableWrapper(range(20)).shuffle().cycle(3).cycle(3), seed=0))
     assert len({tuple(items[start : start + 20]) for start in range(0, 180, 20)}) == 9
+
+
+def test_threads_deliver_samples_that_hold_a_growing_dict():
+    vocabulary = {}
+    pipe = (
+        IterableWrapper(range(2000))
+        .sharding_filter()
+        .map(lambda n: (vocabulary.setdefault(n, n), vocabulary))
+    )
+    with DataLoader2(pipe, reading_service=ThreadedReadingService(2)) as loader:
+        assert [number for number, _ in loader] == list(range(2000))
+
+
+def test_a_class_registered_as_a_pipe_is_one():
+    class Registered:
+        def __init__(self, pipe):
+            self.pipe = pipe
+
+        def __iter__(self):
+            yield from self.pipe
+
+    torch.utils.data.IterDataPipe.register(Registered)
+    assert list(DataLoader2(IterableWrapper(Registered(IterableWrapper(range(4)))).map(abs))) == [0, 1, 2, 3]
+
+
+def test_each_lane_has_its_own_position_in_a_source_that_holds_a_lock():
+    class Locked:
+        def __init__(self):
+            self.lock, self.place = threading.Lock(), 0
+
+        def __iter__(self):
+            while self.place < 9:
+                self.place += 1
+                yield self.place
+
+        def state_dict(self):
+            return {"place": self.place}
+
+        def load_state_dict(self, state):
+            self.place = state["place"]
+
+    with pytest.warns(UserWarning, match=r"Locked.*cannot be copied.*__deepcopy__"):
+        (items,) = read(IterableWrapper(Locked(), stateful=True).sharding_filter(lanes=2))
+    assert items == list(range(1, 10))

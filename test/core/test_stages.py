@@ -249,3 +249,13 @@ def test_method_forms_have_the_signatures_of_their_classes():
             assert shape(method) == shape(cls.__init__)[1:] or shape(method) == shape(cls), name
             checked += 1
     assert checked > 55
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("size", [1, 7, 3000, 5000, 20_000])
+def test_whole_batches_can_be_shuffled_and_sharded(size, drop_last):
+    batches = IterableWrapper(range(10_001)).batch(size, drop_last)
+    loader = DataLoader2(batches.shuffle().sharding_filter(), seed=0)
+    wanted = [list(range(first, min(first + size, 10_001))) for first in range(0, 10_001, size)]
+    wanted = [batch for batch in wanted if len(batch) == size or not drop_last]
+    assert sorted(map(list, loader)) == wanted
