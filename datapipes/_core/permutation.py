@@ -62,7 +62,7 @@ class Permutation:
         self._mapped += len(positions)
         result = self._encrypt(positions.astype(np.int64, copy=False))
         # The network permutes a rectangle slightly larger than the range. Walk on until back inside.
-        while (outside := np.flatnonzero(result >= self._length)).size:
+        while (outside := np.flatnonzero(result.view(np.uint64) >= self._length)).size:
             result[outside] = self._encrypt(result[outside])
         return result
 
@@ -72,7 +72,7 @@ class Permutation:
         if not self._offsets and columns <= min(self._mapped, _TABLES_UP_TO):
             sides = [(columns, rows), (rows, columns)] * (_ROUNDS // 2)
             self._offsets = [self._offset(n, np.arange(size), by) for n, (size, by) in enumerate(sides)]
-        left = values // columns
+        left = (values.view(np.uint64) // np.uint64(columns)).view(np.int64)  # the rectangle may pass 2**63
         right = values - left * columns
         for number in range(_ROUNDS):
             left += self._offsets[number].take(right) if self._offsets else self._offset(number, right, rows)
