@@ -53,9 +53,7 @@ class CheckpointableReadingServiceInterface(ReadingServiceInterface):
 
 def checkpoint_of(service: ReadingServiceInterface) -> bytes | None:
     """The service's own state, or None if it has none."""
-    if isinstance(service, SequentialReadingService) and not any(
-        isinstance(member, CheckpointableReadingServiceInterface) for member in members_of(service)
-    ):
+    if isinstance(service, SequentialReadingService) and not service._stateful():
         return None
     return service.checkpoint() if isinstance(service, CheckpointableReadingServiceInterface) else None
 

@@ -9,21 +9,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from datapipes._core.global_state import state_access
+from datapipes._core.global_state import PublicState, state_access
 
 
 class Turn:
     """Knows whose state the global generators hold. One thread uses it."""
 
     def __init__(self) -> None:
-        self.access: Any = None  # made on first use: with workers there may be none
+        self._access: PublicState | None = None
         self.owner: Draws | None = None
         self._callers: Any = None
+
+    @property
+    def access(self) -> PublicState:
+        """Made on first use: with workers there may be none."""
+        if self._access is None:
+            self._access = state_access()
+        return self._access
 
     def hand_to(self, owner: Draws) -> None:
         """Put away the present owner's state."""
         if self.owner is None:
-            self.access = self.access or state_access()
             self._callers = self.access.save()
         elif self.owner.continues:
             self.owner.state = self.access.save()

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from datapipes.iter.storage.compression import CompressionType
     from datapipes.utils.streams import StreamWrapper
 
+# Shared with the stages. It is here because this module loads first.
+MAX_MEMBER_BYTES = 4 * 2**30
+
 
 class StorageMethods:
     """Mixed into `IterDataPipe`."""
@@ -23,7 +26,7 @@ class StorageMethods:
         mode: str = "r:*",
         length: int = -1,
         *,
-        max_member_bytes: int = 4 * 2**30,
+        max_member_bytes: int = MAX_MEMBER_BYTES,
         on_error: OnError = "raise",
     ) -> IterDataPipe[tuple[str, StreamWrapper]]:
         """Yield the files in each tar archive. See `TarArchiveLoader`."""
@@ -32,7 +35,7 @@ class StorageMethods:
         )
 
     def load_from_zip(
-        self, length: int = -1, *, max_member_bytes: int = 4 * 2**30, on_error: OnError = "raise"
+        self, length: int = -1, *, max_member_bytes: int = MAX_MEMBER_BYTES, on_error: OnError = "raise"
     ) -> IterDataPipe[tuple[str, StreamWrapper]]:
         """Yield the files in each zip archive. See `ZipArchiveLoader`."""
         return datapipes.iter.ZipArchiveLoader(
@@ -40,7 +43,7 @@ class StorageMethods:
         )
 
     def load_from_rar(
-        self, *, length: int = -1, max_member_bytes: int = 4 * 2**30, on_error: OnError = "raise"
+        self, *, length: int = -1, max_member_bytes: int = MAX_MEMBER_BYTES, on_error: OnError = "raise"
     ) -> IterDataPipe[tuple[str, StreamWrapper]]:
         """Yield the files in each rar archive. See `RarArchiveLoader`."""
         return datapipes.iter.RarArchiveLoader(
@@ -82,7 +85,7 @@ class StorageMethods:
         mode: str | None = "RGB",
         decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
         encoding: str | None = None,
-        max_member_bytes: int = 4 * 2**30,
+        max_member_bytes: int = MAX_MEMBER_BYTES,
         on_error: OnError = "raise",
     ) -> IterDataPipe[dict[str, Any]]:
         """Decode each sample's files by their extension. See `SampleDecoder`."""

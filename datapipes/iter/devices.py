@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from datapipes._core.cursor import END, HOLE, Cursor, Position
+from datapipes._core.cut import runs_user_code
 from datapipes._core.errors import blame, check_callable
-from datapipes._core.graph import Kind, kind_of, label, walk
+from datapipes._core.graph import Kind, label, walk
 from datapipes._core.pipe import Stage, length_of
 from datapipes._core.run import Run
 from datapipes.iter.prefetching import read_ahead
@@ -85,9 +86,7 @@ class DeviceStage(Stage[T_co]):
         start, finish, ahead, settle = self._transfer()
         # On a thread, users' code would draw from the training loop's generators, and the data would change.
         threaded = (
-            ahead is not Ahead.NEVER
-            and run.offloaded
-            and not any(kind_of(pipe) is Kind.OPAQUE or pipe._user_code for pipe in walk(self.datapipe))
+            ahead is not Ahead.NEVER and run.offloaded and not any(map(runs_user_code, walk(self.datapipe)))
         )
         source = (run.threaded() if threaded else run).open(self.datapipe, at, holes=True)
         cursor = self._applied(start, source, settle)

@@ -27,7 +27,7 @@ def ask_key(ask: Ask) -> tuple[Any, ...]:
 
 
 def supplied(
-    job_id: int, post: Callable[[Ask], None], collect: Callable[[Ask], Dealt], thaw: Any, holes: bool = True
+    job_id: int, post: Callable[[Ask], None], collect: Callable[[Ask], Dealt], thaw: Any
 ) -> Callable[..., Cursor]:
     """The `Run.supply` of a lane. It asks for the next items as soon as it gets some."""
 
@@ -50,7 +50,7 @@ def supplied(
                 if not dealt.items:
                     return
 
-        return Cursor(items(), lambda: mark, lambda: origin, holes)
+        return Cursor(items(), lambda: mark, lambda: origin, holes=True)
 
     return supply
 

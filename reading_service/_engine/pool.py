@@ -12,7 +12,9 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from datapipes._core.errors import add_note, warn
@@ -59,6 +61,16 @@ class Crew(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free what the crew itself holds, after its workers were killed."""
+
+
+def drain(inbox: SimpleQueue[T | None], timeout: float | None) -> list[T]:
+    """Wait for an entry, and return all that are there. None only ends the wait."""
+    entries = []
+    with suppress(Empty):
+        entries.append(inbox.get(timeout != 0, timeout or None))
+        while not inbox.empty():
+            entries.append(inbox.get_nowait())
+    return [entry for entry in entries if entry is not None]
 
 
 @dataclass(slots=True, eq=False)

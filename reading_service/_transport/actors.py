@@ -13,15 +13,14 @@ import sys
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 import ray
 from ray import exceptions
 
-from reading_service._engine.pool import Crew
+from reading_service._engine.pool import Crew, drain
 from reading_service._engine.protocol import Died, Order, Ready, Reply, Setup
 from reading_service._transport import ray_cluster
 from reading_service._transport.pickling import dumps_pipeline
@@ -135,13 +134,8 @@ class ActorCrew(Crew):
         starting = [link for link in self._links.values() if link.deadline is not None]
         waits = [max(0, link.deadline - time.monotonic()) for link in starting if link.deadline is not None]
         limit = min(waits if timeout is None else [timeout, *waits], default=None)
-        entries = []
-        with suppress(Empty):
-            entries.append(self._inbox.get(limit != 0, limit or None))
-            while not self._inbox.empty():
-                entries.append(self._inbox.get_nowait())
         messages: list[tuple[int, Any]] = []
-        for link, wanted, future in filter(None, entries):
+        for link, wanted, future in drain(self._inbox, limit):
             if not link.over:
                 messages += [(link.worker, message) for message in self._read(link, wanted, future)]
         for link in starting:

@@ -6,14 +6,13 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 import torch
 
-from reading_service._engine.pool import Crew
+from reading_service._engine.pool import Crew, drain
 from reading_service._engine.protocol import Ask, Died, Ready, Reply, Setup
 from reading_service._engine.worker import Channel, serve
 from reading_service._transport.recycling import Recycler
@@ -83,12 +82,8 @@ class ThreadCrew(Crew):
         self._threads[worker][1].deliver(message)
 
     def receive(self, timeout: float | None) -> list[tuple[int, Any]]:
-        entries = []
-        with suppress(Empty):
-            entries.append(self._inbox.get(timeout != 0, timeout or None))
-            while not self._inbox.empty():
-                entries.append(self._inbox.get_nowait())
-        return [(entry[0], entry[2]) for entry in entries if entry is not None and not entry[1].closed]
+        entries = drain(self._inbox, timeout)
+        return [(worker, message) for worker, channel, message in entries if not channel.closed]
 
     def wake(self) -> None:
         self._inbox.put(None)

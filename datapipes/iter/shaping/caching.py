@@ -17,7 +17,6 @@ import torch
 from datapipes._core.copying import copy_item
 from datapipes._core.cursor import Cursor, Fetch, Index, Position
 from datapipes._core.errors import Origin, warn
-from datapipes._core.global_state import seed_all
 from datapipes._core.graph import Kind, kind_of, label, walk
 from datapipes._core.head import level_of
 from datapipes._core.permutation import Positions
@@ -129,7 +128,7 @@ class InMemoryCacheHolder(Stage[T_co]):
             else:  # the draws of later stages must be the same after a miss as after a hit
                 state = turn.access.save()
                 try:
-                    seed_all(key, position)
+                    turn.access.seed(key, position)
                     (item,) = fetch(place, place + 1)
                 finally:
                     turn.access.load(state)

@@ -57,14 +57,6 @@ def release(stream: Any) -> None:
         stream.close()
 
 
-def read_up_to(stream: Any, size: int) -> bytes:
-    """`size` bytes, or fewer only at the end, also from streams that return less than they are asked for."""
-    data = b""
-    while len(data) < size and (more := stream.read(size - len(data))):
-        data += more
-    return data
-
-
 def chunks(data: Any) -> Iterator[Any]:
     """The pieces of a string, of bytes, of a stream or of an iterable of pieces. A stream is closed."""
     if isinstance(data, str | bytes | bytearray | memoryview):

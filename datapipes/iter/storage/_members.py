@@ -13,7 +13,6 @@ from typing import Any
 from datapipes.iter.storage._bytes import CHUNK, Portable, unreadable
 from datapipes.utils.streams import StreamWrapper
 
-MAX_MEMBER_BYTES = 4 * 2**30
 # A larger member waits in a temporary file, so that memory does not grow with the size of a member.
 IN_MEMORY_UP_TO = 16 * 2**20
 # Large members share a temporary file up to this size: few descriptors, and the disk is freed in steps.

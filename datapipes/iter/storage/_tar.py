@@ -10,7 +10,8 @@ import io
 from collections.abc import Callable, Iterator
 from zlib import adler32
 
-from datapipes.iter.storage._bytes import CHUNK, Prefixed, decompressed, read_up_to, unreadable
+from datapipes.iter.readers.streaming import read_up_to
+from datapipes.iter.storage._bytes import CHUNK, Prefixed, decompressed, unreadable
 
 BLOCK = 512
 FILE, LINK, OTHER = "file", "link", "other"

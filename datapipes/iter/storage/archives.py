@@ -15,9 +15,10 @@ from datapipes._core.errors import at_least, require, warn
 from datapipes._core.group_stages import ExpandStage, Failure
 from datapipes._core.pipe import unknown_length
 from datapipes._core.skips import OnError
+from datapipes._methods.storage import MAX_MEMBER_BYTES
 from datapipes.iter.storage import _tar
 from datapipes.iter.storage._bytes import CHUNK, binary, can_seek, named_stream, release, unreadable
-from datapipes.iter.storage._members import MAX_MEMBER_BYTES, Members
+from datapipes.iter.storage._members import Members
 from datapipes.utils.streams import StreamWrapper
 
 

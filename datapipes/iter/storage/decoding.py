@@ -14,9 +14,9 @@ import torch
 from datapipes._core.errors import add_note, at_least, check_callable
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
+from datapipes._methods.storage import MAX_MEMBER_BYTES
 from datapipes.iter.storage import _formats
 from datapipes.iter.storage._bytes import chunks, decompressed, pair, release
-from datapipes.iter.storage._members import MAX_MEMBER_BYTES
 
 
 def _contents(value: Any) -> Any:
