@@ -570,6 +570,24 @@ def in_memory_cache(at):
     return at.shard(IterableWrapper(range(8)).map(draws).in_memory_cache().shuffle().concat(streamed))
 
 
+# Runs that are long enough to cross the stages' inner blocks and default buffers
+
+
+@pinned(("in_process", "in_process_lanes"))
+def long_mix(at):
+    return mix({at.numbers(3000): 2, at.numbers(2000, 3000): 1}).batch(450)
+
+
+@pinned(("in_process",))
+def long_default_window(at):
+    return at.shard(IterableWrapper(Stream(24_000)).shuffle()).batch(2200)
+
+
+@pinned(("in_process",))
+def long_max_token_bucketize(at):
+    return at.numbers(2600).map(tokens).max_token_bucketize(9, buffer_size=20).batch(70)
+
+
 # Ranks
 
 
