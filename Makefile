@@ -14,6 +14,7 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 benchmark: .venv/installed .venv-legacy/installed
 	.venv/bin/python $(PIP) --editable '.[benchmark]'

@@ -14,8 +14,7 @@ import torch
 from benchmarks.loaders.with_ours import remove_metering
 from benchmarks.samples import Tensors
 from dataloader2 import DataLoader2
-from datapipes._core.item_stage import Step
-from datapipes._core.run import Run
+from datapipes._core.meters import Meter
 from datapipes.iter import IterableWrapper
 
 
@@ -24,7 +23,7 @@ def main() -> None:
     loader = DataLoader2(
         IterableWrapper(Tensors(8192, 4096, (32,))).shuffle().sharding_filter().batch(64).collate()
     )
-    names = [(Run, "index"), (Run, "_metered"), (Step, "one"), (Step, "many")]
+    names = [(Meter, "timed"), (Meter, "timed_items"), (Meter, "charge")]
     metered = [getattr(*name) for name in names]
     remove_metering()
     unmetered = [getattr(*name) for name in names]

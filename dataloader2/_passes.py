@@ -2,31 +2,52 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
 
 from datapipes._core.graph import clone
-from datapipes._core.tally import Tally
-from reading_service._engine.engine import Engine, Pass
-from reading_service._engine.hooks import call_hook
-from reading_service._engine.lockstep import Evening
-from reading_service._engine.progress import Progress
-from reading_service._engine.supply import epoch_seed
-from reading_service.interface import ReadingServiceInterface, start_service
+from datapipes._core.meters import Tally
+from datapipes._plan.outline import Outline
+from datapipes._plan.stage_plans import pinned_copy
+from datapipes._util.torch_shim import IterPipe
+from reading_service._engine.engine import Engine, EpochPass
+from reading_service._engine.opening import epoch_seed
+from reading_service._hooks import call_hook, engine_class
+from reading_service._ranks.lockstep import UnevenStats
+from reading_service._ranks.progress import Progress
+from reading_service.distributed import DistributedReadingService
+from reading_service.interface import ReadingServiceInterface, members_of, start_service
 from reading_service.seed_generator import SeedGenerator
 
 
 class Passes:
     """Holds all that needs ending. It knows nothing of the loader, so it can end when that is collected."""
 
-    def __init__(self, pipe: Any, service: ReadingServiceInterface) -> None:
-        self._pipe, self._service = pipe, service
+    def __init__(self, pipe: IterPipe, service: ReadingServiceInterface) -> None:
+        self._users_pipe, self._service = pipe, service
         self.service_state: bytes | None = None  # loaded, and not yet given to the service
         self.finished = False
-        self._tally, self._evening = Tally(), Evening()
-        self._placed: Any = None
+        self._tally, self._uneven = Tally(), UnevenStats()
+        self.outline: Outline | None = None
+        self._placed: IterPipe | None = None
         self._engine: Engine | None = None
         self._per_pass = False  # the engine runs a pipe that was changed for one pass
-        self._open: Pass | None = None
+        self._open: EpochPass | None = None
+
+    @functools.cached_property
+    def _pipe(self) -> IterPipe:
+        return pinned_copy(self._users_pipe)
+
+    def take_outline(self) -> Outline:
+        """The pipeline as it is now. This asks the sources for their lengths."""
+        services = members_of(self._service)
+        own_data = any(isinstance(each, DistributedReadingService) and not each.shard for each in services)
+        return Outline(self._pipe, lengths=not own_data)
+
+    def latest_outline(self, in_epoch: bool) -> Outline:
+        """The pipeline as the latest pass or load found it. Between epochs, a list may have grown since."""
+        if self.outline is None or (not in_epoch and self.outline.out_of_date()):
+            self.outline = self.take_outline()
+        return self.outline
 
     def engine(self) -> Engine:
         if self._placed is None:
@@ -36,17 +57,19 @@ class Passes:
             )
             self.service_state = None
         if self._engine is None:
-            self._engine = Engine(self._placed, self._tally, self._evening)
+            self._engine = engine_class(self._placed)(self._placed, self._tally, self._uneven)
         return self._engine
 
-    def begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> Pass:
+    def begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
         engine = self.engine()
         change = self._service.initialize_iteration(SeedGenerator(epoch_seed(seed, epoch)))
         if change is not None or self._per_pass:
+            assert self._placed is not None
             engine.close()
-            self._engine = engine = Engine(call_hook(change, clone(self._placed)), self._tally, self._evening)
-            self._per_pass = change is not None
+            pipe, self._per_pass = call_hook(change, clone(self._placed)), change is not None
+            self._engine = engine = engine_class(pipe)(pipe, self._tally, self._uneven, self._per_pass)
         self._open = engine.begin(seed, seed_given, epoch, saved)
+        self.outline = self.take_outline()
         return self._open
 
     def end(self) -> None:

@@ -1,7 +1,8 @@
 """The saved state: its format, and the checks that refuse a damaged or foreign one.
 
 Each value is one string, "checksum:JSON". `torch.distributed.checkpoint` stores a string whole, while it
-would take a nested dict apart and fit it to the shape of a fresh loader's state.
+would take a nested dict apart and fit it to the shape of a fresh loader's state. It also wants the very keys
+of a fresh state, so a new format version must not add or drop any.
 """
 
 from __future__ import annotations
@@ -13,11 +14,12 @@ from dataclasses import dataclass
 from typing import Any
 from zlib import crc32
 
-from datapipes._core.facts import affects_data
-from datapipes._core.graph import Kind, kind_of, stage_name, walk
-from reading_service._engine.progress import Progress
+from datapipes._core.position import Position
+from datapipes._plan.outline import Stages
+from datapipes._plan.signature import Signature
+from reading_service._ranks.progress import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SERIALIZED_DATAPIPE_KEY_NAME = "serialized_datapipe"
 READING_SERVICE_STATE_KEY_NAME = "reading_service_state"
 RANDOMNESS_STATE_KEY_NAME = "randomness_state"
@@ -27,34 +29,36 @@ _SEALED = (
     RANDOMNESS_STATE_KEY_NAME,
     "position",
 )
+# The fields of `Progress` that stay the same through a pass, and their stored names.
+_PROGRESS_KEYS = {
+    "lanes": "lanes",
+    "layouts": "layouts",
+    "batch_sizes": "batch_sizes",
+    "only": "only",
+    "own_data": "own_data",
+    "per_worker": "rebuilt",
+}
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass
 class State:
-    pipeline: list[list[Any]]
+    pipeline: Stages
     seed: int
     epoch: int
     progress: Progress | None  # None before the epoch's first batch
     service: bytes | None
 
 
-def fingerprint(pipe: Any, lengths: bool) -> list[list[Any]]:
-    """What gives a position its meaning: the stages, their buffer sizes and the sources' lengths."""
-    stages = []
-    for stage in filter(affects_data, walk(pipe)):
-        kind = kind_of(stage)
-        entry = [stage_name(stage), *([] if kind is Kind.OPAQUE else stage._settings())]
-        # A source with `set_epoch` may rightly have another length in another epoch.
-        fixed = kind is Kind.SOURCE and not hasattr(type(vars(stage).get("iterable")), "set_epoch")
-        if lengths and fixed and hasattr(type(stage), "_contents") and (found := stage._contents()):
-            entry.append(found[0])
-        stages.append(entry)
-    return json.loads(json.dumps(stages))
+def _sealed(text: str) -> str:
+    return f"{crc32(text.encode()):08x}:{text}"
 
 
 def _seal(value: Any) -> str:
-    text = json.dumps(value, separators=(",", ":"))
-    return f"{crc32(text.encode()):08x}:{text}"
+    return _sealed(_to_json(value))
+
+
+_NOTHING = _seal(None)
 
 
 def _unseal(state: Mapping[str, Any], key: str) -> Any:
@@ -68,13 +72,45 @@ def _damaged(why: str) -> ValueError:
     return ValueError(f"The loader state is damaged: {why}. Load an earlier checkpoint.")
 
 
-def encode(state: State) -> dict[str, Any]:
-    service = None if state.service is None else base64.b64encode(state.service).decode()
-    randomness = {"seed": state.seed, "epoch": state.epoch}
-    # The position repeats what it depends on, so that keys from two different states do not pass as one.
-    position = state.progress and {"of": _seal([randomness, state.pipeline])[:8], **vars(state.progress)}
-    values = (state.pipeline, service, randomness, position)
-    return {"format_version": FORMAT_VERSION, **dict(zip(_SEALED, map(_seal, values)))}
+class Encoder:
+    """Writes the states of one pass. All but the positions is turned into text once."""
+
+    def __init__(self, pipeline: Stages, seed: int, epoch: int, start: Progress | None) -> None:
+        self.made_from = pipeline, seed, epoch, start
+        randomness = {"seed": seed, "epoch": epoch}
+        self._pipeline, self._randomness = _seal(pipeline), _seal(randomness)
+        self._rest = ""  # of the position, after its positions
+        if start is not None:
+            fields = {key: getattr(start, name) for name, key in _PROGRESS_KEYS.items()}
+            stored = {
+                key: value for key, value in fields.items() if value not in (None, []) and value is not False
+            }
+            if start.signature is not None:
+                stored["plan"] = start.signature.to_json()
+            # It repeats what it depends on, so that keys from two different states do not pass as one.
+            self._rest = _to_json({**stored, "of": _seal([randomness, pipeline])[:8]})[1:]
+
+    def encode(self, positions: list[Position] | None, service: bytes | None) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            SERIALIZED_DATAPIPE_KEY_NAME: self._pipeline,
+            READING_SERVICE_STATE_KEY_NAME: _NOTHING
+            if service is None
+            else _seal(base64.b64encode(service).decode()),
+            RANDOMNESS_STATE_KEY_NAME: self._randomness,
+            "position": _NOTHING
+            if positions is None
+            else _sealed(f'{{"positions":{_to_json(positions)},{self._rest}'),
+        }
+
+
+def _progress(stored: dict[str, Any]) -> Progress:
+    """Format 1 differs only in having no plan."""
+    signature = Signature.from_json(stored.pop("plan")) if "plan" in stored else None
+    fields = {name: stored.pop(key) for name, key in _PROGRESS_KEYS.items() if key in stored}
+    if list(stored) != ["positions"]:
+        raise _damaged(f"its position has the fields {list(stored)!r:.300}")
+    return Progress(stored["positions"], signature=signature, **fields)
 
 
 def decode(state: Any) -> State:
@@ -100,20 +136,7 @@ def decode(state: Any) -> State:
             raise _damaged(f"its seed and epoch are {seed!r:.30} and {epoch!r:.30}")
         if position is not None and position.pop("of") != _seal([randomness, pipeline])[:8]:
             raise _damaged("its keys come from different states")
-        progress = None if position is None else Progress(**position)
+        progress = None if position is None else _progress(position)
         return State(pipeline, seed, epoch, progress, None if service is None else base64.b64decode(service))
     except (TypeError, KeyError, AttributeError, json.JSONDecodeError) as error:
         raise _damaged(f"a part has the wrong shape ({error!r})") from error
-
-
-def check_pipeline(saved: list[list[Any]], present: list[list[Any]]) -> None:
-    if saved != present:
-        raise ValueError(
-            "The state belongs to another pipeline, so its position would mean other samples. To start an "
-            "epoch of the new pipeline, call loader.set_epoch(epoch) instead.\n"
-            f"saved: {_spell(saved)}\nnow:   {_spell(present)}"
-        )
-
-
-def _spell(stages: list[list[Any]]) -> str:
-    return " -> ".join(f"{name}({', '.join(map(str, settings))})" for name, *settings in stages)

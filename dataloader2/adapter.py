@@ -5,8 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any
 
-from datapipes._core.errors import warn
-from datapipes._core.graph import Kind, all_inputs, clone, kind_of, walk
+from datapipes._core.base import kind_of
+from datapipes._core.graph import clone, walk, walk_all
+from datapipes._core.traits import Kind
+from datapipes._util.errors import warn
 from datapipes.iter import Shuffler
 
 __all__ = ["Adapter", "CacheTimeout", "Shuffle"]
@@ -21,7 +23,7 @@ class Adapter(ABC):
 
 
 def _having(datapipe: Any, method: str) -> list[Any]:
-    return [pipe for pipe in walk(datapipe, all_inputs) if hasattr(type(pipe), method)]
+    return [pipe for pipe in walk_all(datapipe) if hasattr(type(pipe), method)]
 
 
 class Shuffle(Adapter):

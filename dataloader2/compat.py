@@ -44,7 +44,7 @@ def install() -> None:
     >>> install()
     >>> from torchdata.datapipes.iter import IterableWrapper
     >>> IterableWrapper.__module__
-    'datapipes.iter.sources'
+    'datapipes._sources.wrappers'
     """
     if any(isinstance(finder, _Aliases) for finder in sys.meta_path):
         return

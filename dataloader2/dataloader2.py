@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.util import Finalize
 from time import perf_counter
@@ -20,15 +21,15 @@ from dataloader2._state import (
 )
 from dataloader2.adapter import Adapter
 from dataloader2.statistics import Stats
-from datapipes._core.errors import at_least
 from datapipes._core.graph import clone
 from datapipes._core.pipe import as_pipe
-from datapipes._core.seeds import draw_seed
-from datapipes._core.torch_shim import profiler_enabled
-from reading_service import DistributedReadingService, InProcessReadingService, ReadingServiceInterface
-from reading_service._engine.engine import Pass
-from reading_service._engine.progress import Progress
-from reading_service.interface import check_service, checkpoint_of, members_of
+from datapipes._util.checks import at_least
+from datapipes._util.seeds import draw_seed
+from datapipes._util.torch_shim import profiler_enabled
+from reading_service import InProcessReadingService, ReadingServiceInterface
+from reading_service._engine.engine import EpochPass
+from reading_service._ranks.progress import Progress
+from reading_service.interface import check_service, checkpoint_of
 from reading_service.seed_generator import check_seed
 
 __all__ = [
@@ -91,10 +92,11 @@ class DataLoader2(Generic[T_co]):
         self._epoch = 0
         self._restored: Progress | None = None  # where the coming pass starts
         self._just_loaded = False
-        self._pass: Pass | None = None
+        self._pass: EpochPass | None = None
         self._begun = False  # a pass of this epoch has started, though it may have failed since
         self._reached: tuple[Progress, Any] | None = None  # the pass's start, and its positions since
         self._reached_before: tuple[Progress, Any] | None = None  # one batch earlier
+        self._encoder: _state.Encoder | None = None
         self._iterator_id = 0
         self._waited, self._steps = 0.0, 0
         self._busy, self._last_step = 0.0, 0.0
@@ -168,7 +170,7 @@ class DataLoader2(Generic[T_co]):
         if self._begun:
             self._move_to(self._epoch + 1)
 
-    def _next(self, this: Pass) -> Any:
+    def _next(self, this: EpochPass) -> Any:
         start = perf_counter()
         try:
             output, positions, self.is_padding = next(this.steps)
@@ -205,27 +207,27 @@ class DataLoader2(Generic[T_co]):
         """What this rank's stages and workers have done so far. Prints as a table."""
         return Stats.of(self._passes.engine(), self._steps, self._waited, self._busy)
 
-    def _fingerprint(self) -> list[list[Any]]:
-        services = members_of(self.reading_service)
-        own_data = any(isinstance(each, DistributedReadingService) and not each.shard for each in services)
-        return _state.fingerprint(self.datapipe, lengths=not own_data)
-
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch received, for all ranks. It never communicates."""
+        """The position after the last batch received, for all ranks. It neither communicates nor reads."""
         return self._state_at(self._reached)
 
     def _state_at(self, reached: tuple[Progress, Any] | None) -> dict[str, Any]:
-        progress = self._restored
+        start, positions = self._restored, None if self._restored is None else self._restored.positions
         if reached is not None:
-            progress = dataclasses.replace(reached[0], positions=reached[1]())
+            start, positions = reached[0], reached[1]()
+        parts = self._passes.latest_outline(start is not None).stages, self._seed, self._epoch, start
+        if self._encoder is None or not all(map(operator.is_, parts, self._encoder.made_from)):
+            self._encoder = _state.Encoder(*parts)
         service = self._passes.service_state
-        service = checkpoint_of(self.reading_service) if service is None else service
-        return _state.encode(_state.State(self._fingerprint(), self._seed, self._epoch, progress, service))
+        return self._encoder.encode(
+            positions, checkpoint_of(self.reading_service) if service is None else service
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a state. A damaged one, or another pipeline's, is refused and changes nothing."""
         state = _state.decode(state_dict)
-        _state.check_pipeline(state.pipeline, self._fingerprint())
+        outline = self._passes.take_outline()
+        outline.check(state.pipeline)
         if state.progress is not None and state.service is None:
             self._passes.engine().check(state.progress)
         self._move_to(state.epoch)
@@ -235,6 +237,7 @@ class DataLoader2(Generic[T_co]):
             state.progress,
             True,
         )
+        self._passes.outline = outline
         self._passes.restore_service(state.service)
 
     @classmethod

@@ -13,9 +13,9 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from datapipes._core.graph import PIPES, all_inputs, replace_inputs, walk
-from datapipes._core.head import level_of
-from datapipes._core.torch_shim import TorchIterDataPipe, TorchMapDataPipe
+from datapipes._core.base import level_of
+from datapipes._core.graph import all_inputs, replace_inputs, walk_all
+from datapipes._util.torch_shim import PIPES, TorchIterDataPipe, TorchMapDataPipe
 from reading_service.seed_generator import SeedGenerator
 
 __all__ = [
@@ -39,7 +39,7 @@ def traverse_dps(datapipe: Any) -> DataPipeGraph:
     if not isinstance(datapipe, PIPES):
         raise TypeError(f"Expected a pipe, got {datapipe!r:.100}. Wrap it in IterableWrapper.")
     graphs: dict[int, DataPipeGraph] = {}
-    for pipe in walk(datapipe, all_inputs):
+    for pipe in walk_all(datapipe):
         graphs[id(pipe)] = {id(found): (found, graphs.get(id(found), {})) for found in all_inputs(pipe)}
     return {id(datapipe): (datapipe, graphs[id(datapipe)])}
 
@@ -47,7 +47,7 @@ def traverse_dps(datapipe: Any) -> DataPipeGraph:
 def list_dps(graph: DataPipeGraph, exclude_dps: Any = None) -> list[Any]:
     """Every pipe once, breadth first from the output, without `exclude_dps` and what feeds them."""
     excluded = [exclude_dps] if isinstance(exclude_dps, PIPES) else exclude_dps or []
-    seen = {id(pipe) for root in excluded for pipe in walk(root, all_inputs)}
+    seen = {id(pipe) for root in excluded for pipe in walk_all(root)}
     found, waiting = [], deque(graph.values())
     while waiting:
         pipe, inputs = waiting.popleft()

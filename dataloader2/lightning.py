@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from dataloader2.dataloader2 import DataLoader2
-from datapipes._core.errors import require
+from datapipes._util.checks import require
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback

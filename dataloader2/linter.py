@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from datapipes._core.base import level_of
 from datapipes._core.graph import inputs, walk
-from datapipes._core.head import level_of
 
 
 def _check_shuffle_before_sharding(datapipe: Any) -> bool:

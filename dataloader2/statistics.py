@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from datapipes._core.graph import Kind, kind_of, label
+from datapipes._core.base import kind_of, label, plan_of
+from datapipes._core.graph import inputs
+from datapipes._core.traits import Kind
+from datapipes._plan.explain import parts
 from reading_service._engine.engine import Engine
-from reading_service._plan.explain import parts
 
 __all__ = ["StageStats", "Stats"]
 
@@ -57,26 +59,28 @@ class Stats:
     def of(cls, engine: Engine, batches: int, waited: float, busy: float) -> Stats:
         plan, out = engine.plan, dict[int, int]()
         for stage in plan.pipes:
-            slot = stage._facts.slot
-            out[slot] = engine.tally[slot].items
-            never_ran = not out[slot] and not engine.tally[slot].seconds
-            if never_ran and plan.feeds[slot] and kind_of(stage) not in (Kind.ITEM, Kind.BATCH):
+            node = plan_of(stage).node
+            out[node] = engine.tally[node].items
+            never_ran = not out[node] and not engine.tally[node].seconds
+            if never_ran and inputs(stage) and kind_of(stage) not in (Kind.ITEM, Kind.BATCH):
                 # It was only arithmetic on indices, or the engine did its work.
-                taken = engine.tally[plan.outlet._facts.slot].items if stage in plan.tail else None
-                out[slot] = taken or out[plan.feeds[slot][0]]
+                taken = engine.tally[plan_of(plan.outlet).node].items if stage in plan.tail else None
+                out[node] = taken or out[plan_of(inputs(stage)[0]).node]
         stages, elsewhere = [], []
         for stage, part in parts(plan):
-            slot = stage._facts.slot
-            count = engine.tally[slot]
-            seconds = 0.0 if kind_of(stage) is Kind.PASS else max(0.0, count.seconds)  # a prefetch only waits
-            items_in = sum(out[source] for source in plan.feeds[slot])
+            node = plan_of(stage).node
+            count = engine.tally[node]
+            seconds = (
+                0.0 if kind_of(stage) is Kind.TRANSPARENT else max(0.0, count.seconds)
+            )  # a prefetch only waits
+            items_in = sum(out[plan_of(source).node] for source in inputs(stage))
             stages.append(
-                StageStats(label(stage), part, items_in, out[slot], seconds, count.skipped, count.dropped)
+                StageStats(label(stage), part, items_in, out[node], seconds, count.skipped, count.dropped)
             )
-            read_here = part == "head" and (plan.body.fed or bool(plan.supplied))
+            read_here = part == "head" and (plan.body.supplied or bool(plan.supplied))
             elsewhere.append(engine.worker_count > 0 and part != "tail" and not read_here)
         skipped, dropped = sum(row.skipped for row in stages), sum(row.dropped for row in stages)
-        dropped += engine.evening.dropped
+        dropped += engine.uneven.dropped
         verdict = (
             _bottleneck(engine, stages, elsewhere, waited, busy)
             if batches
@@ -89,7 +93,7 @@ class Stats:
             busy,
             skipped,
             dropped,
-            engine.evening.padded,
+            engine.uneven.padded,
             engine.restarts,
             verdict,
         )

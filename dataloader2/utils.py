@@ -8,10 +8,10 @@ from typing import Any
 from torch.utils.data.graph_settings import apply_sharding
 
 from dataloader2.graph import list_dps, set_datapipes_seed, set_graph_random_seed, traverse_dps
-from datapipes._core.global_state import seed_all
-from datapipes._core.torch_shim import SHARDING_PRIORITIES
+from datapipes._util.global_rng import seed_all
+from datapipes._util.torch_shim import SHARDING_PRIORITIES
 from datapipes.iter import Prefetcher
-from reading_service._engine.hooks import WorkerInfo, call_hook
+from reading_service._hooks import WorkerInfo, call_hook
 from reading_service.seed_generator import SeedGenerator
 
 __all__ = ["WorkerInfo", "process_init_fn", "process_reset_fn"]

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from datapipes._core.draws import Turn
-from datapipes._core.facts import annotate
+from datapipes._core.context import ReadContext, Reader, Seeds
 from datapipes._core.graph import clone
-from datapipes._core.run import Run
+from datapipes._plan.stage_plans import plan_stages
+from datapipes._util.rng_streams import GlobalRngOwner
 
 __all__ = ["assert_resumes", "same"]
 
@@ -50,19 +50,19 @@ def assert_resumes(make_pipe: Callable[[], Any], *, seed: int = 0, limit: int = 
     """
 
     def read(at: str, count: int) -> tuple[list[Any], list[str]]:
-        pipe, turn = clone(make_pipe()), Turn()
-        annotate(pipe)
-        run = Run(seed=seed, turn=turn, resumed=at != "null")
+        pipe, owner = clone(make_pipe()), GlobalRngOwner()
+        plan_stages(pipe)
+        ctx = ReadContext(Seeds(seed, owner=owner), Reader(resumed=at != "null"))
         try:
-            cursor = run.open(pipe, json.loads(at))
+            cursor = ctx.open(pipe, json.loads(at))
             outputs, positions = [], [json.dumps(cursor.position())]
             for output in islice(cursor.items, count):
                 outputs.append(output)
                 positions.append(json.dumps(cursor.position()))
             return outputs, [*positions, json.dumps(cursor.position())]
         finally:
-            turn.release()
-            run.close()
+            owner.release()
+            ctx.close()
 
     def check(at: str, step: int, how: str) -> list[str]:
         rest, later = read(at, limit - step)

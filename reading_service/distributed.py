@@ -9,11 +9,9 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from datapipes._core.errors import at_least
-from datapipes._core.graph import clone
-from datapipes.iter.util._side_group import has_process_group
-from datapipes.iter.util.distributed import FullSync
-from reading_service._plan.placement import Placement, Share
+from datapipes._util.checks import at_least
+from datapipes._util.side_group import has_process_group
+from reading_service._protocol.placement import RankInfo, RankPlacement
 from reading_service._worker_count import check_timeout
 from reading_service.interface import ReadingServiceInterface
 
@@ -69,17 +67,17 @@ class DistributedReadingService(ReadingServiceInterface):
         self.mesh, self.data_dims = mesh, [data_dims] if isinstance(data_dims, str | int) else data_dims
 
     def initialize(self, datapipe: Any) -> Any:
-        return Placement(clone(datapipe, _without_own_vote), self._share)
+        return RankPlacement(datapipe, self._rank_info)
 
-    def _share(self) -> Share:
+    def _rank_info(self) -> RankInfo:
         """Asked at the start of each pass, so a loader may be built before the process group."""
         if not has_process_group():
-            return Share()
+            return RankInfo()
         table, rank = self._table(), dist.get_rank()
         for index, replica in enumerate(table):
             if rank in replica:
                 peer = replica.index(rank)
-                return Share(
+                return RankInfo(
                     index,
                     len(table),
                     peer,
@@ -112,12 +110,6 @@ class DistributedReadingService(ReadingServiceInterface):
         if len(ranks) % size:
             raise ValueError(f"ranks_per_replica={size} does not divide the {len(ranks)} ranks.")
         return [ranks[first : first + size] for first in range(0, len(ranks), size)]
-
-
-def _without_own_vote(stage: Any) -> Any:
-    if isinstance(stage, FullSync):
-        stage._evened = True
-    return stage
 
 
 def _node_size(ranks: int) -> int:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from datapipes._core.errors import at_least
+from datapipes._util.checks import at_least
 from datapipes.iter import Prefetcher
-from reading_service._engine.hooks import WorkerInfo, call_hook
+from reading_service._hooks import WorkerInfo, call_hook
 from reading_service.interface import PipeFunction, ReadingServiceInterface, chained
 from reading_service.seed_generator import SeedGenerator
 

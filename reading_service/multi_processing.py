@@ -8,9 +8,10 @@ from collections.abc import Callable
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from datapipes._core.errors import at_least, warn
-from reading_service._plan.placement import Placement, Workers
-from reading_service._transport.processes import ProcessCrew
+from datapipes._util.checks import at_least
+from datapipes._util.errors import warn
+from reading_service._protocol.placement import WorkerPlacement, Workers
+from reading_service._transport.processes import ProcessBackend
 from reading_service._worker_count import (
     DEFAULT_PREFETCH_BYTES,
     DEFAULT_TIMEOUT,
@@ -83,7 +84,7 @@ class MultiProcessingReadingService(ReadingServiceInterface):
             return self._without_workers().initialize(datapipe)
         workers = Workers(
             self.num_workers,
-            functools.partial(ProcessCrew, self.multiprocessing_context, self.timeout),
+            functools.partial(ProcessBackend, self.multiprocessing_context, self.timeout),
             timeout=self.timeout,
             max_restarts=self.max_restarts,
             prefetch_count=None if self.worker_prefetch_cnt is None else max(1, self.worker_prefetch_cnt),
@@ -92,7 +93,7 @@ class MultiProcessingReadingService(ReadingServiceInterface):
             init_fn=self.worker_init_fn,
             reset_fn=self.worker_reset_fn,
         )
-        return Placement(datapipe, workers)
+        return WorkerPlacement(datapipe, workers)
 
     def initialize_iteration(
         self, seed_generator: SeedGenerator, iter_reset_fn: PipeFunction | None = None

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from datapipes._core.errors import at_least, require
-from reading_service._plan.placement import Placement, Workers
+from datapipes._util.checks import at_least, require
+from reading_service._protocol.placement import WorkerPlacement, Workers
 from reading_service._worker_count import DEFAULT_PREFETCH_BYTES, DEFAULT_TIMEOUT, check_timeout
 from reading_service.interface import ReadingServiceInterface
 
@@ -88,16 +88,16 @@ class RayReadingService(ReadingServiceInterface):
     def initialize(self, datapipe: Any) -> Any:
         if not self.num_workers:
             return datapipe
-        from reading_service._transport.actors import ActorCrew
+        from reading_service._transport.actors import ActorBackend
 
         settings = (self.address, self.actor_options, self.start_timeout, self.max_restarts)
         workers = Workers(
             self.num_workers,
-            functools.partial(ActorCrew, *settings),
+            functools.partial(ActorBackend, *settings),
             timeout=self.timeout,
             max_restarts=self.max_restarts,
             prefetch_bytes=self.prefetch_bytes,
             order_scale=_ORDER_SCALE,
             next_epoch=self.prefetch_next_epoch,
         )
-        return Placement(datapipe, workers)
+        return WorkerPlacement(datapipe, workers)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from datapipes._core.errors import at_least
-from reading_service._plan.placement import Placement, Workers
-from reading_service._transport.threads import ThreadCrew
+from datapipes._util.checks import at_least
+from reading_service._protocol.placement import WorkerPlacement, Workers
+from reading_service._transport.threads import ThreadBackend
 from reading_service._worker_count import (
     DEFAULT_PREFETCH_BYTES,
     DEFAULT_TIMEOUT,
@@ -48,10 +48,10 @@ class ThreadedReadingService(ReadingServiceInterface):
             return datapipe
         workers = Workers(
             self.num_workers,
-            ThreadCrew,
+            ThreadBackend,
             threads=True,
             timeout=self.timeout,
             prefetch_bytes=self.prefetch_bytes,
             next_epoch=self.prefetch_next_epoch,
         )
-        return Placement(datapipe, workers)
+        return WorkerPlacement(datapipe, workers)

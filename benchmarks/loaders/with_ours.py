@@ -51,22 +51,12 @@ def _build(row: Row, mode: str, data: Any) -> DataLoader2[Any]:
 
 def remove_metering() -> None:
     """Patch the engine, in this process and its forks, to neither time nor count its stages."""
-    from datapipes._core.graph import Kind, kind_of
-    from datapipes._core.item_stage import Step
-    from datapipes._core.run import Run
-    from datapipes._core.tally import Tally
-
-    def one(step: Any, item: Any, number: int) -> Any:
-        return step.function(item) if step.simple else step._guarded(item, number)
-
-    def many(step: Any, items: list[Any], numbers: Any, origin: Any = None) -> list[Any]:
-        return list(map(step.function, items) if step.simple else map(step._guarded, items, numbers))
+    from datapipes._core.meters import Meter, Tally
 
     for owner, name, replacement in [
-        (Run, "index", lambda run, pipe: None if kind_of(pipe) is Kind.OPAQUE else pipe._indexed(run)),
-        (Run, "_metered", lambda run, pipe, items, **how: items),
-        (Step, "one", one),
-        (Step, "many", many),
+        (Meter, "timed", lambda meter, function, size: function),
+        (Meter, "timed_items", lambda meter, items, **how: items),
+        (Meter, "charge", lambda meter, seconds, outputs: None),
         (Tally, "drain", lambda tally: {}),
     ]:
         getattr(owner, name)  # fails if the engine has renamed it

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
-from datapipes._core.nested import map_tensors
+from datapipes._util.nested import map_tensors
 
 T = TypeVar("T")
 

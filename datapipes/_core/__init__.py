@@ -1,1 +1,1 @@
-"""The machinery under the stages: base classes, the graph, positions and seeds. Private to this project."""
+"""What every stage is built from: base classes, traits, cursors, indexes and the read context."""

@@ -1,21 +1,16 @@
-"""The two ways to read a pipe: in order through a `Cursor`, or at any position through an `Index`."""
+"""Reading a pipe in order, from a position that an earlier pass reported."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import enum
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
-from zlib import crc32
 
-import numpy as np
+from datapipes._core.position import Position
+from datapipes._util.errors import ChangedDataError, Origin
 
-from datapipes._core.errors import Origin
-from datapipes._core.permutation import Positions
-
-# None (the start), an int, a string, or lists and dicts of these. Never a sample, never changed in place.
-Position = Any
-Fetch = Callable[[int, int], list[Any]]
 Take = Callable[[int], tuple[list[Any], list[Origin]]]
 
 
@@ -37,6 +32,14 @@ HOLE = Marker("HOLE")  # in a stream: a skipped sample, kept so that its neighbo
 END = Marker("END")
 
 
+class Holes(enum.IntEnum):
+    """Which of the items that a stream has lost are still in it, as `HOLE`."""
+
+    NONE = 0
+    ERRORS = 1  # those that failed. For an epoch that began without `on_error`, and was resumed with it
+    ALL = 2  # also those that a filter has dropped
+
+
 def _unknown() -> Origin:
     return None
 
@@ -46,27 +49,27 @@ class Cursor:
     """One pass over a pipe.
 
     Before, between and after the items, `position()` tells where a new cursor must start to give exactly
-    the rest. `origin()` tells where the last item came from. `holes` says that items may be `HOLE`.
+    the rest. `origin()` tells where the last item came from.
     """
 
     items: Iterator[Any]
     position: Callable[[], Position]
     origin: Callable[[], Origin] = _unknown
-    holes: bool = False
-    runs: Iterator[Iterator[Any]] | None = None  # what `items` chains, if it was made by `of_runs`
+    holes: Holes = Holes.NONE
+    blocks: Iterator[Iterator[Any]] | None = None  # what `items` chains, if it was made by `of_blocks`
     # In place of `items`, where it is quicker: the next n items, or all that are left, and their origins.
     take: Take | None = None
 
     @classmethod
-    def of_runs(
+    def of_blocks(
         cls,
-        runs: Iterator[Iterator[Any]],
+        blocks: Iterator[Iterator[Any]],
         position: Callable[[], Position],
         origin: Callable[[], Origin],
-        holes: bool,
+        holes: Holes,
     ) -> Cursor:
-        """A cursor over iterators of lists. It runs no Python code per item, not even for timing."""
-        return cls(chain.from_iterable(runs), position, origin, holes, runs)
+        """A cursor over iterators of lists. It blocks no Python code per item, not even for timing."""
+        return cls(chain.from_iterable(blocks), position, origin, holes, blocks)
 
     def __iter__(self) -> Iterator[Any]:
         return self.items
@@ -75,78 +78,36 @@ class Cursor:
         return (item for item in self.items if item is not HOLE) if self.holes else self.items
 
 
-@dataclass(slots=True)
-class Index:
-    """Random access to a pipe.
-
-    `select(positions)` does the arithmetic for many positions at once and returns `fetch`;
-    `fetch(a, b)` then loads the items at `positions[a:b]`. A `length` of None is endless.
-    `user_code` says that fetching may be slow or draw random numbers.
-    """
-
-    length: int | None
-    select: Callable[[Positions], Fetch]
-    origin: Callable[[int], Origin]
-    user_code: bool
-    only_moves: bool = False  # its `fetch` is another index's, so there is nothing to time
-
-    def through(self, length: int | None, move: Callable[[Positions], Positions]) -> Index:
-        """The index whose item p is this one's item `move(p)`."""
-        return Index(
-            length,
-            lambda positions: self.select(move(positions)),
-            lambda position: self.origin(int(move(np.array([position], np.int64))[0])),
-            self.user_code,
-            only_moves=True,
-        )
+def verified(items: Iterator[Any]) -> Iterator[Any]:
+    """Read the first item now, so that changed data raises before any is delivered. Other errors wait."""
+    try:
+        return chain(list(islice(items, 1)), items)
+    except ChangedDataError:
+        raise
+    except Exception as error:
+        return _raising(error)
 
 
-def joined(
-    length: int | None,
-    locate: Callable[[Positions], tuple[Positions, Positions]],
-    part: Callable[[int], Index],
-    user_code: bool,
-) -> Index:
-    """An index made of parts. `locate` gives each position's part and its position in that part."""
-
-    def select(positions: Positions) -> Fetch:
-        which, local = locate(positions)
-        fetches: dict[int, Fetch] = {}
-        places = np.empty(len(positions), np.int64)
-        for number in np.unique(which).tolist():
-            mine = np.flatnonzero(which == number)
-            fetches[number] = part(number).select(local[mine])
-            places[mine] = np.arange(len(mine))
-        numbers, offsets = which.tolist(), places.tolist()
-
-        def fetch(start: int, stop: int) -> list[Any]:
-            spans: dict[int, list[int]] = {}
-            for number, offset in zip(numbers[start:stop], offsets[start:stop]):
-                spans.setdefault(number, [offset, offset])[1] = offset + 1
-            loaded = {number: iter(fetches[number](*span)) for number, span in spans.items()}
-            return [next(loaded[number]) for number in numbers[start:stop]]
-
-        return fetch
-
-    def origin(position: int) -> Origin:
-        which, local = locate(np.array([position], np.int64))
-        return part(int(which[0])).origin(int(local[0]))
-
-    return Index(length, select, origin, user_code)
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
 
 
-def find_tagged(position: Position, tag: str) -> Iterator[dict[str, Any]]:
-    """The outermost dicts with the key `tag` inside a nested position."""
-    if isinstance(position, dict) and tag in position:
-        yield position
-    elif isinstance(position, dict | list | tuple):
-        for part in position.values() if isinstance(position, dict) else position:
-            yield from find_tagged(part, tag)
+def verify_together(cursors: list[Cursor], marks: Sequence[Position]) -> list[Cursor]:
+    """Resumed inputs that take turns. The first to be read has all the others check their data too."""
+    streams = [cursor.items for cursor in cursors]
+    held: dict[int, Position] = {}  # the positions of those that have read one item ahead
+    waiting = [place for place, mark in enumerate(marks) if mark is not None]
 
+    def wrapped(place: int, cursor: Cursor) -> Cursor:
+        def items() -> Iterator[Any]:
+            while waiting:
+                if (other := waiting.pop()) != place:
+                    held[other] = cursors[other].position()
+                    streams[other] = verified(streams[other])
+            held.pop(place, None)
+            yield from streams[place]
 
-def checksum(position: Position) -> int:
-    """Equal for one place, however it was reached or stored. A source's own state, a string, is left out."""
-    if isinstance(position, dict | list | tuple):
-        parts = position.values() if isinstance(position, dict) else position
-        return crc32(repr([checksum(part) for part in parts]).encode())
-    return position if isinstance(position, int) else 0
+        return Cursor(items(), lambda: held[place] if place in held else cursor.position(), cursor.origin)
+
+    return [wrapped(*pair) for pair in enumerate(cursors)] if waiting else cursors

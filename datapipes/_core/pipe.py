@@ -3,37 +3,39 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from itertools import count
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch.utils.data import get_worker_info
 
-from datapipes._core.cursor import Cursor, Index, Position
-from datapipes._core.graph import Facts, Kind, input_fields, walk
-from datapipes._core.run import Run
-from datapipes._core.seeds import derive
-from datapipes._core.torch_shim import TorchIterDataPipe, TorchMapDataPipe
-from datapipes._methods.core import CoreMethods
-from datapipes._methods.devices import DeviceMethods
-from datapipes._methods.indexed import MapMethods
-from datapipes._methods.ranks import RankMethods
-from datapipes._methods.readers import ReaderMethods
-from datapipes._methods.shaping import ShapingMethods
-from datapipes._methods.storage import StorageMethods
+from datapipes._core.base import Pipe, has_method
+from datapipes._core.context import ReadContext
+from datapipes._core.graph import input_fields, walk
+from datapipes._core.methods.common import CommonMethods
+from datapipes._core.methods.devices import DeviceMethods
+from datapipes._core.methods.late import stages
+from datapipes._core.methods.lookup import MapMethods
+from datapipes._core.methods.ranks import RankMethods
+from datapipes._core.methods.readers import ReaderMethods
+from datapipes._core.methods.shaping import ShapingMethods
+from datapipes._core.methods.storage import StorageMethods
+from datapipes._core.seeded import Seeded
+from datapipes._core.traits import Kind
+from datapipes._util.torch_shim import AnyPipe, TorchIterDataPipe, TorchMapDataPipe
 
 T_co = TypeVar("T_co", covariant=True)
 C = TypeVar("C", bound=type)
 
 
 class IterDataPipe(
-    CoreMethods[T_co],
+    CommonMethods[T_co],
     ShapingMethods[T_co],
     DeviceMethods[T_co],
     RankMethods[T_co],
     ReaderMethods,
     StorageMethods,
-    TorchIterDataPipe[T_co],
+    Pipe[T_co],
 ):
     """A description of a stream of items. Subclass it with an `__iter__` for a stage of your own.
 
@@ -50,41 +52,33 @@ class IterDataPipe(
     ['a', 'a', 'b', 'b']
     """
 
-    _stage_kind: ClassVar[Kind] = Kind.OPAQUE
-    _stage_name: ClassVar[str]  # in messages and in saved states, so it never changes
-    _user_code: bool = False  # calls functions that may draw from the global generators
-    _replayed: bool = False  # resumes by replaying its input from the start of the pass
-    _after_workers: bool = False  # with no sharding point, workers may run the stages before it
-    _read_once: bool = False  # must not be read by several workers
     _is_child_datapipe = False  # spares torch's hook a failing look-up per item
-    _facts: Facts
-    _bound: Run  # set on the private copy of a user's subclass, for `super().__iter__()`
+    # On a loader's private copy of a user's subclass, what `super().__iter__()` does.
+    _inherited_iter: Callable[[IterDataPipe[Any]], Iterator[Any]] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         earlier = cls.__mro__[: cls.__mro__.index(IterDataPipe)]
-        mixins = [base for base in earlier if not issubclass(base, IterDataPipe)]
-        if any("__iter__" in vars(each) or "__next__" in vars(each) for each in (cls, *mixins)):
-            cls._stage_kind = Kind.OPAQUE
+        cls._kind = cls._traits.kind
+        if any("__iter__" in vars(each) or "__next__" in vars(each) for each in earlier):
+            cls._kind = Kind.OPAQUE
 
-    def _cursor(self, run: Run, at: Position) -> Cursor:
-        """Start a pass at `at`, which is None or what an earlier cursor's `position()` returned."""
-        raise NotImplementedError(f"{type(self).__name__} must define __iter__.")
+    def state_settings(self) -> Mapping[str, Any]:
+        """Override it to name the arguments that decide which outputs your stage gives, as JSON values.
 
-    def _indexed(self, run: Run) -> Index | None:
-        """Random access, if this stage and its inputs allow it. Must be cheap: plans call it often."""
-        return None
+        A state that was saved inside an epoch is refused if one of them has changed.
 
-    def _detail(self) -> str:
-        """What messages show between the stage's parentheses."""
-        return ""
-
-    def _settings(self) -> list[Any]:
-        """The plain values that give a saved position its meaning, such as a buffer size."""
-        return []
-
-    def _planned(self, consumers: list[Any]) -> None:
-        """Called on a loader's private copy of the stage. The place to refuse or warn of a wrong order."""
+        >>> from datapipes import GroupStage
+        >>> class SortRuns(GroupStage):
+        ...     def __init__(self, datapipe, size):
+        ...         super().__init__(datapipe)
+        ...         self.size = size
+        ...     def state_settings(self):
+        ...         return {"size": self.size}
+        ...     def group(self, feed):
+        ...         return sorted(feed.take(self.size))
+        """
+        return {}
 
     def __getstate__(self) -> Any:
         # With this hook set, torch is looking for inputs by pickling. Spare it the data and the lambdas.
@@ -109,34 +103,22 @@ class IterDataPipe(
         def __iter__(self) -> Iterator[T_co]: ...
 
 
-def _iterate(self: Any) -> Iterator[Any]:
-    if hasattr(type(self), "__next__"):
-        return self
-    if "_bound" in vars(self):
-        from datapipes._core.opaque import open_inherited
-
-        return open_inherited(self)
-    return _plain_pass(self)
-
-
-def _keep_seeded(pipe: IterDataPipe[Any]) -> None:
-    """torch's DataLoader seeds its workers alike for one pass. They must agree on further passes too."""
-    for stage in walk(pipe):
-        own = vars(stage)
-        if "_next_seed" not in own and "_last_seed" in own:
-            own["_next_seed"] = derive(own["_last_seed"])
-        if "_next_seed" in own:
-            own["_last_seed"] = own["_next_seed"]
+def _iterate(self: IterDataPipe[Any]) -> Iterator[Any]:
+    if has_method(self, "__next__"):
+        return cast(Iterator[Any], self)
+    return _plain_pass(self) if self._inherited_iter is None else self._inherited_iter(self)
 
 
 def _plain_pass(pipe: IterDataPipe[Any]) -> Iterator[Any]:
     if get_worker_info() is not None:
-        _keep_seeded(pipe)
-    run = Run()
+        for stage in walk(pipe):
+            if isinstance(stage, Seeded):
+                stage._keep_seeded()
+    ctx = ReadContext()
     try:
-        yield from pipe._cursor(run, None).without_holes()
+        yield from pipe._cursor(ctx, None).without_holes()
     finally:
-        run.close()
+        ctx.close()
 
 
 # Set after the class is made, so that torch's metaclass does not wrap it in its per-item hook.
@@ -182,7 +164,7 @@ class MapDataPipe(MapMethods[T_co], TorchMapDataPipe[T_co]):
 
 def _register(ours: Any, torchs: Any, name: str, function: Callable[..., Any]) -> None:
     @functools.wraps(function, assigned=("__doc__",), updated=())
-    def method(pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def method(pipe: AnyPipe, /, *args: Any, **kwargs: Any) -> Any:
         return function(pipe, *args, **kwargs)
 
     earlier = getattr(ours, name, None)
@@ -221,7 +203,7 @@ def _share_with_torch() -> None:
     for torchs, groups in (
         (
             TorchIterDataPipe,
-            (CoreMethods, ShapingMethods, DeviceMethods, RankMethods, ReaderMethods, StorageMethods),
+            (CommonMethods, ShapingMethods, DeviceMethods, RankMethods, ReaderMethods, StorageMethods),
         ),
         (TorchMapDataPipe, (MapMethods,)),
     ):
@@ -238,54 +220,4 @@ def as_pipe(source: Any) -> IterDataPipe[Any]:
     """`source` if it is an iterable pipe, ours or torch's; otherwise an `IterableWrapper` around it."""
     if isinstance(source, TorchIterDataPipe):
         return source  # type: ignore[return-value]
-    from datapipes.iter.sources import IterableWrapper
-
-    return IterableWrapper(source)
-
-
-def length_of(pipe: Any) -> int:
-    """`len(pipe)`, with a `TypeError` that says what to do where it is unknown."""
-    if not hasattr(type(pipe), "__len__"):
-        raise unknown_length(pipe)
-    return len(pipe)
-
-
-def unknown_length(pipe: Any) -> TypeError:
-    return TypeError(
-        f"The length of {type(pipe).__name__} is unknown until it is read. If you know it, add set_length(n)."
-    )
-
-
-class Stage(IterDataPipe[T_co]):
-    """A built-in stage with one input, `datapipe`."""
-
-    def __init__(self, datapipe: Any) -> None:
-        self.datapipe = as_pipe(datapipe)
-
-    @property
-    def source_datapipe(self) -> IterDataPipe[Any]:
-        return self.datapipe
-
-    @source_datapipe.setter
-    def source_datapipe(self, datapipe: IterDataPipe[Any]) -> None:
-        self.datapipe = datapipe
-
-
-class Seeded:
-    """For stages that make random choices. A loader seeds them itself."""
-
-    def set_seed(self, seed: int) -> Any:
-        """Fix the seed of the next plain pass. Otherwise each pass draws one from torch's generator."""
-        self._next_seed = seed
-        return self
-
-
-class Shuffling(Seeded):
-    """For stages that the `Shuffle` adapter and torch's `DataLoader(shuffle=...)` switch."""
-
-    _enabled = True
-
-    def set_shuffle(self, shuffle: bool = True) -> Any:
-        """Switch shuffling on or off."""
-        self._enabled = shuffle
-        return self
+    return stages.IterableWrapper(source)

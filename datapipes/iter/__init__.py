@@ -1,46 +1,164 @@
 """Pipes that are read in order."""
 
 from datapipes._core.pipe import IterDataPipe
-from datapipes.iter import readers, shaping, storage
-from datapipes.iter.batching import Batcher, Collator, UnBatcher
-from datapipes.iter.combining import Concater, Cycler, Zipper
-from datapipes.iter.counting import Enumerator, Header, LengthSetter
-from datapipes.iter.devices import DeviceMover, PinMemory
-from datapipes.iter.mapping import Filter, FlatMapper, Mapper, RandomMapper
-from datapipes.iter.prefetching import Prefetcher
-from datapipes.iter.readers import *  # noqa: F403
-from datapipes.iter.shaping import *  # noqa: F403
-from datapipes.iter.sharding import ShardingFilter, ShardingRoundRobinDispatcher
-from datapipes.iter.shuffling import Shuffler
-from datapipes.iter.sources import IterableWrapper, MapToIterConverter
-from datapipes.iter.storage import *  # noqa: F403
-from datapipes.iter.util.distributed import FullSync
+from datapipes._sources.huggingface import HuggingFaceHubReader
+from datapipes._sources.listing import FileLister, ShardExpander
+from datapipes._sources.wrappers import IterableWrapper, MapToIterConverter
+from datapipes._stages.batch.batching import Batcher, Collator, UnBatcher
+from datapipes._stages.batch.grouping import BucketBatcher, Grouper, InBatchShuffler, MaxTokenBucketizer
+from datapipes._stages.batch.padding import pad_collate
+from datapipes._stages.cache.disk import EndOnDiskCacheHolder, OnDiskCacheHolder
+from datapipes._stages.cache.memory import InMemoryCacheHolder
+from datapipes._stages.combine.branching import Demultiplexer, Forker, RoundRobinDemultiplexer, UnZipper
+from datapipes._stages.combine.combining import Concater, Cycler, Zipper
+from datapipes._stages.combine.joining import (
+    IterKeyZipper,
+    MapKeyZipper,
+    Multiplexer,
+    MultiplexerLongest,
+    ZipperLongest,
+)
+from datapipes._stages.combine.mixing import SampleMultiplexer, mix
+from datapipes._stages.device.prefetching import Prefetcher
+from datapipes._stages.device.transfer import DeviceMover, PinMemory
+from datapipes._stages.files.archives import RarArchiveLoader, TarArchiveLoader, ZipArchiveLoader
+from datapipes._stages.files.compression import Bz2FileLoader, Decompressor, Extractor, XzFileLoader
+from datapipes._stages.files.csv_files import CSVDictParser, CSVParser
+from datapipes._stages.files.decoding import RoutedDecoder, SampleDecoder
+from datapipes._stages.files.http import HttpReader, OnlineReader
+from datapipes._stages.files.json_files import JsonLinesParser, JsonParser
+from datapipes._stages.files.lines import LineReader, ParagraphAggregator
+from datapipes._stages.files.opening import FileOpener, HashChecker, StreamReader
+from datapipes._stages.files.parquet import ParquetReader, RowGroupLister
+from datapipes._stages.files.remote import (
+    FSSpecFileLister,
+    FSSpecFileOpener,
+    FSSpecSaver,
+    S3FileLister,
+    S3FileLoader,
+)
+from datapipes._stages.files.samples import WebDataset
+from datapipes._stages.files.saving import Saver, write_tar_shards
+from datapipes._stages.files.tfrecord import TFRecordExample, TFRecordExampleSpec, TFRecordLoader
+from datapipes._stages.order.counting import Enumerator, Header, LengthSetter
+from datapipes._stages.order.shuffling import Shuffler
+from datapipes._stages.order.splitting import RandomSplitter
+from datapipes._stages.retired import (
+    AISFileLister,
+    AISFileLoader,
+    DataFrameMaker,
+    GDriveReader,
+    IoPathFileLister,
+    IoPathFileOpener,
+    IoPathSaver,
+    ParquetDataFrameLoader,
+)
+from datapipes._stages.shard.fullsync import FullSync
+from datapipes._stages.shard.sharding import ShardingFilter, ShardingRoundRobinDispatcher
+from datapipes._stages.tokens.packing import Packer
+from datapipes._stages.transform.columns import Dropper, Flattener, IndexAdder, Rows2Columnar, Slicer
+from datapipes._stages.transform.concurrent import BatchAsyncMapper, ThreadPoolMapper
+from datapipes._stages.transform.expanding import BatchMapper, Repeater, Sampler, ShuffledFlatMapper
+from datapipes._stages.transform.mapping import Filter, FlatMapper, Mapper, RandomMapper
 
 __all__ = [
+    "AISFileLister",
+    "AISFileLoader",
+    "BatchAsyncMapper",
+    "BatchMapper",
     "Batcher",
+    "BucketBatcher",
+    "Bz2FileLoader",
+    "CSVDictParser",
+    "CSVParser",
     "Collator",
     "Concater",
     "Cycler",
+    "DataFrameMaker",
+    "Decompressor",
+    "Demultiplexer",
     "DeviceMover",
+    "Dropper",
+    "EndOnDiskCacheHolder",
     "Enumerator",
+    "Extractor",
+    "FSSpecFileLister",
+    "FSSpecFileOpener",
+    "FSSpecSaver",
+    "FileLister",
+    "FileOpener",
     "Filter",
     "FlatMapper",
+    "Flattener",
+    "Forker",
     "FullSync",
+    "GDriveReader",
+    "Grouper",
+    "HashChecker",
     "Header",
+    "HttpReader",
+    "HuggingFaceHubReader",
+    "InBatchShuffler",
+    "InMemoryCacheHolder",
+    "IndexAdder",
+    "IoPathFileLister",
+    "IoPathFileOpener",
+    "IoPathSaver",
     "IterDataPipe",
+    "IterKeyZipper",
     "IterableWrapper",
+    "JsonLinesParser",
+    "JsonParser",
     "LengthSetter",
+    "LineReader",
+    "MapKeyZipper",
     "MapToIterConverter",
     "Mapper",
+    "MaxTokenBucketizer",
+    "Multiplexer",
+    "MultiplexerLongest",
+    "OnDiskCacheHolder",
+    "OnlineReader",
+    "Packer",
+    "ParagraphAggregator",
+    "ParquetDataFrameLoader",
+    "ParquetReader",
     "PinMemory",
     "Prefetcher",
     "RandomMapper",
+    "RandomSplitter",
+    "RarArchiveLoader",
+    "Repeater",
+    "RoundRobinDemultiplexer",
+    "RoutedDecoder",
+    "RowGroupLister",
+    "Rows2Columnar",
+    "S3FileLister",
+    "S3FileLoader",
+    "SampleDecoder",
+    "SampleMultiplexer",
+    "Sampler",
+    "Saver",
+    "ShardExpander",
     "ShardingFilter",
     "ShardingRoundRobinDispatcher",
+    "ShuffledFlatMapper",
     "Shuffler",
+    "Slicer",
+    "StreamReader",
+    "TFRecordExample",
+    "TFRecordExampleSpec",
+    "TFRecordLoader",
+    "TarArchiveLoader",
+    "ThreadPoolMapper",
     "UnBatcher",
+    "UnZipper",
+    "WebDataset",
+    "XzFileLoader",
+    "ZipArchiveLoader",
     "Zipper",
+    "ZipperLongest",
+    "mix",
+    "pad_collate",
+    "write_tar_shards",
 ]
-__all__ += readers.__all__
-__all__ += shaping.__all__
-__all__ += storage.__all__

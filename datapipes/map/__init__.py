@@ -1,8 +1,16 @@
 """Pipes that are looked up by index."""
 
 from datapipes._core.pipe import MapDataPipe
-from datapipes.map.sources import IterToMapConverter, SequenceWrapper
-from datapipes.map.stages import Batcher, Concater, InMemoryCacheHolder, Mapper, Shuffler, UnZipper, Zipper
+from datapipes._sources.lookup import IterToMapConverter, SequenceWrapper
+from datapipes._stages.lookup import (
+    Batcher,
+    Concater,
+    InMemoryCacheHolder,
+    Mapper,
+    Shuffler,
+    UnZipper,
+    Zipper,
+)
 
 __all__ = [
     "Batcher",

@@ -4,66 +4,38 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, cast
 
-from datapipes._core.cursor import END, Cursor, Position, find_tagged
-from datapipes._core.errors import Origin
-from datapipes._core.head import Head
-from datapipes._core.run import Run
-from datapipes.iter.prefetching import reading_ahead
-from reading_service._engine.protocol import Ask, Dealt, Job
-from reading_service._engine.reading import job_run
-from reading_service._plan.plan import Plan
-from reading_service._transport.errors import Carried
+from datapipes._core.base import Pipe, plan_of
+from datapipes._core.context import ReadContext, Reader
+from datapipes._core.cursor import END
+from datapipes._core.graph import inputs
+from datapipes._core.position import Position, find_tagged
+from datapipes._core.sharding import HeadReader, stride
+from datapipes._plan.plan import Plan
+from datapipes._stages.device.prefetching import reading_ahead
+from reading_service._protocol.messages import HeadItems, HeadRequest, Job
+from reading_service._protocol.remote_error import RemoteError
+from reading_service._worker.lanes import job_context
 
 # Items kept for one lane while others run ahead of it. More means that the gap grows without end.
 _LAG_LIMIT = 100_000
 _ENTRY_BYTES = 400  # of the Python objects around one kept item
 
 
-def ask_key(ask: Ask) -> tuple[Any, ...]:
-    return *ask[:4], _count(ask.mark)
-
-
-def supplied(
-    job_id: int, post: Callable[[Ask], None], collect: Callable[[Ask], Dealt], thaw: Any
-) -> Callable[..., Cursor]:
-    """The `Run.supply` of a lane. It asks for the next items as soon as it gets some."""
-
-    def supply(point: Any, laps: tuple[int, ...], first: int, step: int, mark: Position) -> Cursor:
-        origin: Origin = None
-
-        def items() -> Iterator[Any]:
-            nonlocal mark, origin
-            ask = Ask(job_id, point._facts.slot, laps, first, step, mark)
-            post(ask)
-            while True:
-                dealt = collect(ask)
-                if dealt.items and dealt.error is None:
-                    ask = ask._replace(mark=dealt.items[-1][1])
-                    post(ask)
-                for item, mark, origin in dealt.items:  # noqa: B007
-                    yield thaw(item)
-                if dealt.error is not None:
-                    raise dealt.error.error
-                if not dealt.items:
-                    return
-
-        return Cursor(items(), lambda: mark, lambda: origin, holes=True)
-
-    return supply
-
-
 class Dispatcher:
     """Answers the lanes of one job. `freeze` keeps an item safe from what its source does next."""
 
-    def __init__(self, plan: Plan, job: Job, base: Run, freeze: Callable[[Any], Any], size: int) -> None:
+    def __init__(
+        self, plan: Plan, job: Job, base: ReadContext, freeze: Callable[[Any], Any], size: int
+    ) -> None:
         self._plan, self._job, self._base = plan, job, base
         self._starts = dict(job.positions)
         self._freeze, self._size = freeze, size
         self._shared: dict[Any, Any] = {}
-        self._deals: dict[tuple[int, tuple[int, ...]], _Deal] = {}
+        self._dealers: dict[tuple[int, tuple[int, ...]], _Dealer] = {}
         self._lock = threading.Lock()  # lanes in this process may ask from their prefetch threads
         self._kept_bytes = 0
 
@@ -74,41 +46,49 @@ class Dispatcher:
         """
         self._kept_bytes = nbytes
 
-    def answer(self, ask: Ask) -> Dealt:
-        key = (ask.slot, ask.laps)
+    def answer(self, ask: HeadRequest) -> HeadItems:
+        key = (ask.node, ask.laps)
         items: list[Any] = []
         with self._lock:
             try:
-                if key not in self._deals:
-                    self._deals[key] = self._begin(ask)
-                deal = self._deals[key]
-                share = deal.shares[ask.first]
-                deal.give(share, ask.mark, self._size, items)
+                if key not in self._dealers:
+                    self._dealers[key] = self._begin(ask)
+                dealer = self._dealers[key]
+                queue = dealer.queues[ask.first]
+                dealer.give(queue, ask.mark, self._size, items)
                 if self._kept_bytes and items:
-                    marks = _marks_in(self._job.positions[share.lane], deal.tag)
-                    share.trim(min(map(_count, marks), default=0), self._kept_bytes)
-                if not items and deal.finish(ask.first) and ask.laps:
-                    del self._deals[key]
+                    marks = _marks_in(self._job.positions[queue.lane], dealer.tag)
+                    queue.trim(min(map(_count, marks), default=0), self._kept_bytes)
+                if not items and dealer.finish(ask.first) and ask.laps:
+                    del self._dealers[key]
             except Exception as error:
-                return Dealt(ask_key(ask), items, Carried(error))
-        return Dealt(ask_key(ask), items)
+                return HeadItems(ask.key, items, RemoteError(error))
+        return HeadItems(ask.key, items)
 
-    def _begin(self, ask: Ask) -> _Deal:
-        (point,) = (stage for stage in self._plan.points if stage._facts.slot == ask.slot)
+    def _begin(self, ask: HeadRequest) -> _Dealer:
+        point = cast(Pipe[Any], self._plan.supplied[ask.node])
+        job, tag = self._job, [plan_of(point).number, *ask.laps]
         base = self._base.threaded() if reading_ahead() else self._base
-        tag, shares, marks = [point._facts.number, *ask.laps], {}, []
+        base = job_context(base, job, Reader(job.rank, job.ranks, job.rank, job.ranks))
+        seeds, links = (
+            replace(base.seeds, seed=ask.seed, laps=ask.laps),
+            replace(base.links, shared=self._shared),
+        )
+        base = replace(base, seeds=seeds, links=links)
+        queues, marks = {}, []
         for lane, position in self._starts.items():
-            run = job_run(base, self._job, lane=lane, lanes=self._job.lanes, shared=self._shared)
-            first, _, upstream = point._stride(run.but(laps=ask.laps))
+            first, _, upstream = stride(
+                replace(base, reader=replace(base.reader, lane=lane, lanes=job.lanes)), point
+            )
             marks.append(min(_marks_in(position, tag), key=_count, default=None))
-            shares[first] = _Share(lane, _count(marks[-1]), keeps=bool(self._kept_bytes))
+            queues[first] = _LaneQueue(lane, _count(marks[-1]), keeps=bool(self._kept_bytes))
         # What comes before the point is one rank's stream, however many lanes take from it.
-        upstream = upstream.but(lane=upstream.rank, lanes=upstream.ranks)
-        pipe = self._plan.supplied[ask.slot]
-        return _Deal(
-            lambda mark: Head(upstream, pipe, mark),
+        upstream = replace(upstream, reader=base.reader)
+        (pipe,) = inputs(point)
+        return _Dealer(
+            lambda mark: HeadReader(upstream, pipe, mark),
             min(marks, key=_count),
-            shares,
+            queues,
             ask.step,
             self._freeze,
             tag,
@@ -123,7 +103,7 @@ def _count(mark: Position) -> int:
     return mark[0] if mark else 0
 
 
-class _Share:
+class _LaneQueue:
     """One lane's (item, mark, origin) entries with counts above `low`, up to `high`: given, then waiting."""
 
     def __init__(self, lane: int, count: int, keeps: bool) -> None:
@@ -163,31 +143,31 @@ class _Share:
         return False
 
 
-class _Deal:
-    """One reader of a head, and the shares of the lanes, by their first item."""
+class _Dealer:
+    """One reader of a head, and the queues of the lanes, by their first item."""
 
     def __init__(
         self,
-        open_head: Callable[[Position], Head],
+        open_head: Callable[[Position], HeadReader],
         mark: Position,
-        shares: dict[int, _Share],
+        queues: dict[int, _LaneQueue],
         step: int,
         freeze: Any,
         tag: list[int],
     ) -> None:
-        self.shares, self.tag = shares, tag
+        self.queues, self.tag = queues, tag
         self._open_head, self._step, self._freeze = open_head, step, freeze
         self._head = open_head(mark)
-        self._open = set(shares)
+        self._open = set(queues)
         self._error: Exception | None = None
 
-    def give(self, share: _Share, mark: Position, size: int, items: list[Any]) -> None:
+    def give(self, queue: _LaneQueue, mark: Position, size: int, items: list[Any]) -> None:
         wanted = _count(mark)
         # Never forwards: another lane may have moved the head further back, and still need what follows.
-        if not share.go_back(wanted) and wanted < self._head.count:
+        if not queue.go_back(wanted) and wanted < self._head.count:
             self._head, self._error = self._open_head(mark), None
-        while len(items) < size and (share.waiting or self._read()):
-            if share.waiting and _count((entry := share.take())[1]) > wanted:
+        while len(items) < size and (queue.waiting or self._read()):
+            if queue.waiting and _count((entry := queue.take())[1]) > wanted:
                 items.append(entry)
 
     def _read(self) -> bool:
@@ -197,13 +177,13 @@ class _Deal:
         try:
             if (item := self._head.take(number)) is END:
                 return False
-            share = self.shares.get(number % self._step)
-            if share is not None and number >= share.high:
-                share.waiting.append((self._freeze(item), self._head.mark(), self._head.cursor.origin()))
-                share.high = number + 1
-                if len(share.waiting) > _LAG_LIMIT:
+            queue = self.queues.get(number % self._step)
+            if queue is not None and number >= queue.high:
+                queue.waiting.append((self._freeze(item), self._head.mark(), self._head.cursor.origin()))
+                queue.high = number + 1
+                if len(queue.waiting) > _LAG_LIMIT:
                     raise BufferError(
-                        f"Lane {share.lane} has fallen {_LAG_LIMIT:,} items behind the others. Make its "
+                        f"Lane {queue.lane} has fallen {_LAG_LIMIT:,} items behind the others. Make its "
                         "source re-iterable and use sharding_filter(), so that each lane reads it."
                     )
         except Exception as error:

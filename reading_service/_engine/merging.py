@@ -6,17 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from datapipes._core.cursor import Cursor, Position
+from datapipes._core.cursor import Cursor, verified
+from datapipes._core.position import Position
 from datapipes._core.skips import Skips
-from reading_service._engine.reading import Result
-from reading_service._plan.plan import Body
-
-ITEMS, LANES = "items", "lanes"
-
-
-def item_position(count: int, task_start: int | None = None, mark: Position = None) -> Position:
-    """After `count` of a rank's items. A resume runs the task at `task_start` again, for the same draws."""
-    return {ITEMS: (count, count if task_start is None else task_start, mark)}
+from datapipes._plan.plan import Body
+from datapipes._plan.positions import ITEMS, LANES
+from reading_service._worker.tasks import Result
 
 
 def merge_tasks(body: Body, results: Iterator[Result], at: Position, skips: Skips) -> Cursor:
@@ -57,6 +52,9 @@ def merge_lanes(open_lane: Callable[[int], Iterator[tuple[Any, Position]]], at: 
     streams = {lane: open_lane(lane) for lane, _ in waiting}
 
     def items() -> Iterator[Any]:
+        for lane, position in list(waiting)[1:]:
+            if position is not None:
+                streams[lane] = verified(streams[lane])
         while waiting:
             lane = waiting[0][0]
             record = next(streams[lane], None)

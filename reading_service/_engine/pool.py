@@ -9,74 +9,27 @@ from __future__ import annotations
 import os
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from datapipes._core.errors import add_note, warn
-from reading_service._engine.protocol import Ask, Cancel, Died, Order, Ready, Reply, go_on
-from reading_service._plan.placement import Workers
-from reading_service._transport.errors import Carried
+from datapipes._util.errors import add_note, warn
+from reading_service._protocol.backend import WorkerBackend
+from reading_service._protocol.messages import Cancel, Died, HeadRequest, Ready, Reply, WorkRequest, go_on
+from reading_service._protocol.placement import Workers
+from reading_service._protocol.remote_error import RemoteError
 
 if TYPE_CHECKING:
-    from reading_service._engine.flow import Flow
+    from reading_service._engine.schedulers import Scheduler
 
 T = TypeVar("T")
 
 
-class Crew(ABC):
-    """All that a kind of worker supplies. Each worker runs `worker.serve`, and first sends `Ready`."""
-
-    @abstractmethod
-    def start(self, worker: int) -> None:
-        """Start a worker without waiting for it."""
-
-    @abstractmethod
-    def send(self, worker: int, message: Any) -> None:
-        """Hand a message to the worker's `Channel.deliver`. If it is dead, `receive` will say so."""
-
-    @abstractmethod
-    def receive(self, timeout: float | None) -> list[tuple[int, Any]]:
-        """Block until there are messages or a `Died`, `wake` is called, or the time is up."""
-
-    @abstractmethod
-    def wake(self) -> None:
-        """Make `receive` return. Any thread may call it."""
-
-    @abstractmethod
-    def kill(self, workers: list[int]) -> None:
-        """End these workers. Nothing more is received from them."""
-
-    @abstractmethod
-    def stack(self, worker: int) -> str:
-        """What a worker is doing, as a Python stack."""
-
-    def spare_buffers(self, worker: int) -> int:
-        """How many replies this worker could write into memory that only it can reuse."""
-        return 0
-
-    def close(self) -> None:  # noqa: B027
-        """Free what the crew itself holds, after its workers were killed."""
-
-
-def drain(inbox: SimpleQueue[T | None], timeout: float | None) -> list[T]:
-    """Wait for an entry, and return all that are there. None only ends the wait."""
-    entries = []
-    with suppress(Empty):
-        entries.append(inbox.get(timeout != 0, timeout or None))
-        while not inbox.empty():
-            entries.append(inbox.get_nowait())
-    return [entry for entry in entries if entry is not None]
-
-
 @dataclass(slots=True, eq=False)
 class Ticket:
-    flow: Flow
-    order: Order
+    scheduler: Scheduler
+    order: WorkRequest
     worker: int
     replies: deque[Reply] = field(default_factory=deque)
     deaths: int = 0  # since its last record
@@ -91,17 +44,17 @@ class PassClosed(RuntimeError):
 
 
 class Pool:
-    def __init__(self, crew: Crew, settings: Workers) -> None:
-        self.crew, self.settings = crew, settings
+    def __init__(self, backend: WorkerBackend, settings: Workers) -> None:
+        self.backend, self.settings = backend, settings
         self.lock = threading.RLock()
         self.restarts = 0
         self._pid = os.getpid()
         self.queues: list[deque[Ticket]] = [deque() for _ in range(settings.count)]
-        self._jobs: list[dict[int, Flow]] = [{} for _ in self.queues]  # that each worker knows
+        self._jobs: list[dict[int, Scheduler]] = [{} for _ in self.queues]  # that each worker knows
         self._running: set[int] = set()
         self._ready: set[int] = set()
         self._false_starts = [0] * settings.count  # deaths in a row before `Ready`
-        self._asks: deque[tuple[int, Ask]] = deque()
+        self._asks: deque[tuple[int, HeadRequest]] = deque()
         self._paused: dict[int, int] = {}  # by worker: the job in which it waits for `go_on`
         self._waited = 0.0  # seconds spent waiting for workers; the time of users' code here is not theirs
         self._heard = [0.0] * settings.count  # on that clock
@@ -112,7 +65,7 @@ class Pool:
             self._pid = os.getpid()
         for worker in range(len(self.queues)):
             if worker not in self._running:
-                self.crew.start(worker)
+                self.backend.start(worker)
                 self._running.add(worker)
 
     def stop(self) -> None:
@@ -123,14 +76,14 @@ class Pool:
         self._paused.clear()
         self._false_starts = [0] * len(self.queues)
         for queue, jobs in zip(self.queues, self._jobs):
-            for flow in jobs.values():
-                flow.closed = True
+            for scheduler in jobs.values():
+                scheduler.closed = True
             queue.clear()
             jobs.clear()
-        self.crew.kill(workers)
+        self.backend.kill(workers)
 
-    def submit(self, flow: Flow, order: Order, worker: int) -> Ticket:
-        ticket = Ticket(flow, order, worker)
+    def submit(self, scheduler: Scheduler, order: WorkRequest, worker: int) -> Ticket:
+        ticket = Ticket(scheduler, order, worker)
         self.queues[worker].append(ticket)
         self._send(ticket)
         return ticket
@@ -140,24 +93,24 @@ class Pool:
         if ticket.singly:
             order = order._replace(singly=True)
         if order.job_id not in known:
-            known[order.job_id] = ticket.flow
-            order = order._replace(job=ticket.flow.job_now())
-        self.crew.send(ticket.worker, order)
+            known[order.job_id] = ticket.scheduler
+            order = order._replace(job=ticket.scheduler.job_now())
+        self.backend.send(ticket.worker, order)
 
     def cancel(self, job_id: int) -> None:
         for worker, known in enumerate(self._jobs):
             if job_id in known:
                 del known[job_id]
-                self.crew.send(worker, Cancel(job_id))
+                self.backend.send(worker, Cancel(job_id))
 
-    def unlocked(self, flow: Flow, work: Callable[[Any], T], argument: Any) -> T:
+    def unlocked(self, scheduler: Scheduler, work: Callable[[Any], T], argument: Any) -> T:
         """Run users' code without the lock, so that a pass can be closed while that code is stuck."""
         self.lock.release()
         try:
             result = work(argument)
         finally:
             self.lock.acquire()
-        if flow.closed:
+        if scheduler.closed:
             raise PassClosed
         return result
 
@@ -165,50 +118,50 @@ class Pool:
         """Wait for the ticket's next reply, and keep the workers busy meanwhile."""
         if self._pid != os.getpid():
             raise RuntimeError("This pass began in another process, before a fork. Call iter(loader) again.")
-        flow, worker = ticket.flow, ticket.worker
+        scheduler, worker = ticket.scheduler, ticket.worker
         limit, began = self.settings.timeout, self._waited
         left: float | None = 0
-        while not flow.closed:
+        while not scheduler.closed:
             self._receive(left)
-            while self._asks and not flow.closed:
+            while self._asks and not scheduler.closed:
                 self._answer(*self._asks.popleft())
-            if flow.closed:
+            if scheduler.closed:
                 break
             reply = ticket.replies.popleft() if ticket.replies else None
             if worker in self._paused and (reply is None or reply.paused):
                 job_id = self._paused.pop(worker)
                 if job_id in self._jobs[worker]:
-                    self.crew.send(worker, go_on(job_id))
+                    self.backend.send(worker, go_on(job_id))
             if reply is not None:
                 return reply
-            flow.fill()
+            scheduler.fill()
             left = None if limit is None else max(began, self._heard[worker]) + limit - self._waited
             if left is not None and left <= 0:
                 raise TimeoutError(
                     f"Worker {worker} sent nothing for {limit:g} s, while the loader waited for "
-                    f"{flow.describe(ticket.order)}. If that work is just slow, raise timeout=. "
-                    f"The worker's stack:\n{self.crew.stack(worker)}"
+                    f"{scheduler.describe(ticket.order)}. If that work is just slow, raise timeout=. "
+                    f"The worker's stack:\n{self.backend.stack(worker)}"
                 )
         raise PassClosed
 
-    def _answer(self, worker: int, ask: Ask) -> None:
-        if (flow := self._jobs[worker].get(ask.job_id)) is not None and not flow.closed:
-            self.crew.send(worker, self.unlocked(flow, flow.answer, ask))
+    def _answer(self, worker: int, ask: HeadRequest) -> None:
+        if (scheduler := self._jobs[worker].get(ask.job_id)) is not None and not scheduler.closed:
+            self.backend.send(worker, self.unlocked(scheduler, scheduler.answer, ask))
 
     def _receive(self, timeout: float | None) -> None:
         start = time.monotonic()
-        messages = self.crew.receive(timeout)
+        messages = self.backend.receive(timeout)
         self._waited += time.monotonic() - start
         for worker, message in messages:
             self._heard[worker] = self._waited
             if isinstance(message, Reply):
                 queue = self.queues[worker]
                 ticket = queue.popleft() if message.final else queue[0]
-                if not ticket.flow.closed:
+                if not ticket.scheduler.closed:
                     if message.paused:
-                        self._paused[worker] = ticket.flow.id
-                    ticket.flow.received(ticket, message)
-            elif isinstance(message, Ask):
+                        self._paused[worker] = ticket.scheduler.id
+                    ticket.scheduler.received(ticket, message)
+            elif isinstance(message, HeadRequest):
                 self._asks.append((worker, message))
             elif isinstance(message, Ready):
                 if message.error is not None:
@@ -227,18 +180,18 @@ class Pool:
                 f"Worker {worker} {death.how} before it could start; any error of its own is printed above. "
                 'With spawn or forkserver, keep the training code under `if __name__ == "__main__":`.'
             )
-        self.crew.kill([worker])
+        self.backend.kill([worker])
         self._ready.discard(worker)
         self._jobs[worker].clear()
         self._paused.pop(worker, None)
         self._asks = deque(entry for entry in self._asks if entry[0] != worker)
         queue = self.queues[worker]
         at, gave_up = "", False
-        if started and queue and not queue[0].flow.closed:
+        if started and queue and not queue[0].scheduler.closed:
             first = queue[0]
             order = first.order._replace(size=1) if first.singly else first.order
             first.deaths, first.singly = first.deaths + 1, True
-            at = f" at {first.flow.describe(order)}"
+            at = f" at {first.scheduler.describe(order)}"
             if gave_up := first.deaths > self.settings.max_restarts:
                 hint = " SIGKILL often means too little memory." * ("SIGKILL" in death.how)
                 error = RuntimeError(
@@ -246,12 +199,14 @@ class Pool:
                     f"(max_restarts).{hint} To debug that work, run it without workers."
                 )
                 # Other lanes go on, since some of their outputs come before this place.
-                for ticket in [t for t in queue if t.flow is first.flow and t.order.lane == order.lane]:
+                for ticket in [
+                    t for t in queue if t.scheduler is first.scheduler and t.order.lane == order.lane
+                ]:
                     queue.remove(ticket)
-                    first.flow.received(ticket, Reply(error=Carried(error)))
-        self.queues[worker] = deque(ticket for ticket in queue if not ticket.flow.closed)
+                    first.scheduler.received(ticket, Reply(error=RemoteError(error)))
+        self.queues[worker] = deque(ticket for ticket in queue if not ticket.scheduler.closed)
         self.restarts += 1
-        self.crew.start(worker)
+        self.backend.start(worker)
         for ticket in self.queues[worker]:
             self._send(ticket)
         if not gave_up:

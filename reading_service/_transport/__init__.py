@@ -1,1 +1,1 @@
-"""Moves pipelines, batches and errors between processes."""
+"""The kinds of worker (threads, processes and Ray actors), and how batches travel from each."""

@@ -1,4 +1,4 @@
-"""A crew of Ray actors. Every wait blocks; nothing polls.
+"""The backend of Ray actors. Every wait blocks; nothing polls.
 
 Invariants: Ray runs an actor's calls on several threads in any order, so the messages of each direction are
 numbered. One call lasts as long as the actor, so a death is always noticed. While a worker owes an answer,
@@ -20,10 +20,10 @@ from typing import Any
 import ray
 from ray import exceptions
 
-from reading_service._engine.pool import Crew, drain
-from reading_service._engine.protocol import Died, Order, Ready, Reply, Setup
+from reading_service._protocol.backend import WorkerBackend, drain
+from reading_service._protocol.messages import Died, Ready, Reply, Setup, WorkRequest
+from reading_service._protocol.pickling import dumps_pipeline
 from reading_service._transport import ray_cluster
-from reading_service._transport.pickling import dumps_pipeline
 from reading_service._transport.recycling import Bytes, Recycler
 from reading_service._transport.slots import unpack
 from reading_service._transport.worker_actor import RECEIPT, DataLoader2Worker, Parcel
@@ -62,7 +62,7 @@ class _Link:
         return self.asked - 1
 
 
-class ActorCrew(Crew):
+class ActorBackend(WorkerBackend):
     def __init__(
         self,
         address: str | None,
@@ -88,7 +88,7 @@ class ActorCrew(Crew):
     def start(self, worker: int) -> None:
         self.kill([worker])  # one whose start was interrupted
         if not self._connected():
-            pickled = dumps_pipeline(self._setup, [self._setup.body.root], spawning=False)
+            pickled = dumps_pipeline(self._setup, self._setup.roots, spawning=False)
             session = ray_cluster.connect(self._address)
             ray_cluster.check_room(session, self._options, self._count)
             self._class, self._pipeline, self._session = actor_class(self._options), ray.put(pickled), session
@@ -120,7 +120,7 @@ class ActorCrew(Crew):
 
     def _send(self, link: _Link, message: Any) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        link.owed += isinstance(message, Order)
+        link.owed += isinstance(message, WorkRequest)
         wanted = link.next_wanted()
         self._watch(link, wanted, link.actor.exchange.remote(link.sent, data, wanted))
         link.sent += 1

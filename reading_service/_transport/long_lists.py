@@ -15,9 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from datapipes._core.copying import IMMUTABLE
-from datapipes._core.graph import Kind, kind_of, shallow_copy, walk
-from datapipes.map._lookup import MapStage
+from datapipes._core.datasets import View, sample_digest
+from datapipes._core.map_stage import MapStage
+from datapipes._plan.sources import sources_of
+from datapipes._util.copying import IMMUTABLE, shallow_copy
+from datapipes._util.torch_shim import IterPipe
 from reading_service._transport.segments import Segment
 
 PACKED_FROM = 200_000  # items; a shorter list costs each worker a few tens of megabytes at most
@@ -37,18 +39,18 @@ def _worth_packing(source: Any) -> bool:
     return all(map(_is_plain, source[:: len(source) // 64]))
 
 
-class PackedList(Sequence[Any]):
+class PackedList(View, Sequence[Any]):
     """Stands in for a list source. Every fetch gives a fresh copy of the item."""
 
-    def __init__(self, segment: Segment, length: int, type_name: str, sample_digest: int) -> None:
+    def __init__(self, segment: Segment, length: int, name: str, digest: int) -> None:
         self.segment, self._length = segment, length
-        self._type_name, self._sample_digest = type_name, sample_digest
+        self._name, self._digest = name, digest
         memory = memoryview(segment.array())
         table = 8 * (-(-length // _BLOCK) + 1)
         self._offsets, self._blocks = memory[:table].cast("q"), memory[table:]
 
     @classmethod
-    def of(cls, source: Sequence[Any], sample_digest: int, anonymous: bool) -> PackedList:
+    def of(cls, source: Sequence[Any], anonymous: bool) -> PackedList:
         offsets, data = [0], bytearray()
         for start in range(0, len(source), _BLOCK):
             data += pickle.dumps(source[start : start + _BLOCK], pickle.HIGHEST_PROTOCOL)
@@ -56,7 +58,13 @@ class PackedList(Sequence[Any]):
         table = np.array(offsets, np.int64).view(np.uint8)
         segment = Segment.create(len(table) + len(data), anonymous)
         np.concatenate([table, np.frombuffer(data, np.uint8)], out=segment.array())
-        return cls(segment, len(source), type(source).__name__, sample_digest)
+        return cls(segment, len(source), type(source).__name__, sample_digest(source))
+
+    def _type_name(self) -> str:
+        return self._name
+
+    def _sample_digest(self) -> int:
+        return self._digest
 
     def __len__(self) -> int:
         return self._length
@@ -68,31 +76,28 @@ class PackedList(Sequence[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         handle = self.segment.handle
         passed = DupFd(handle) if isinstance(handle, int) else handle
-        return _attach, (self.segment.size, passed, self._length, self._type_name, self._sample_digest)
+        return _attach, (self.segment.size, passed, self._length, self._name, self._digest)
 
 
-def pack_long_lists(root: Any, anonymous: bool) -> list[PackedList]:
+def pack_long_lists(root: IterPipe, anonymous: bool) -> list[PackedList]:
     """Replace the long lists under the sources of `root`, a private copy of a graph, and return them."""
     packed = []
 
-    def replaced(data: Any, sample_digest: int) -> Any:
-        if isinstance(data, MapStage) and "datapipe" in vars(data):
-            if (inner := replaced(data.datapipe, 0)) is not data.datapipe:
+    def replaced(data: Any) -> Any:
+        if isinstance(data, MapStage):
+            if (inner := replaced(data.datapipe)) is not data.datapipe:
                 data = shallow_copy(data)
                 data.datapipe = inner
         elif _worth_packing(data):
             with suppress(pickle.PicklingError, TypeError, AttributeError):  # then it stays a list
-                data = PackedList.of(data, sample_digest, anonymous)
+                data = PackedList.of(data, anonymous)
                 packed.append(data)
         return data
 
-    for source in walk(root):
-        wraps = kind_of(source) is Kind.SOURCE and "iterable" in vars(source)
-        if wraps and hasattr(type(source), "_contents") and (found := source._contents()):
-            if vars(source).get("datapipe") is source.iterable:  # `to_iter_datapipe` holds it twice
-                source.datapipe = source.iterable = replaced(source.iterable, found[1])
-            else:
-                source.iterable = replaced(source.iterable, found[1])
+    for source in sources_of(root):
+        data = source._wrapped()
+        if data is not None and source._contents() is not None and (shared := replaced(data)) is not data:
+            source._rewrap(shared)
     return packed
 
 

@@ -1,4 +1,4 @@
-"""A crew of local processes, as the training process sees it. Every wait blocks; nothing polls."""
+"""The backend of local processes, as the training process sees it. Every wait blocks; nothing polls."""
 
 from __future__ import annotations
 
@@ -22,13 +22,14 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.util import Finalize
 from typing import Any
 
-from reading_service._engine.pool import Crew
-from reading_service._engine.protocol import Died, Setup
-from reading_service._transport import local_classes, segments, worker_process
+from reading_service._protocol import local_classes
+from reading_service._protocol.backend import WorkerBackend
+from reading_service._protocol.messages import Died, Setup
+from reading_service._protocol.pickling import dumps_pipeline
+from reading_service._transport import segments, worker_process
 from reading_service._transport.long_lists import pack_long_lists
-from reading_service._transport.pickling import dumps_pipeline
 from reading_service._transport.segments import Segment
-from reading_service._transport.slots import Unpacker
+from reading_service._transport.slots import SlotReader
 from reading_service._transport.worker_process import STACK_SIGNAL, TRAINERS_SIGNALS, as_socket
 
 # How long a worker may take to finish its item and flush its files before it is killed.
@@ -73,8 +74,7 @@ class _PickledLater:
         self.data: bytes | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        roots = [root for root in (self._setup.body.root, self._setup.whole) if root is not None]
-        self.data = dumps_pipeline(self._setup, roots, spawning=True)
+        self.data = dumps_pipeline(self._setup, self._setup.roots, spawning=True)
         return type(None), ()
 
 
@@ -88,7 +88,7 @@ class _Child:
     unsent: bytes | None
     prefix: str  # of the names of its slots, where they have names
     slots_seen: int = 0
-    unpacker: Unpacker = dataclasses.field(default_factory=Unpacker)
+    slot_reader: SlotReader = dataclasses.field(default_factory=SlotReader)
 
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
@@ -104,7 +104,7 @@ class _Child:
         return self.process.exitcode
 
 
-class ProcessCrew(Crew):
+class ProcessBackend(WorkerBackend):
     def __init__(self, context: Any, timeout: float | None, setup: Setup, count: int) -> None:
         self._context: Any = (
             multiprocessing.get_context(context) if isinstance(context, str | None) else context
@@ -176,7 +176,7 @@ class ProcessCrew(Crew):
 
     def send(self, worker: int, message: Any) -> None:
         child = self._children[worker]
-        data = pickle.dumps((message, child.unpacker.returned()), pickle.HIGHEST_PROTOCOL)
+        data = pickle.dumps((message, child.slot_reader.returned()), pickle.HIGHEST_PROTOCOL)
         try:
             self._send_setup(child)
             child.connection.send_bytes(data)
@@ -208,7 +208,7 @@ class ProcessCrew(Crew):
 
     def receive(self, timeout: float | None) -> list[tuple[int, Any]]:
         for worker, child in self._children.items():
-            if child.unpacker.large_slot_waits():  # for the next order, the worker would make a new one
+            if child.slot_reader.large_slot_waits():  # for the next order, the worker would make a new one
                 self.send(worker, None)
         self._wait = self._wait or self._waiter()
         ready = self._wait(timeout)
@@ -243,12 +243,12 @@ class ProcessCrew(Crew):
                             "This process has too many open files to receive a batch. Raise ulimit -n."
                         )
                     (handle,) = descriptors
-                child.unpacker.segments[slot] = segment = Segment(size, handle)
+                child.slot_reader.segments[slot] = segment = Segment(size, handle)
             except (ValueError, OSError):
                 return self._death(child)
             segment.drop_handle(unlink=True)
             child.slots_seen = slot + 1
-        message.records = child.unpacker.open(manifest, message.records)
+        message.records = child.slot_reader.open(manifest, message.records)
         return message
 
     def _death(self, child: _Child) -> Died:
@@ -292,7 +292,7 @@ class ProcessCrew(Crew):
                     child.process.close()
 
     def spare_buffers(self, worker: int) -> int:
-        return self._children[worker].unpacker.spare_slots()
+        return self._children[worker].slot_reader.spare_slots()
 
     def stack(self, worker: int) -> str:
         child = self._children[worker]

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from datapipes._core.errors import add_note
-from reading_service._engine.worker import Channel
-from reading_service._transport.pickling import (
+from datapipes._util.errors import add_note
+from reading_service._protocol.backend import Channel
+from reading_service._protocol.pickling import (
     QuickPickler,
     is_simple,
     reduce_array,
@@ -47,7 +47,7 @@ class Manifest(NamedTuple):
     retired: list[int]
 
 
-class Packer:
+class SlotWriter:
     """A worker's side. `create(size)` makes the memory of a slot."""
 
     def __init__(self, create: Callable[[int], Any]) -> None:
@@ -150,16 +150,16 @@ class Packer:
 class PackingChannel(Channel):
     """The link of a worker that has memory of its own."""
 
-    def __init__(self, packer: Packer) -> None:
+    def __init__(self, writer: SlotWriter) -> None:
         super().__init__()
-        self._packer = packer
+        self._writer = writer
 
     def allocate(self, nbytes: int) -> Bytes:
-        return self._packer.allocate(nbytes)
+        return self._writer.allocate(nbytes)
 
     def pack(self, record: Any) -> Any:
-        packed = self._packer.pack(record)
-        self.nbytes = self._packer.nbytes
+        packed = self._writer.pack(record)
+        self.nbytes = self._writer.nbytes
         return packed
 
 
@@ -193,7 +193,7 @@ def _small_tensor(shape: tuple[int, ...], dtype: str, data: bytearray) -> torch.
     return torch.from_numpy(np.ndarray(shape, dtype, data))
 
 
-class Unpacker:
+class SlotReader:
     """The training process's side, for one worker."""
 
     def __init__(self) -> None:

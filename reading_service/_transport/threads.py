@@ -1,4 +1,4 @@
-"""A crew of threads. Records are passed as they are; a stuck thread can only be left behind."""
+"""The backend of threads. Records are passed as they are; a stuck thread can only be left behind."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from reading_service._engine.pool import Crew, drain
-from reading_service._engine.protocol import Ask, Died, Ready, Reply, Setup
-from reading_service._engine.worker import Channel, serve
+from reading_service._protocol.backend import Channel, WorkerBackend, drain
+from reading_service._protocol.messages import Died, HeadRequest, Ready, Reply, Setup
 from reading_service._transport.recycling import Recycler
+from reading_service._worker.serve import serve
 
 _GRACE_SECONDS = 1.0
 _COLLECTIONS, _STRINGS = (list, tuple, dict), (str, bytes, bytearray)
@@ -52,7 +52,7 @@ class _ThreadChannel(Channel):
         self.nbytes += _size(record[:1])
         return record
 
-    def send(self, message: Reply | Ask | Ready | Died) -> None:
+    def send(self, message: Reply | HeadRequest | Ready | Died) -> None:
         self._outbox.put((self._worker, self, message))
 
 
@@ -64,7 +64,7 @@ def _work(setup: Setup, worker: int, count: int, channel: _ThreadChannel) -> Non
         channel.send(Died(f"ended with {error!r}", by_itself=True))
 
 
-class ThreadCrew(Crew):
+class ThreadBackend(WorkerBackend):
     def __init__(self, setup: Setup, count: int) -> None:
         self._setup, self._count = setup, count
         self._inbox: SimpleQueue[Any] = SimpleQueue()

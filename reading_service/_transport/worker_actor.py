@@ -16,13 +16,13 @@ import numpy as np
 import ray
 import torch
 
-from reading_service._engine.protocol import Ask, Dealt, Order, Ready, Reply
-from reading_service._engine.worker import serve
-from reading_service._transport.errors import Carried
+from reading_service._protocol.messages import HeadItems, HeadRequest, Ready, Reply, WorkRequest
+from reading_service._protocol.remote_error import RemoteError
 from reading_service._transport.recycling import ALIGNMENT, Bytes, lease
-from reading_service._transport.slots import Packer, PackingChannel
+from reading_service._transport.slots import PackingChannel, SlotWriter
+from reading_service._worker.serve import serve
 
-RECEIPT = Dealt((-1,), [])  # of no job
+RECEIPT = HeadItems((-1,), [])  # of no job
 # A call needs the GIL several times, and by default waits 5 ms each time for the thread that serves.
 _SWITCH_SECONDS = 0.0005
 
@@ -51,7 +51,7 @@ class _ActorChannel(PackingChannel):
     part_seconds = 0.4  # well above the length of an order
 
     def __init__(self) -> None:
-        super().__init__(Packer(_PrivateSlot))
+        super().__init__(SlotWriter(_PrivateSlot))
         self._lock = threading.Lock()
         self._early: dict[int, Any] = {}
         self._delivered = self._sent = 0
@@ -62,7 +62,7 @@ class _ActorChannel(PackingChannel):
         with self._lock:
             self._early[number] = message
             while self._delivered in self._early:
-                if isinstance(message := self._early.pop(self._delivered), Order):
+                if isinstance(message := self._early.pop(self._delivered), WorkRequest):
                     self._singly.append(message.singly)
                 self.deliver(message)
                 self._delivered += 1
@@ -72,12 +72,12 @@ class _ActorChannel(PackingChannel):
         del self._outbox[number]
         return parcel
 
-    def send(self, message: Reply | Ask | Ready) -> None:
-        packer = self._packer
+    def send(self, message: Reply | HeadRequest | Ready) -> None:
+        writer = self._writer
         # A slot is free again when Ray has copied it to the object store and dropped the array.
         slots = {
-            slot: lease(packer.slots[slot][0].address, used, packer.returned.append, slot)
-            for slot, used in (packer.finish().used if isinstance(message, Reply) else ())
+            slot: lease(writer.slots[slot][0].address, used, writer.returned.append, slot)
+            for slot, used in (writer.finish().used if isinstance(message, Reply) else ())
         }
         # A crash takes the replies on their way with it, and would be blamed on an earlier sample.
         careful = isinstance(message, Reply) and (
@@ -111,7 +111,7 @@ class DataLoader2Worker:
         try:
             setup = pickle.loads(pickled)
         except BaseException as error:
-            self._channel.send(Ready(Carried(error)))
+            self._channel.send(Ready(RemoteError(error)))
             return
         self._channel.send(Ready())
         serve(setup, index, count, self._channel)

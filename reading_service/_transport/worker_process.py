@@ -17,13 +17,13 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from reading_service._engine.protocol import Ask, Ready, Reply, Setup
-from reading_service._engine.worker import serve
-from reading_service._transport import local_classes
+from reading_service._protocol import local_classes
+from reading_service._protocol.messages import HeadRequest, Ready, Reply, Setup
+from reading_service._protocol.remote_error import RemoteError
 from reading_service._transport.after_fork import free_generator_locks
-from reading_service._transport.errors import Carried
 from reading_service._transport.segments import Segment
-from reading_service._transport.slots import Packer, PackingChannel
+from reading_service._transport.slots import PackingChannel, SlotWriter
+from reading_service._worker.serve import serve
 
 # The trainer decides what these mean: it may want one more batch and a save.
 TRAINERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -45,7 +45,7 @@ class _ProcessChannel(PackingChannel):
 
     def __init__(self, connection: Connection, link: socket.socket | None, prefix: str) -> None:
         names = (f"{prefix}{number}" for number in itertools.count())
-        super().__init__(Packer(lambda size: Segment.create(size, link is not None, next(names))))
+        super().__init__(SlotWriter(lambda size: Segment.create(size, link is not None, next(names))))
         self._connection, self._link = connection, link
         self._sending = threading.Lock()
 
@@ -55,21 +55,21 @@ class _ProcessChannel(PackingChannel):
             with suppress(EOFError, OSError):
                 while True:
                     message, returned = pickle.loads(self._connection.recv_bytes())
-                    self._packer.returned.extend(returned)
+                    self._writer.returned.extend(returned)
                     if message is not None:
                         self.deliver(message)
         finally:
             self.deliver(None)
 
-    def send(self, message: Reply | Ask | Ready) -> None:
-        manifest = self._packer.finish() if isinstance(message, Reply) else None
+    def send(self, message: Reply | HeadRequest | Ready) -> None:
+        manifest = self._writer.finish() if isinstance(message, Reply) else None
         data = pickle.dumps((message, manifest), pickle.HIGHEST_PROTOCOL)
         with self._sending, suppress(ConnectionError):  # the listener notices that the other end is closed
             self._connection.send_bytes(data)
             for slot, _, handle in manifest.new if manifest else ():
                 if self._link is not None:
                     socket.send_fds(self._link, [b"."], [handle])
-                self._packer.slots[slot][0].drop_handle(unlink=False)
+                self._writer.slots[slot][0].drop_handle(unlink=False)
 
 
 def _die_with(lifeline: Connection, linux: bool) -> None:
@@ -135,7 +135,7 @@ def main(
                 forked[1].adopt()
                 free_generator_locks()
         except BaseException as error:
-            channel.send(Ready(Carried(error)))
+            channel.send(Ready(RemoteError(error)))
             return
         channel.send(Ready())
         threading.Thread(target=channel.listen, name="dataloader2-listener", daemon=True).start()

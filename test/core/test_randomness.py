@@ -10,9 +10,9 @@ import torch
 from conformance import assert_same, global_generators
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService
-from datapipes._core import global_state
-from datapipes._core.permutation import Permutation
-from datapipes._core.seeds import derive, generator
+from datapipes._util import global_rng
+from datapipes._util.permutation import Permutation
+from datapipes._util.seeds import derive, generator
 from datapipes.iter import IterableWrapper
 
 
@@ -104,16 +104,16 @@ GOLDEN = {
 @pytest.mark.parametrize("raw", [True, False])
 def test_golden_values(raw, monkeypatch):
     if not raw:
-        monkeypatch.setattr(global_state, "_checked_gauss_offset", lambda: None)
+        monkeypatch.setattr(global_rng, "_checked_gauss_offset", lambda: None)
     assert golden() == GOLDEN
 
 
 @pytest.mark.parametrize("raw", [True, False])
 def test_the_callers_generators_are_untouched_with_spare_normals_too(raw, monkeypatch):
     if raw:
-        assert type(global_state.state_access()) is not global_state.PublicState
+        assert type(global_rng.state_access()) is not global_rng.PublicState
     else:
-        monkeypatch.setattr(global_state, "_checked_gauss_offset", lambda: None)
+        monkeypatch.setattr(global_rng, "_checked_gauss_offset", lambda: None)
     pipe = (
         IterableWrapper(range(70)).sharding_filter().flatmap(lambda _: (np.random.randn() for _ in range(3)))
     )

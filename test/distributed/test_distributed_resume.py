@@ -9,8 +9,8 @@ import torch.distributed.checkpoint as dcp
 from rank_helpers import ITEM_PIPES, PIPES, error_of, heard, load, samples, steps
 from ranks import run_ranks
 
+from datapipes._plan.rank_layouts import RankLayouts
 from datapipes.iter import IterableWrapper
-from reading_service._plan.layout import Layouts
 
 
 def from_rank_0(value):
@@ -143,8 +143,8 @@ def test_layouts_number_what_is_left_in_order():
             ranks = choices.randint(1, 5)
             layouts.append([choices.randint(0, len(left[rank::ranks])) for rank in range(ranks)])
             left = [item for place, item in enumerate(left) if place // ranks >= layouts[-1][place % ranks]]
-        assert Layouts(layouts).remaining(total) == len(left)
-        assert Layouts(layouts).original(np.arange(len(left))).tolist() == left
+        assert RankLayouts(layouts).remaining(total) == len(left)
+        assert RankLayouts(layouts).original(np.arange(len(left))).tolist() == left
 
 
 def test_distributed_checkpoint_across_world_sizes(tmp_path):

@@ -13,11 +13,12 @@ from dataloader2 import (
     SequentialReadingService,
     ThreadedReadingService,
 )
+from datapipes._core.sharding import shard_size
+from datapipes._plan.rank_layouts import RankLayouts
 from datapipes.iter import IterableWrapper
-from datapipes.iter.sharding import share
-from reading_service._engine import control, engine
-from reading_service._plan.layout import Layouts
-from reading_service._plan.placement import Share
+from reading_service._engine import engine
+from reading_service._protocol.placement import RankInfo
+from reading_service._ranks import control
 
 TOTAL, RANKS, WORKERS = 10**10, 1024, 8
 
@@ -57,7 +58,7 @@ def as_rank(monkeypatch):
 
     def loader(pipe, rank, ranks, workers=WORKERS):
         service, members = DistributedReadingService(), tuple(range(ranks))
-        service._share = lambda: Share(rank, ranks, members=members, everyone=members)
+        service._rank_info = lambda: RankInfo(rank, ranks, members=members, everyone=members)
         both = SequentialReadingService(service, ThreadedReadingService(workers))
         return DataLoader2(pipe, reading_service=both, seed=0)
 
@@ -114,10 +115,10 @@ def test_the_state_of_8192_lanes(as_rank):
 def test_shares_add_up_after_several_changes():
     choices, layouts, left = np.random.default_rng(0), [], TOTAL
     for ranks in (RANKS, 1000, RANKS):
-        assert sum(share(left, rank, ranks) for rank in range(ranks)) == left
+        assert sum(shard_size(left, rank, ranks) for rank in range(ranks)) == left
         layouts.append(choices.integers(2_000_000, 2_000_050, ranks).tolist())
         left -= sum(layouts[-1])
-    assert Layouts(layouts).remaining(TOTAL) == left
-    first = Layouts(layouts).original(np.arange(100_000))
+    assert RankLayouts(layouts).remaining(TOTAL) == left
+    first = RankLayouts(layouts).original(np.arange(100_000))
     assert (np.diff(first) > 0).all() and (first // RANKS >= np.array(layouts[0])[first % RANKS]).all()
-    assert Layouts(layouts).original(np.array([left - 1])).tolist() == [TOTAL - 1]
+    assert RankLayouts(layouts).original(np.array([left - 1])).tolist() == [TOTAL - 1]

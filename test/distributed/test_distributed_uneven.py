@@ -13,7 +13,7 @@ from ranks import run_ranks
 
 from dataloader2 import DataLoader2, DistributedReadingService
 from datapipes.iter import IterableWrapper
-from reading_service._engine import control
+from reading_service._ranks import control
 
 
 def test_ten_and_seven_batches():

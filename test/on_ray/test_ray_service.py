@@ -168,7 +168,7 @@ def test_errors_time_outs_and_crashes_reach_the_caller(tmp_path):
             list(loader)
         assert "in sample" in str(caught.value.__cause__)
         (tmp_path / "raise").rename(tmp_path / "hang")
-        pool = loader._passes.engine()._remote.pool  # a limit this short would not let the actor start
+        pool = loader._passes.engine()._workforce.pool  # a limit this short would not let the actor start
         pool.settings = type(pool.settings)(**{**vars(pool.settings), "timeout": 1})
         with pytest.raises(TimeoutError, match=r"(?s)Worker 0 sent nothing.*in sample"):
             list(loader)

@@ -13,7 +13,7 @@ from reader_helpers import Trickle, memory, routes, stream_pipe
 import datapipes.iter as pipes
 from datapipes.iter import FileLister, FileOpener, IterableWrapper
 from datapipes.testing import assert_resumes
-from datapipes.utils.streams import StreamWrapper, janitor
+from datapipes.utils import StreamWrapper, janitor
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import tracemalloc
 import pytest
 from reader_helpers import SAVED_AS, memory, routes, stream_pipe
 
+from datapipes._io import streaming
 from datapipes.iter import FileOpener, IterableWrapper
-from datapipes.iter.readers import streaming
 from datapipes.testing import assert_resumes
 
 ROWS = [["id", "text"], ["1", "café; a, b"], ["2", 'two\n"lines"']]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from reader_helpers import memory, routes
 
-from datapipes.iter.readers.crc32c import crc32c
+from datapipes._formats.crc32c import crc32c
 from datapipes.testing import assert_resumes, same
 
 

@@ -53,7 +53,16 @@ CASES = [(setup, name) for name, pipeline in PIPELINES.items() for setup in pipe
 def positions_in(state):
     """The one place that knows a state's encoding."""
     position = json.loads(state["position"].partition(":")[2])
-    return position and position["positions"]
+    return position and without_checks(position["positions"])
+
+
+def without_checks(position):
+    """Format 2 ends some positions with a check. All the rest is as in format 1."""
+    if isinstance(position, list):
+        return [without_checks(part) for part in position if not (isinstance(part, dict) and "check" in part)]
+    if isinstance(position, dict):
+        return {key: without_checks(part) for key, part in position.items()}
+    return position
 
 
 def compact(value):

@@ -26,7 +26,7 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from datapipes.iter import IterableWrapper, IterDataPipe
 from datapipes.testing import same
 from reading_service._transport import segments
-from reading_service._transport.slots import Packer
+from reading_service._transport.slots import SlotWriter
 
 EPOCHS = 3
 TRAPS = ("kill in users' code", "kill inside a slot", "kill inside a message", "kill after a message")
@@ -48,7 +48,7 @@ class Traps:
         return True
 
     def install(self, stack):
-        reserve, send = Packer._reserve, Connection.send_bytes
+        reserve, send = SlotWriter._reserve, Connection.send_bytes
 
         def half_a_slot(packer, nbytes):
             slot, offset = reserve(packer, nbytes)
@@ -65,7 +65,7 @@ class Traps:
             if self.springs(3):  # a new slot's descriptor has yet to follow
                 die()
 
-        stack.enter_context(mock.patch.object(Packer, "_reserve", half_a_slot))
+        stack.enter_context(mock.patch.object(SlotWriter, "_reserve", half_a_slot))
         stack.enter_context(mock.patch.object(Connection, "send_bytes", half_a_message))
 
 

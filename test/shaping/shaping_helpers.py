@@ -2,10 +2,10 @@
 
 from itertools import islice
 
-from datapipes._core.draws import Turn
-from datapipes._core.facts import annotate
+from datapipes._core.context import ReadContext, Reader, Seeds
 from datapipes._core.graph import clone
-from datapipes._core.run import Run
+from datapipes._plan.stage_plans import plan_stages
+from datapipes._util.rng_streams import GlobalRngOwner
 from datapipes.iter import IterableWrapper
 
 
@@ -30,19 +30,20 @@ class Calls:
 
 
 class Planned:
-    """A private, annotated graph that is read as a loader reads it."""
+    """A private, plan_stagesd graph that is read as a loader reads it."""
 
     def __init__(self, pipe):
         self.pipe = clone(pipe)
-        annotate(self.pipe)
+        plan_stages(self.pipe)
 
     def read(self, at=None, count=None, **settings):
-        turn = Turn()
-        run = Run(**{"seed": 0, "turn": turn, **settings})
+        turn = GlobalRngOwner()
+        seeds = Seeds(settings.pop("seed", 0), settings.pop("epoch", 0), settings.pop("salt", ()), owner=turn)
+        run = ReadContext(seeds, Reader(**settings))
         try:
             cursor = run.open(self.pipe, at)
             items = list(islice(cursor.items, count))
-            self.position, self.dropped = cursor.position(), run.count(self.pipe).dropped
+            self.position, self.dropped = cursor.position(), run.meter(self.pipe).count.dropped
             return items
         finally:
             turn.release()

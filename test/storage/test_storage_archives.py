@@ -11,8 +11,8 @@ import psutil
 import pytest
 from storage_files import FILES, Trickle, contents, rar_bytes, tar_bytes, zip_bytes
 
+from datapipes._io import members as _members
 from datapipes.iter import IterableWrapper, TarArchiveLoader
-from datapipes.iter.storage import _members
 from datapipes.testing import assert_resumes
 
 MAKERS = {"tar": tar_bytes, "zip": zip_bytes, "rar": rar_bytes}

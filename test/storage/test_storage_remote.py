@@ -10,8 +10,8 @@ import pytest
 import requests
 from storage_files import FILES, contents, story, tar_bytes, zip_bytes
 
+from datapipes._io import download as _download
 from datapipes.iter import FSSpecFileLister, IterableWrapper
-from datapipes.iter.storage import _download
 from datapipes.testing import assert_resumes
 
 BODY = random.Random(0).randbytes(600_000)

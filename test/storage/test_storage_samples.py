@@ -12,8 +12,8 @@ import webdataset
 from PIL import Image
 from storage_files import image_bytes, pixels, story, tar_bytes
 
+from datapipes._formats.jpeg import quick_jpeg
 from datapipes.iter import IterableWrapper, write_tar_shards
-from datapipes.iter.storage._jpeg import quick_jpeg
 from datapipes.testing import assert_resumes, same
 
 

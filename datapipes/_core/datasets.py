@@ -1,0 +1,108 @@
+"""What can be learnt of a user's container or dataset without running any of its code."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence, Sized
+from contextlib import suppress
+from zlib import crc32
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
+
+from datapipes._util.digest import digest
+from datapipes._util.identity import Identity, names_digest, sizes_identity
+
+CONTAINERS = (list, tuple, range, str, bytes, np.ndarray, torch.Tensor)
+# How many items ranks and workers compare at the start of each pass, and how many a saved state remembers.
+_COMPARED, _REMEMBERED = 64, 1024
+
+
+class View:
+    """Base of our objects that give the items of a user's, and stand for it in messages and digests."""
+
+    def _parts(self) -> Sequence[object]:
+        """The containers and datasets that decide the items."""
+        raise NotImplementedError
+
+    def _type_name(self) -> str:
+        return type(self).__name__
+
+    def _sample_digest(self) -> int:
+        return sum(map(sample_digest, self._parts()))
+
+
+def type_name(source: object) -> str:
+    return source._type_name() if isinstance(source, View) else type(source).__name__
+
+
+def has_index(source: object) -> bool:
+    if isinstance(source, IterableDataset | Mapping) or not isinstance(source, Sized):
+        return False
+    kind = type(source)
+    if isinstance(source, (*CONTAINERS, Sequence, Dataset)) or hasattr(kind, "__getitems__"):
+        return True
+    return hasattr(kind, "__getitem__") and not hasattr(kind, "__iter__")
+
+
+def _spread(length: int, most: int) -> list[int]:
+    count = min(length, most)
+    return [(length - 1) * step // max(count - 1, 1) for step in range(count)]
+
+
+def sample_digest(source: object) -> int:
+    """A digest of some items, to notice that two readers have different lists."""
+    if isinstance(source, View):
+        return source._sample_digest()
+    if isinstance(source, Subset):
+        return sample_digest(source.indices)
+    if not isinstance(source, CONTAINERS):
+        return 0
+    return digest(str([digest(source[place], numbers=True) for place in _spread(len(source), _COMPARED)]))
+
+
+def identity_of(source: object) -> Identity:
+    """The names and sizes in a list of files, or else a digest of the strings and integers in some items.
+
+    Floats are left out, because computing them on other hardware may change their last bits.
+    """
+    if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
+        with suppress(TypeError):  # not all are paths
+            paths = list(map(os.fspath, source))
+            # A folder's own name may change in a move, and the stage that lists it checks what is inside.
+            if os.path.isdir(paths[0]) or paths[0].endswith("/"):
+                return {}
+            return {"names": names_digest(paths), **sizes_identity(paths)}
+    found = _digests(source)
+    return {"items": crc32(repr(found).encode())} if any(found) else {}
+
+
+def _digests(source: object) -> list[int]:
+    if isinstance(source, View):
+        return [each for part in source._parts() for each in _digests(part)]
+    if isinstance(source, Subset):
+        return _digests(source.indices) + _digests(source.dataset)
+    if isinstance(source, ConcatDataset):
+        return [*source.cumulative_sizes, *(each for part in source.datasets for each in _digests(part))]
+    if isinstance(source, TensorDataset):
+        return [each for tensor in source.tensors for each in _digests(tensor)]
+    if isinstance(source, torch.Tensor):
+        whole = (
+            source.layout is torch.strided and source.is_cpu and not (source.is_nested or source.is_quantized)
+        )
+        return (
+            _digests(source.numpy())
+            if whole and not (source.is_floating_point() or source.is_complex())
+            else []
+        )
+    if isinstance(source, np.ndarray) and source.dtype.kind not in "OU":
+        if source.dtype.kind not in "biu" or not source.size:
+            return []
+        places = np.array(_spread(len(source), _COMPARED if isinstance(source, np.memmap) else _REMEMBERED))
+        middle = tuple(size // 2 for size in source.shape[1:])  # one number of each row
+        return source[(places, *middle)].astype(np.int64).tolist()
+    if not isinstance(source, CONTAINERS):
+        return []
+    items = (source[place] for place in _spread(len(source), _REMEMBERED))
+    return [item if type(item) is int else digest(item, moved=True) for item in items]

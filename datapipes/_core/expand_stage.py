@@ -1,0 +1,98 @@
+"""Stages that turn each item into any number of outputs.
+
+The position is the input's before the current item, that item's number, and how many of its outputs were
+given. A resume expands that item again and skips those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+from datapipes._core.base import changed_data, confirmed, holes_of, label
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import HOLE, Cursor
+from datapipes._core.position import Position, checksum, split_check, with_check
+from datapipes._core.stage import FallibleStage
+from datapipes._core.traits import Kind, Traits
+from datapipes._util.errors import Failure, Origin, blame, name_of
+from datapipes._util.identity import names_digest
+from datapipes._util.rng_streams import NO_STREAM
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class ExpandStage(FallibleStage[T_co]):
+    """Base of stages that turn each item into any number of outputs: define `expand(item)`.
+
+    A resume expands only the current item again. With `on_error`, a failure skips the rest of that item.
+
+    >>> class Words(ExpandStage):
+    ...     def expand(self, item):
+    ...         yield from item.split()
+    >>> list(Words(["a b", "c"]))
+    ['a', 'b', 'c']
+    """
+
+    _traits = Traits(Kind.EXPAND, user_code=True)
+    _unit = "output"  # what error notes call the outputs of one item
+    _first = 1  # and the number of the first
+
+    def expand(self, item: Any) -> Iterable[T_co]:
+        """Return or yield the outputs for one item."""
+        raise NotImplementedError(f"{type(self).__name__} must define expand(item).")
+
+    def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
+        at, check = split_check(at)
+        mark, number, given = at or (None, 0, 0)
+        source, meter, traits = ctx.open(self.datapipe, mark), ctx.meter(self), self._declare()
+        user_code, skips = traits.user_code, traits.skips
+        rng = ctx.rng_stream(self) if user_code else NO_STREAM
+        name: str | None = None
+
+        def outputs(item: Any) -> Iterator[Any]:
+            try:
+                rng.seed(number)
+                yield from self.expand(item)
+            except Exception as error:
+                yield Failure(error)
+
+        def items() -> Iterator[Any]:
+            nonlocal mark, number, given, name, check
+            for item in source.items:
+                name = name_of(item)
+                group = outputs(item)
+                if traits.lists_files and not ctx.plain:  # a folder is listed anew, and may have changed
+                    group = iter(names := list(group))
+                    check = confirmed(self, check, names_digest([n for n in names if type(n) is str]))
+                elif not number:
+                    check = confirmed(self, check, checksum(source.position()))
+                if given:
+                    self._skip(group, given, source, item)
+                for output in group:
+                    given += 1
+                    if type(output) is Failure:
+                        meter.failed(self.on_error, output.error, source.origin(), item)
+                        output = HOLE
+                    elif skips:
+                        meter.passed()
+                    yield output
+                    if user_code:
+                        rng.enter()
+                mark, number, given, check = source.position(), number + 1, 0, None
+            if given:
+                raise changed_data(self)
+
+        def origin() -> Origin:
+            return (name, self._unit, self._first + given - 1) if name else source.origin()
+
+        return Cursor(items(), lambda: with_check((mark, number, given), check), origin, holes_of(self))
+
+    def _skip(self, group: Iterator[Any], count: int, source: Cursor, item: Any) -> None:
+        for output in islice(group, count):
+            count -= 1
+            if type(output) is Failure and self.on_error == "raise":
+                raise blame(output.error, label(self), source.origin(), item)
+        if count:
+            raise changed_data(self)

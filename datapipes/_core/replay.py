@@ -1,0 +1,56 @@
+"""Resuming what has no position of its own, by reading it again from the start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from datapipes._core.base import label
+from datapipes._core.cursor import Cursor
+from datapipes._core.graph import inputs
+from datapipes._core.position import Position, split_check, with_check
+from datapipes._util.digest import digest, next_sample
+from datapipes._util.errors import ChangedDataError
+from datapipes._util.rng_streams import RngStream
+from datapipes._util.torch_shim import IterPipe
+
+
+def replay(
+    pipe: IterPipe, start: Callable[[], Iterator[Any]], rng: RngStream, at: Position, digests: bool
+) -> Cursor:
+    """A cursor over `start()`, whose position is a count. With `digests`, the items must repeat."""
+    at, expected_check = split_check(at)
+    resume_at, expected = at or (0, 0)
+    given = seen = 0
+    name = label(pipe)
+    as_check = digests and bool(inputs(pipe))  # format 1 has a digest only in the position of a source
+    expected = expected_check if as_check else expected
+
+    def items() -> Iterator[Any]:
+        nonlocal given, seen
+        sample = 0 if digests else -1
+        rng.seed(0)
+        for item in start():
+            if given == sample:
+                seen, sample = digest((seen, digest(item))), next_sample(sample)
+            given += 1
+            if given > resume_at:
+                yield item
+                rng.enter()
+            elif given == resume_at and expected not in (None, seen):
+                break
+        else:
+            if given >= resume_at:
+                return
+        raise ChangedDataError(
+            f"Cannot resume: {name} does not repeat the {resume_at} items that it gave before the state was "
+            "saved. Give it a fixed order, wrap it with stateful=True if it has a state_dict, or leave this "
+            "epoch with loader.set_epoch(loader.epoch + 1)."
+        )
+
+    def position() -> Position:
+        if given < resume_at:
+            return with_check(tuple(at), expected_check)
+        return with_check((given, 0), seen) if as_check else (given, seen)
+
+    return Cursor(items(), position, lambda: (name, "item", given - 1))

@@ -1,0 +1,95 @@
+"""Sharding points: which shard a reader gets, and a forward-only reader of the stream before one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from datapipes._core.base import Pipe, changed_data, label, plan_of, traits_of
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import END, HOLE
+from datapipes._core.graph import walk
+from datapipes._core.position import Position, checksum, split_check, with_check
+from datapipes._core.traits import Level
+from datapipes._util.digest import digest, next_sample
+from datapipes._util.torch_shim import IterPipe
+
+
+def shard_size(length: int, index: int, count: int) -> int:
+    """How many of `length` items have a number that is `index` modulo `count`."""
+    return max(0, -(-(length - index) // count))
+
+
+def narrow(ctx: ReadContext, level: Level) -> tuple[int, int, ReadContext]:
+    """At a sharding point: this lane's shard, the number of shards, and the context for what comes before."""
+    reader = ctx.reader
+    if level is Level.WORKERS:
+        return (
+            reader.lane // reader.ranks,
+            reader.lanes // reader.ranks,
+            ctx.salted((reader.rank, reader.ranks)),
+        )
+    index, count = (reader.rank, reader.ranks) if level is Level.RANKS else (reader.lane, reader.lanes)
+    return index, count, ctx.salted(())
+
+
+def stride(ctx: ReadContext, point: Pipe[Any]) -> tuple[int, int, ReadContext]:
+    """This lane's first item at a point, the step to its next, and the context for the input."""
+    traits = point._declare()
+    index, count, upstream = narrow(ctx, point._stage_plan.level or traits.level)
+    first, step = traits.applied_shard
+    return first + index * step, count * step, upstream
+
+
+def must_be_read_once(head: IterPipe) -> bool:
+    """Whether it would be wrong for each worker to read a copy of `head`."""
+    return any(traits.read_once or not traits.replicable for traits in map(traits_of, walk(head)))
+
+
+class HeadReader:
+    """Reads a stream that many readers divide by item number, and reports samples of it for comparison."""
+
+    def __init__(self, ctx: ReadContext, pipe: IterPipe, mark: Position, compare: bool = True) -> None:
+        mark, check = split_check(mark)
+        self.count: int = mark[0] if mark else 0
+        self.cursor = ctx.open(pipe, mark[1] if mark else None, holes=True)
+        self._pipe = pipe
+        self._check_at: int = check[0] if check else -1
+        self._check: int = check[1] if check else 0
+        self._report = ctx.links.report if compare else None
+        place = f"{plan_of(pipe).number}/{ctx.seeds.salt}/{ctx.seeds.laps}"
+        self._name = f"{label(pipe)} [{place}]" if self._report else ""
+        self._sample = next_sample(self.count - 1) if self._report else -1
+
+    def mark(self) -> Position:
+        """Where a new reader can start, to take any item from `count` on."""
+        return self.count, self.cursor.position()
+
+    @staticmethod
+    def checked(mark: Position, later: Position) -> Position:
+        """`mark`, for a new reader that must find the head as it was at a `later` mark."""
+        return with_check(mark, (later[0], checksum(later[1])))
+
+    def take(self, number: int) -> Any:
+        """Move on to item `number` and return it, or END."""
+        for item in self.cursor.items:
+            count = self.count
+            self.count += 1
+            if self.count == self._check_at and checksum(self.cursor.position()) != self._check:
+                raise changed_data(self._pipe)
+            if count == self._sample and self._report:
+                self._sample = next_sample(count)
+                if item is not HOLE:
+                    self._report(f"item {count} of {self._name}", digest(item))
+            if count == number:
+                return item
+        if self.count < self._check_at:
+            raise changed_data(self._pipe)
+        if self._report:
+            self._report(f"the length of {self._name}", self.count)
+        return END
+
+    def __iter__(self) -> Iterator[Any]:
+        while (item := self.take(self.count)) is not END:
+            if item is not HOLE:
+                yield item

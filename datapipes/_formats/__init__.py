@@ -1,0 +1,1 @@
+"""File formats, as functions of bytes and streams. No pipes."""

@@ -1,0 +1,1 @@
+"""Streams, local files, downloads and atomic writes. No pipes."""

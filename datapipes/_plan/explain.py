@@ -1,0 +1,85 @@
+"""A plan in words: its parts, and the warnings it deserves."""
+
+from __future__ import annotations
+
+from datapipes._core.base import kind_of, label, level_of, stage_name, traits_of
+from datapipes._core.traits import Kind
+from datapipes._plan.partition import does_work
+from datapipes._plan.plan import Plan
+from datapipes._util.torch_shim import IterPipe
+
+
+def parts(plan: Plan) -> list[tuple[IterPipe, str]]:
+    """Each stage of the pipeline with its part: "head", "body" or "tail"."""
+    marks = [traits.ends_body or traits.evens_ranks for traits in map(traits_of, plan.pipes)]
+    return [(stage, part) for stage, part, mark in zip(plan.pipes, plan.parts(), marks) if not mark]
+
+
+def explain(plan: Plan, workers: int, ranks: int, lanes: int) -> str:
+    body = plan.body
+    workers = 0 if plan.blocks_workers is not None else workers
+    if body.lanes:
+        title, reading = f"lane pipeline, L = {lanes}", "read once" if plan.supplied else "read by each lane"
+    else:
+        title = f"item pipeline, tasks of {body.task_size}"
+        reading = "indexed" if body.indexed else "read once" if body.supplied else "read by each worker"
+    here = "training process"
+    places = {"head": reading, "body": "workers" if workers else here, "tail": here}
+    lines = [f"{title}; ranks: {ranks}, workers per rank: {workers}"]
+    for part, place in places.items():
+        names = [_name(stage) for stage, its_part in parts(plan) if its_part == part]
+        lines.append(f"{part} ({place}): {' -> '.join(names) or 'empty'}")
+    if body.lanes:
+        lines += [f"It runs as lanes because {plan.lane_cause}.", _cost_of_lanes(plan)]
+    return "\n".join(lines)
+
+
+def _cost_of_lanes(plan: Plan) -> str:
+    inside = "Inside an epoch the batch size stays, and the number of ranks must divide L."
+    if plan.per_worker:
+        return "Each worker is one lane. Inside an epoch the batch size, workers and ranks must stay."
+    if plan.fixed_lanes:
+        return f"Each lane has its own buffers and last batch, and at most L workers have work. {inside}"
+    return (
+        "Each lane has its own buffers and last batch, so the batches depend on L, which is ranks times "
+        f"workers. To fix L, pass sharding_filter(lanes=L). {inside}"
+    )
+
+
+def _name(stage: IterPipe) -> str:
+    return label(stage) + " [replayed]" * traits_of(stage).replayed
+
+
+def advice(plan: Plan, workers: int) -> list[str]:
+    """Warnings about a pipeline that is right but probably not what was meant."""
+    found = []
+    head, body, tail = ([s for s, part in parts(plan) if part == name] for name in ("head", "body", "tail"))
+    filters = [point for point in plan.points if kind_of(point) is Kind.SHARD]
+    shuffles = [
+        any(stage_name(stage) == "shuffle" and getattr(stage, "_enabled", True) for stage in stages)
+        for stages in (head, body + tail)
+    ]
+    if filters and shuffles == [False, True]:
+        found.append(
+            "shuffle() comes only after sharding_filter(), so each rank and worker gets the same samples in "
+            "every epoch. Put a shuffle() before sharding_filter() too."
+        )
+    if not workers:
+        return found
+    if plan.blocks_workers is not None:
+        found.append(
+            f"{label(plan.blocks_workers)} must run once per rank but sits on a branch, so no workers are "
+            "used. Move it before sharding_filter(), or after the branches meet."
+        )
+    if slow := [stage for stage in tail if does_work(stage)]:
+        found.append(
+            f"{label(slow[0])} runs in the training process, not in the workers, because it comes after "
+            f"{label(tail[0])}. Move it before that stage."
+        )
+    idle = plan.body.supplied and not any(map(does_work, body)) and not any(map(level_of, plan.points))
+    if idle and len(head) > 1:
+        found.append(
+            "This pipeline has no sharding point, so it is read once, in the training process, and the "
+            "workers have little to do. Add sharding_filter() right after the source."
+        )
+    return found

@@ -1,0 +1,98 @@
+"""The position of a body, and how it is moved into the tail of another plan.
+
+A rank's position is that of the last stage of its tail. Somewhere inside is the body's, a dict with one key.
+Each loop of item stages in the tail, and each counting stage, wraps what is before it as `(inner, count)`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from datapipes._core.base import affects_data, batching_of, kind_of, label, plan_of, traits_of
+from datapipes._core.position import Position
+from datapipes._core.traits import Kind
+from datapipes._plan.decisions import Decisions
+from datapipes._plan.plan import Plan
+from datapipes._plan.signature import refusal
+from datapipes._util.torch_shim import IterPipe
+
+ITEMS, LANES = "items", "lanes"
+
+
+def item_position(count: int, task_start: int | None = None, mark: Position = None) -> Position:
+    """After `count` of a rank's items. A resume runs the task at `task_start` again, for the same draws."""
+    return {ITEMS: (count, count if task_start is None else task_start, mark)}
+
+
+def body_tag(plan: Plan) -> str:
+    return LANES if plan.body.lanes else ITEMS
+
+
+def with_body(position: Position, tag: str, body: Position) -> Position:
+    """A flat tail's `position`, with `body` in place of the body's."""
+    if isinstance(position, dict) and tag in position:
+        return body
+    if isinstance(position, list | tuple):
+        return [with_body(part, tag, body) for part in position]
+    return position
+
+
+def translator(kept: Decisions, plan: Plan) -> Callable[[Position], Position]:
+    """Turns positions that were saved under `kept` into those of a plan that kept as much of it as it could."""
+    now = plan.decisions
+    stages = {plan_of(stage).number: stage for stage in plan.pipes if affects_data(stage)}
+    moved = [number for number in stages if now.body < number <= kept.body]  # from the body to the tail
+    regrouped = sorted(set(kept.fused) ^ set(now.fused))
+    if now.head != kept.head:
+        raise refusal("a device stage now comes before the stages that workers ran", "Move it")
+    for number in [*moved, *regrouped]:
+        stage = stages[number]
+        # In a lane, only an item stage that replays nothing has its input's present position.
+        plain = kind_of(stage) is Kind.ITEM and (plan_of(stage).seed_interval == 1 or number > kept.body)
+        if number <= now.body or not plan.flat_tail or (plan.body.lanes and not plain) or plan.per_worker:
+            raise refusal(
+                f"{label(stage)} would now run in another place, where its saved position means nothing",
+                "Take out the to_device, pin_memory or on_error that was added before it",
+            )
+    stopped_skipping = any(not traits_of(stages[number]).skips for number in kept.skips)
+    old_loops = _loops(stages, kept.fused, kept.body)
+    gone = sum(min(loop) > now.body and max(loop) <= kept.body for loop in _loops(stages, kept.fused, 0))
+
+    def translate(position: Position) -> Position:
+        if position is None or not plan.flat_tail:
+            return position
+        counts: dict[int, int] = {}
+        for loop in reversed(old_loops):
+            position, count = position
+            counts.update(dict.fromkeys(loop, count))
+        if plan.body.lanes:
+            lanes, taken = position[LANES], 0
+            for _ in range(gone):
+                taken = sum(inner[1] for _, inner in lanes if inner)
+                lanes = [(lane, inner and inner[0]) for lane, inner in lanes]
+            position = {LANES: lanes}
+        else:
+            taken, start, mark = position[ITEMS]
+            # To run the task again would now raise on a sample that it skipped.
+            position = item_position(taken, taken if stopped_skipping else start, mark)
+        for number in moved:
+            if kind_of(stages[number]) is Kind.BATCH:
+                taken = -(-taken // batching_of(stages[number]).size)
+            counts[number] = taken
+        for loop in _loops(stages, now.fused, now.body):
+            position = (position, counts[loop[0]])
+        return position
+
+    return translate if moved or regrouped or stopped_skipping else lambda position: position
+
+
+def _loops(stages: dict[int, IterPipe], fused: tuple[int, ...], after: int) -> list[list[int]]:
+    """The stages behind number `after` that wrap a position, grouped by the wrapper that they share."""
+    loops: list[list[int]] = []
+    for number, stage in stages.items():
+        if number > after and kind_of(stage) in (Kind.ITEM, Kind.COUNT):
+            if number in fused and loops:
+                loops[-1].append(number)
+            else:
+                loops.append([number])
+    return loops

@@ -1,0 +1,209 @@
+"""All that gives a position inside an epoch its meaning, and the check that it still holds.
+
+It is taken from the plan that runs, at the start of a pass. Stages are given by their `StagePlan.number`, as
+text where they are keys, since the signature is stored as JSON.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, cast
+from zlib import crc32
+
+from datapipes._core.base import (
+    affects_data,
+    has_method,
+    is_stage,
+    label,
+    level_of,
+    plan_of,
+    stage_name,
+    traits_of,
+)
+from datapipes._core.context import is_indexed
+from datapipes._core.datasets import type_name
+from datapipes._core.graph import inputs, walk
+from datapipes._core.traits import Kind, Level
+from datapipes._plan.decisions import Decisions
+from datapipes._plan.outline import name_and_settings
+from datapipes._plan.plan import Plan
+from datapipes._plan.sources import Snapshot, epoch_takers, sources_of
+from datapipes._util.identity import Identity, difference
+from datapipes._util.torch_shim import IterPipe
+
+LEAVE = "or leave this epoch with loader.set_epoch(loader.epoch + 1)"
+
+
+@dataclass(frozen=True)
+class Signature:
+    decisions: Decisions
+    stages: int  # a checksum of their names and settings, those that reading services add included
+    inputs: dict[str, list[int]] = field(default_factory=dict)  # of those that do not read the stage before
+    indexed: list[int] = field(default_factory=list)  # those that read by index, and could read in order
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tunables: dict[str, dict[str, Any]] = field(default_factory=dict)
+    data: dict[str, Identity] = field(default_factory=dict)
+    classes: list[str] = field(default_factory=list)  # of the wrapped datasets, if they are of several
+    fixed_lanes: bool = False
+    per_pass: bool = False  # a service changes the pipeline for each pass, so only a pass can check it
+
+    def to_json(self) -> dict[str, Any]:
+        """One flat dict, without the empty fields."""
+        fields = {**asdict(self.decisions), **asdict(self)}
+        return {name: value for name, value in fields.items() if value and name != "decisions"}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Signature:
+        rest = dict(stored)
+        numbers = [tuple(rest.pop(name, ())) for name in ("skips", "fused")]
+        decisions = Decisions(
+            rest.pop("head", None), rest.pop("body"), numbers[0], numbers[1], rest.pop("first_ranks", 0)
+        )
+        return cls(decisions, rest.pop("stages", 0), **rest)
+
+
+class Identities:
+    """The identities of a pipeline's sources. Taking one may be slow, so each is kept while it holds."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Snapshot, Identity | None]] = {}
+
+    def of(self, plan: Plan, with_epoch: bool) -> dict[str, Identity]:
+        """Without `with_epoch`, sources that `set_epoch` may change are left out."""
+        listed = {id(each) for stage in plan.pipes if traits_of(stage).lists_files for each in walk(stage)}
+        found = {}
+        for source in sources_of(plan.output):
+            number = plan_of(source).number
+            if id(source) in listed or (not with_epoch and epoch_takers(source)):
+                continue
+            if number not in self._known or self._known[number][0].out_of_date():
+                self._known[number] = Snapshot(source), source._identity()
+            if identity := self._known[number][1]:
+                found[str(number)] = identity
+        return found
+
+
+def sign(plan: Plan, data: dict[str, Identity], per_pass: bool = False) -> Signature:
+    stages = _numbered(plan)
+    inputs_of = {key: [_number_through(each) for each in inputs(stage)] for key, stage in stages.items()}
+    scanning = [stage for stage in stages.values() if traits_of(stage).scans_index]
+    indexed = {plan_of(stage).number for stage in scanning if is_indexed(stage)}
+    if plan.body.indexed and plan.decisions.head is not None:
+        indexed.add(plan.decisions.head)
+    classes = [type_name(source._wrapped()) for source in sources_of(plan.output)]
+    return Signature(
+        plan.decisions,
+        _stages_checksum(plan),
+        {key: found for key, found in inputs_of.items() if found not in ([], [int(key) - 1])},
+        sorted(indexed),
+        _by_stage(stages, _settings),
+        _by_stage(stages, lambda stage: stage._tunables() if is_stage(stage) else {}),
+        data,
+        classes if len(set(classes)) > 1 else [],
+        plan.fixed_lanes is not None,
+        per_pass,
+    )
+
+
+def _numbered(plan: Plan) -> dict[str, IterPipe]:
+    return {str(plan_of(stage).number): stage for stage in plan.pipes if affects_data(stage)}
+
+
+def _number_through(pipe: IterPipe) -> int:
+    while not affects_data(pipe):
+        pipe = inputs(pipe)[0]
+    return plan_of(pipe).number
+
+
+def _stages_checksum(plan: Plan) -> int:
+    return crc32(json.dumps(list(map(name_and_settings, _numbered(plan).values()))).encode())
+
+
+def _settings(stage: IterPipe) -> Mapping[str, Any]:
+    own = dict(cast(Any, stage).state_settings()) if has_method(stage, "state_settings") else {}
+    if (level := level_of(stage)) not in (Level.NONE, Level.BOTH):
+        own["sharding_group_filter"] = str(level.name).lower()
+    if (count := traits_of(stage).applied_shard[1]) > 1:
+        own["num_of_instances"] = count
+    return own
+
+
+def _by_stage(stages: dict[str, IterPipe], read: Callable[[IterPipe], Mapping[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for key, stage in stages.items():
+        if values := read(stage):
+            try:
+                found[key] = json.loads(json.dumps(values, allow_nan=False))
+            except (TypeError, ValueError) as error:
+                raise TypeError(
+                    f"state_settings() of {label(stage)} must return a dict of strings, finite numbers, and "
+                    f"lists or dicts of them, got {values!r:.200}."
+                ) from error
+    return found
+
+
+def refusal(difference: str, fix: str = "Restore it") -> ValueError:
+    return ValueError(f"The state cannot be continued exactly: {difference}. {fix}, {LEAVE}.")
+
+
+def check_stages(saved: Signature, plan: Plan) -> None:
+    """Comes first: the saved decisions mean nothing for other stages."""
+    if saved.stages != _stages_checksum(plan):
+        raise refusal("the reading service adds other stages to the pipeline than it did", "Restore them")
+
+
+def check_signature(saved: Signature, now: Signature, plan: Plan, lanes: int | None) -> None:
+    """Raise a `ValueError` that names the first difference that would change what a position means."""
+    stages = _numbered(plan)
+    for key, stage in stages.items():
+        number, name = int(key), f"stage {key}, {label(stage)},"
+        was, present = (each.inputs.get(key, [number - 1]) for each in (saved, now))
+        if was != present:
+            raise refusal(f"{name} read the stages {was}, and now reads {present}")
+        if changed := _changed(saved.settings, now.settings, key):
+            raise refusal(f"{name} {changed}")
+        if (changed := _changed(saved.tunables, now.tunables, key)) and (
+            why := _read_twice(plan, stage, lanes)
+        ):
+            raise refusal(f"{name} {changed}, and {why}")
+        if words := difference(saved.data.get(key, {}), now.data.get(key, {})):
+            raise refusal(f"{name} has other data: {words}", "Restore the data")
+        if (number in saved.indexed) != (number in now.indexed):
+            ways = (
+                ("by index", "in order")
+                if stage_name(stage) != "shuffle"
+                else ("as a permutation", "in windows")
+            )
+            first, second = ways if number in saved.indexed else ways[::-1]
+            raise refusal(
+                f"{name} was read {first}, and would now be read {second}", "Restore the stages before it"
+            )
+    if saved.classes != now.classes and sorted(saved.classes) == sorted(now.classes):
+        raise refusal(f"the sources were {saved.classes}, and are now {now.classes}", "Restore their order")
+
+
+def _changed(saved: dict[str, dict[str, Any]], now: dict[str, dict[str, Any]], key: str) -> str | None:
+    was, present = saved.get(key, {}), now.get(key, {})
+    for name in sorted(was.keys() | present.keys()):
+        if was.get(name) != present.get(name):
+            return f"had {name}={was.get(name)!r:.200}, which is now {present.get(name)!r:.200}"
+    return None
+
+
+def _read_twice(plan: Plan, stage: IterPipe, lanes: int | None) -> str | None:
+    """Why a resume reads some of this stage's earlier outputs again, if it does."""
+    in_head = plan.parts()[plan_of(stage).node] == "head"
+    if in_head and (lanes != 1 or is_indexed(stage)):
+        return "the position counts its earlier outputs"
+    tail = set(map(id, plan.tail))
+    for later in plan.pipes:
+        if later is stage or not any(each is stage for each in walk(later)):
+            continue
+        traits = traits_of(later)
+        shares_seeding = traits.user_code and plan_of(later).seed_interval > 1 and id(later) not in tail
+        buffers = traits.kind in (Kind.EXPAND, Kind.GROUP, Kind.OPAQUE) and not traits.resumes_in_place
+        if buffers or (traits.kind is Kind.ITEM and shares_seeding):
+            return f"{label(later)} resumes by reading some of its earlier outputs again"
+    return None

@@ -1,0 +1,133 @@
+"""What the loader asks of a graph's sources as a whole."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ChainDataset, ConcatDataset, Subset
+
+from datapipes._core.base import Pipe, is_stage, kind_of, label, traits_of, wrapped_by
+from datapipes._core.context import is_indexed
+from datapipes._core.datasets import has_index, sample_digest
+from datapipes._core.graph import walk, walk_all
+from datapipes._core.map_stage import MapStage
+from datapipes._core.traits import Kind
+from datapipes._util.global_rng import seed_all, state_access
+from datapipes._util.seeds import derive
+from datapipes._util.torch_shim import IterPipe
+
+
+def sources_of(root: IterPipe) -> list[Pipe[Any]]:
+    return [pipe for pipe in walk(root) if is_stage(pipe) and kind_of(pipe) is Kind.SOURCE]
+
+
+def forward_epoch(root: IterPipe, epoch: int) -> None:
+    """Call `set_epoch` on the wrapped objects and map-style pipes that have it."""
+    for target in epoch_takers(root):
+        _set_epoch(target, epoch)
+
+
+def can_be_read_early(root: IterPipe) -> bool:
+    """Whether workers may start the next epoch before they know that it will be wanted."""
+    # An iterable may keep its place in itself, and work that is thrown away would leave it in mid-pass.
+    iterates = any(
+        kind_of(pipe) in (Kind.SOURCE, Kind.OPAQUE) and traits_of(pipe).user_code and not is_indexed(pipe)
+        for pipe in walk(root)
+    )
+    # A source may keep its epoch in shared memory, where a worker that is ahead would change it for all.
+    return not iterates and not epoch_takers(root)
+
+
+def epoch_takers(root: IterPipe) -> list[Any]:
+    streams = set(map(id, walk(root)))
+    targets = [wrapped_by(pipe) if id(pipe) in streams else pipe for pipe in walk_all(root)]
+    targets = [found for target in targets for found in _unwrapped(target)]
+    distinct = {id(target): target for target in targets if id(target) not in streams}
+    return [target for target in distinct.values() if hasattr(type(target), "set_epoch")]
+
+
+def _unwrapped(source: Any) -> Iterator[Any]:
+    """`source` and, unless it has a `set_epoch` to tell them with, the datasets that it wraps."""
+    yield source
+    wraps = isinstance(source, Subset | ConcatDataset | ChainDataset | MapStage)
+    if wraps and not hasattr(type(source), "set_epoch"):
+        for name in ("dataset", "datapipe", "datasets", "datapipes"):
+            inner = getattr(source, name, None)
+            for part in inner if name.endswith("s") and isinstance(inner, list | tuple) else [inner]:
+                yield from _unwrapped(part)
+
+
+def _set_epoch(source: Any, epoch: int) -> None:
+    """Every process calls this on its own copy, some more often than others, and all must get one order."""
+    access = state_access()
+    callers = access.save()
+    try:
+        for _ in range(2):
+            before = _orders(source)
+            seed_all(derive(epoch), 0)
+            source.set_epoch(epoch)
+            changed = [key[0] for key, order in _orders(source).items() if before.get(key, order) != order]
+            if not changed:
+                return
+    finally:
+        access.load(callers)
+    raise RuntimeError(
+        f"{type(source).__name__}.set_epoch({epoch}) gives {changed[0]!r} another order each time it is "
+        "called, so workers and resumes would repeat some samples and lose others. Make the order from the "
+        "epoch alone, starting from an unshuffled list, or use a pipe's shuffle()."
+    )
+
+
+def _orders(source: Any) -> dict[tuple[str, int], int]:
+    """By name and length, a digest of each list or array in a source that is read by index."""
+    return {
+        (name, len(value)): sample_digest(value)
+        for name, value in (getattr(source, "__dict__", {}) if has_index(source) else {}).items()
+        if isinstance(value, list)
+        or (isinstance(value, np.ndarray) and value.ndim)
+        or (type(value) is torch.Tensor and value.ndim == 1 and value.is_cpu and not value.is_sparse)
+    }
+
+
+def contents(root: IterPipe) -> list[list[Any]]:
+    """The name, length and a digest of each indexed source. Readers that divide them must agree on these."""
+    return contents_reader(root)()
+
+
+def contents_reader(root: IterPipe) -> Callable[[], list[list[Any]]]:
+    """`contents`, to be called in each epoch without walking the graph again."""
+    sources = sources_of(root)
+    return lambda: [[label(pipe), *found] for pipe in sources if (found := pipe._contents()) is not None]
+
+
+class Snapshot:
+    """The sources as they are now, to notice when the user has changed them since."""
+
+    def __init__(self, root: IterPipe) -> None:
+        self._read = contents_reader(root)
+        self._contents = self._read()
+        sources = [source._wrapped() for source in sources_of(root)]
+        self._lists = [(source, source.copy()) for source in sources if type(source) is list]
+
+    def out_of_date(self) -> bool:
+        if self._contents != self._read():
+            return True
+        return not all(all(map(operator.is_, now, before)) for now, before in self._lists)
+
+
+def disagreement(who: str, ours: list[list[Any]], theirs: list[list[Any]]) -> RuntimeError:
+    ours_, theirs_ = next(((a, b) for a, b in zip(ours, theirs) if a != b), (["a source", -1], ["", -1]))
+    how = (
+        f"{ours_[1]} items against {theirs_[1]}"
+        if ours_[1] != theirs_[1]
+        else "other items, or another order"
+    )
+    return RuntimeError(
+        f"{who} disagree about {ours_[0]}: {how}. Dividing it would repeat some samples and lose others. "
+        "Build it the same way everywhere, with sorted(...) and a pipe's shuffle(). If each rank has its own "
+        "data, use DistributedReadingService(shard=False)."
+    )

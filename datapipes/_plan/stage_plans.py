@@ -1,0 +1,100 @@
+"""Numbers the stages of a loader's private graph, and gives each its first `StagePlan`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from datapipes._core.base import affects_data, is_stage, kind_of, plan_of, traits_of
+from datapipes._core.graph import clone, inputs, walk
+from datapipes._core.traits import UNPLANNED, Kind, StagePlan
+from datapipes._core.user_pipes import open_copy
+from datapipes._plan.decisions import Decisions
+from datapipes._util.torch_shim import IterPipe
+
+# Seeding the global generators costs more than a line of text does, so such records share a seeding.
+# A resume replays up to that many, so anything that may be a whole file or a batch is seeded alone.
+SEED_INTERVAL = 64
+
+
+def set_plan(pipe: IterPipe, plan: StagePlan) -> None:
+    """Only this package calls it. A user's pipe may have a `__setattr__` of its own."""
+    object.__setattr__(pipe, "_stage_plan", plan)
+
+
+def pinned_copy(root: IterPipe) -> IterPipe:
+    """A private copy of a graph whose sources no longer look at the disk."""
+    twin = clone(root)
+    for stage in filter(is_stage, walk(twin)):
+        stage._pin()
+    return twin
+
+
+def plan_stages(root: IterPipe, kept: Decisions | None = None) -> list[IterPipe]:
+    """Plan every pipe of a private graph, and return them in the order of their nodes."""
+    pipes = walk(root)
+    _write_plans(pipes, lambda node, number, _: _first_plan(node, number, kept))
+    return pipes
+
+
+def replan_stages(root: IterPipe) -> None:
+    """Number a planned graph again after stages were added. Those are left out of the statistics."""
+
+    def renumbered(node: int, number: int, plan: StagePlan) -> StagePlan:
+        return replace(plan, node=-2 - node if plan is UNPLANNED else plan.node, number=number)
+
+    _write_plans(walk(root), renumbered)
+
+
+def _first_plan(node: int, number: int, kept: Decisions | None) -> StagePlan:
+    if kept is None:
+        return StagePlan(node, number)
+    return StagePlan(node, number, skips=number in kept.skips, fused=number in kept.fused)
+
+
+def _write_plans(pipes: list[IterPipe], start: Callable[[int, int, StagePlan], StagePlan]) -> None:
+    consumers: dict[int, list[IterPipe]] = defaultdict(list)
+    for pipe in pipes:
+        for source in inputs(pipe):
+            consumers[id(source)].append(pipe)
+    records = _record_streams(pipes)
+    evened = {id(each) for mark in pipes if traits_of(mark).evens_ranks for each in walk(mark)}
+    number = 0
+    for node, pipe in enumerate(pipes):
+        number += affects_data(pipe)
+        later = consumers[id(pipe)]
+        plan = replace(
+            start(node, number, plan_of(pipe)),
+            seed_interval=SEED_INTERVAL if id(pipe) in records else 1,
+            open_copy=None if is_stage(pipe) else open_copy,
+            stacked_next=kind_of(pipe) is Kind.BATCH
+            and bool(later)
+            and all(traits_of(each).stacks for each in later),
+            ranks_evened=id(pipe) in evened,
+        )
+        set_plan(pipe, plan if affects_data(pipe) else replace(plan, skips=None))
+    for stage in filter(is_stage, pipes):
+        stage._pin()
+        stage._prepare(consumers[id(stage)])
+
+
+def _record_streams(pipes: list[IterPipe]) -> set[int]:
+    """The pipes whose items are the small parts of something larger, and are not taken apart again."""
+    records: set[int] = set()
+    for pipe in pipes:
+        kind = kind_of(pipe)
+        streams = kind in (Kind.EXPAND, Kind.OPAQUE) or (kind is Kind.SOURCE and traits_of(pipe).replayed)
+        if streams or (kind is not Kind.BATCH and any(id(source) in records for source in inputs(pipe))):
+            records.add(id(pipe))
+    expanded: set[int] = set()
+    for pipe in reversed(pipes):
+        if kind_of(pipe) is Kind.EXPAND or id(pipe) in expanded:
+            expanded.update(map(id, inputs(pipe)))
+    return records - expanded
+
+
+def restore_plans(plans: list[tuple[IterPipe, StagePlan]]) -> None:
+    """Give unpickled pipes the plans that they had."""
+    for pipe, plan in plans:
+        set_plan(pipe, plan)

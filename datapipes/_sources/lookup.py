@@ -1,0 +1,113 @@
+"""Map-style pipes made from containers and from iterable pipes."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from datapipes._core.context import ReadContext, Seeds
+from datapipes._core.datasets import CONTAINERS
+from datapipes._core.graph import clone
+from datapipes._core.map_stage import MapStage, check_lookup, look_up
+from datapipes._core.pipe import MapDataPipe, as_pipe
+from datapipes._plan.stage_plans import plan_stages
+from datapipes._util.checks import check_callable
+from datapipes._util.copying import copy_item, copy_items
+from datapipes._util.errors import warn
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class SequenceWrapper(MapStage[T_co]):
+    """A map-style pipe over a sequence, a dict or a dataset.
+
+    With `deepcopy`, a container's mutable items are copied as they are fetched.
+
+    >>> SequenceWrapper({"a": 1})["a"], list(SequenceWrapper("xy"))
+    (1, ['x', 'y'])
+    """
+
+    def __init__(self, sequence: Any, deepcopy: bool = True) -> None:
+        self.datapipe = check_lookup(sequence)
+        self.deepcopy = deepcopy
+
+    @property
+    def sequence(self) -> Any:
+        return self.datapipe
+
+    def _items(self, indices: Sequence[Any]) -> list[T_co]:
+        items = look_up(self.datapipe, indices)
+        copied = self.deepcopy and isinstance(self.datapipe, (*CONTAINERS, Mapping))
+        return copy_items(items) if copied else items
+
+
+class _Table:
+    """A dict that is loaded once in each process that needs it, even when threads ask together."""
+
+    def __init__(self, rows: dict[Any, Any] | None = None) -> None:
+        self.rows = rows
+        self._locks: dict[int, Any] = {}  # by process, since a fork may copy a lock that is held
+
+    def __reduce__(self) -> Any:
+        return _Table, (self.rows,)
+
+    def get(self, load: Callable[[], dict[Any, Any]]) -> dict[Any, Any]:
+        if self.rows is None:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                if self.rows is None:
+                    self.rows = load()
+        return self.rows
+
+
+class IterToMapConverter(MapDataPipe[Any]):
+    """Look up the `(key, value)` pairs of an iterable pipe, or those that `key_value_fn` makes of its items.
+
+    The whole pipe is read into memory at the first use, unsharded. Of two equal keys the later one wins,
+    with a warning.
+
+    >>> IterToMapConverter(["a", "bb"], lambda text: (text, len(text)))["bb"]
+    2
+    """
+
+    def __init__(self, datapipe: Any, key_value_fn: Callable[[Any], Any] | None = None) -> None:
+        self.datapipe = as_pipe(datapipe)
+        self.key_value_fn = None if key_value_fn is None else check_callable("key_value_fn", key_value_fn)
+        self._table = _Table()
+
+    def _load(self) -> dict[Any, Any]:
+        # A fixed seed gives all workers one table, and leaves the generators of the calling stage alone.
+        pipe, ctx = clone(self.datapipe), ReadContext(Seeds(0))
+        plan_stages(pipe)
+        rows: dict[Any, Any] = {}
+        repeated = []
+        try:
+            for item in ctx.open(pipe):
+                pair = item if self.key_value_fn is None else self.key_value_fn(item)
+                if isinstance(pair, Mapping | str) or not hasattr(pair, "__len__") or len(pair) != 2:
+                    raise TypeError(
+                        f"to_map_datapipe() needs (key, value) pairs, got {pair!r:.80}. "
+                        "Pass a key_value_fn that returns them."
+                    )
+                key, value = pair
+                if key in rows:
+                    repeated.append(key)
+                rows[key] = value
+        finally:
+            ctx.close()
+        if repeated:
+            warn(f"to_map_datapipe() keeps the last value of repeated keys, such as {repeated[0]!r:.80}.")
+        return rows
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self._table.get(self._load)
+        if index not in rows:
+            raise IndexError(
+                f"to_map_datapipe() has no key {index!r:.80}. "
+                "To iterate over keys other than 0, 1, ..., use to_iter_datapipe(indices=keys)."
+            )
+        return copy_item(rows[index])
+
+    def __len__(self) -> int:
+        return len(self._table.get(self._load))

@@ -1,0 +1,242 @@
+"""Pipes made from Python objects: containers, datasets and iterables."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set, Sized
+from operator import length_hint
+from typing import Any, ClassVar, TypeVar
+
+from datapipes._core.base import has_method, label, unknown_length
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import Cursor
+from datapipes._core.datasets import CONTAINERS, View, has_index, identity_of, sample_digest, type_name
+from datapipes._core.index import Fetch, Index
+from datapipes._core.pipe import IterDataPipe
+from datapipes._core.position import Position
+from datapipes._core.replay import replay
+from datapipes._core.traits import Kind, Level, Traits
+from datapipes._sources.one_shot import OneShot
+from datapipes._sources.self_managed import open_stateful, own_copy, split_by_itself, with_own_lists
+from datapipes._util.copying import copy_item, copy_items
+from datapipes._util.errors import add_note, blame
+from datapipes._util.identity import Identity
+from datapipes._util.permutation import Places
+from datapipes._util.rng_streams import NO_STREAM, RngStream
+from datapipes._util.torch_shim import TorchIterDataPipe
+
+T_co = TypeVar("T_co", covariant=True)
+
+# These look like a table of rows, and iterate over something else: (module, class, what comes, the fix).
+_NOT_ROWS = (
+    ("pandas", "DataFrame", "its column names", 'frame.to_dict("records")'),
+    ("pyarrow", "Table", "its columns", "table.to_pylist()"),
+    ("pyarrow", "RecordBatch", "its columns", "batch.to_pylist()"),
+    ("datasets", "DatasetDict", "the names of its splits", 'one split, such as dataset["train"]'),
+    ("datasets", "IterableDatasetDict", "the names of its splits", 'one split, such as dataset["train"]'),
+)
+
+
+def _check_gives_rows(source: Any) -> None:
+    for module, name, gives, fix in _NOT_ROWS:
+        if isinstance(source, getattr(sys.modules.get(module), name, ())):
+            raise TypeError(f"As a source, this {name} would give {gives}, not its rows. Pass {fix}.")
+
+
+def _is_node(source: Any) -> bool:
+    nodes = sys.modules.get("torchdata.nodes")
+    return nodes is not None and isinstance(source, nodes.BaseNode)
+
+
+class IterableWrapper(IterDataPipe[T_co]):
+    """A pipe over a container, a map-style dataset or any iterable.
+
+    Containers and map-style datasets are read by index, so shuffling, sharding and resuming them is
+    arithmetic. Other iterables are replayed on a resume, and a one-shot iterator can be read only once.
+
+    Args:
+        deepcopy: copy each mutable item of a container as it is fetched, so later stages cannot change it.
+            Under a loader, an iterable object that holds lists also runs on a fresh copy in each pass.
+        sharded: the source splits itself by `get_worker_info()`, and is the pipeline's sharding point.
+        stateful: resume through the source's own `state_dict` and `load_state_dict`.
+
+    >>> list(IterableWrapper(range(3)))
+    [0, 1, 2]
+    """
+
+    _stage_name = "IterableWrapper"
+    _input_names: ClassVar[tuple[str, ...]] = ("iterable",)
+    _traits = Traits(Kind.SOURCE)
+
+    def __init__(
+        self, iterable: Any, deepcopy: bool = True, *, sharded: bool = False, stateful: bool = False
+    ) -> None:
+        if not isinstance(iterable, Iterable) and not hasattr(type(iterable), "__getitem__"):
+            hint = " Call it, or wrap it in a class with __iter__." if callable(iterable) else ""
+            raise TypeError(f"A source must be iterable or a map-style dataset, got {iterable!r:.100}.{hint}")
+        _check_gives_rows(iterable)
+        if stateful and not (_is_node(iterable) or hasattr(iterable, "load_state_dict")):
+            raise TypeError(f"stateful=True needs load_state_dict(), which {type(iterable).__name__} lacks.")
+        self.iterable = iterable
+        self.deepcopy = deepcopy
+        self._sharded = bool(sharded)
+        self._stateful = stateful or _is_node(iterable)
+        self._one_shot = OneShot()  # shared with the copies that loaders make
+
+    @property
+    def _by_index(self) -> bool:
+        return not (self._stateful or self._sharded) and has_index(self.iterable)
+
+    @property
+    def _wraps_pipe(self) -> bool:
+        return isinstance(self.iterable, TorchIterDataPipe) and not (self._stateful or self._sharded)
+
+    @property
+    def _is_container(self) -> bool:
+        return isinstance(self.iterable, (*CONTAINERS, Set, Mapping, MappingView))
+
+    @property
+    def _read_once(self) -> bool:
+        return isinstance(self.iterable, Iterator) and not self._wraps_pipe
+
+    def _declare(self) -> Traits:
+        return Traits(
+            Kind.SOURCE,
+            user_code=not self._is_container,
+            scans_index=True,
+            replayed=not (self._by_index or self._stateful or self._wraps_pipe),
+            read_once=self._read_once,
+            level=Level.BOTH if self._sharded else Level.NONE,
+        )
+
+    def _detail(self) -> str:
+        return type_name(self.iterable)
+
+    def _settings(self) -> list[Any]:
+        return ["stateful"] * self._stateful + ["sharded"] * self._sharded
+
+    def state_settings(self) -> Mapping[str, Any]:
+        """What the wrapped object's `state_settings()` returns, if it has that method."""
+        return self.iterable.state_settings() if has_method(self.iterable, "state_settings") else {}
+
+    def _wrapped(self) -> object:
+        return self.iterable
+
+    def _rewrap(self, data: object) -> None:
+        self.iterable = data
+
+    def _contents(self) -> tuple[int, int] | None:
+        return (len(self.iterable), sample_digest(self.iterable)) if self._by_index else None
+
+    def _identity(self) -> Identity | None:
+        return {"length": len(self.iterable), **identity_of(self.iterable)} if self._by_index else None
+
+    def __len__(self) -> int:
+        if not isinstance(self.iterable, Sized):
+            raise unknown_length(self.iterable)
+        return len(self.iterable)
+
+    def _indexed(self, ctx: ReadContext) -> Index | None:
+        if self._wraps_pipe:
+            return ctx.index(self.iterable, holes=True)
+        if not self._by_index:
+            return None
+        name = label(self)
+
+        load = self._load_together if hasattr(type(self.iterable), "__getitems__") else self._load
+        copies = self.deepcopy and isinstance(self.iterable, CONTAINERS) and not self._stage_plan.stacked_next
+
+        def select(positions: Places) -> Fetch:
+            fetch = functools.partial(load, positions.tolist())
+            return (lambda start, stop: copy_items(fetch(start, stop))) if copies else fetch
+
+        return Index(
+            len(self.iterable), select, lambda position: (name, "index", position), not self._is_container
+        )
+
+    def _load_together(self, selected: list[int], start: int, stop: int) -> list[Any]:
+        keys = selected[start:stop]
+        try:
+            items = list(self.iterable.__getitems__(keys))
+            if len(items) != len(keys):
+                raise ValueError(f"__getitems__ must return a list of {len(keys)} samples, not {len(items)}.")
+        except Exception as error:
+            error = blame(error, label(self))
+            add_note(error, f"__getitems__ was given the indices {keys}.")
+            raise error
+        return items
+
+    def _load(self, selected: list[int], start: int, stop: int) -> list[Any]:
+        keys = selected[start:stop]
+        source, left = self.iterable, iter(keys)
+        try:
+            return [source[key] for key in left]
+        except Exception as error:
+            raise blame(error, label(self), (label(self), "index", keys[-1 - length_hint(left)]))  # noqa: B904
+
+    def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
+        if self._wraps_pipe:
+            return ctx.open(self.iterable, at, holes=True)
+        if (index := self._indexed(ctx)) is not None:
+            return ctx.scan(self, index, at)
+        reader = ctx.reader
+        source = (
+            own_copy(self.iterable) if reader.lanes_share_process and not self._read_once else self.iterable
+        )
+        if _is_node(source) or (self._stateful and not ctx.plain):
+            return open_stateful(ctx, self, at, _is_node(source))
+        if self.deepcopy and not (
+            ctx.plain or reader.lanes_share_process or self._read_once or self._is_container
+        ):
+            source = with_own_lists(source)
+        rng = NO_STREAM if self._is_container else ctx.rng_stream(self)
+        return replay(self, lambda: self._iterate(ctx, source, rng), rng, at, digests=True)
+
+    def _iterate(self, ctx: ReadContext, source: Any, rng: RngStream) -> Iterator[Any]:
+        if self._read_once:
+            source = self._one_shot.open(source, label(self), rng, ctx.reader.previews)
+        if self._sharded and not ctx.plain:
+            return split_by_itself(ctx, self, source)
+        return map(copy_item, source) if self.deepcopy and self._is_container else iter(source)
+
+
+class _Keyed(View):
+    """The items of a map-style pipe at chosen keys."""
+
+    def __init__(self, datapipe: Any, keys: Sequence[Any]) -> None:
+        self._datapipe, self._keys = datapipe, keys
+
+    def _parts(self) -> Sequence[object]:
+        return [self._keys]
+
+    def _type_name(self) -> str:
+        return type(self._datapipe).__name__
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, position: int) -> Any:
+        return self._datapipe[self._keys[position]]
+
+
+class MapToIterConverter(IterableWrapper[T_co]):
+    """Yield the items of a map-style pipe at `indices`, by default all of them in order.
+
+    >>> list(MapToIterConverter({"a": 1, "b": 2}, indices=["b"]))
+    [2]
+    """
+
+    _stage_name = "to_iter_datapipe"
+    _input_names = ("iterable", "datapipe")
+
+    def __init__(self, datapipe: Any, indices: Iterable[Any] | None = None) -> None:
+        if indices is None and not isinstance(datapipe, Sized):
+            raise TypeError(f"{type(datapipe).__name__} has no length. Give it __len__, or pass indices=.")
+        if indices is None and isinstance(datapipe, Mapping):
+            indices = datapipe.keys()
+        if indices is not None:
+            super().__init__(_Keyed(datapipe, indices if isinstance(indices, range) else list(indices)))
+            self.datapipe = datapipe  # so that graph functions find it
+        else:
+            super().__init__(datapipe)

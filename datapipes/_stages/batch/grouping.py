@@ -1,0 +1,292 @@
+"""Stages that make batches of items that belong together: by key, by rank in a sort, or by size."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from datapipes._core.base import function_name, length_of
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import END
+from datapipes._core.group_stage import Feed, GroupStage
+from datapipes._core.item_stage import ItemStage
+from datapipes._core.seeded import Shuffling
+from datapipes._core.traits import Kind, Traits
+from datapipes._util.checks import at_least, check_callable
+from datapipes._util.errors import warn
+from datapipes._util.permutation import shuffled
+from datapipes._util.seeds import derive
+from datapipes._util.torch_shim import DataChunk
+
+# A buffer that always gives its shortest item silts up with long ones and stops sorting. Emptying it after
+# so many buffers' worth of input (at least the second number of items) cures that and bounds a resume.
+_BUFFERS_PER_ROUND, _SHORTEST_ROUND = 4, 1000
+
+
+def _reordered(items: Any, key: int) -> list[Any]:
+    return [items[place] for place in shuffled(len(items), key).tolist()]
+
+
+def _chunks(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+class InBatchShuffler(Shuffling, ItemStage[Any]):
+    """Shuffle the items inside each batch. The batches keep their order.
+
+    >>> [sorted(batch) for batch in InBatchShuffler([[1, 2, 3], [4, 5]])]
+    [[1, 2, 3], [4, 5]]
+    """
+
+    _stage_name = "in_batch_shuffle"
+    _traits = Traits(Kind.ITEM, takes_rng=True)
+
+    def __init__(self, datapipe: Any) -> None:
+        super().__init__(datapipe)
+
+    def _function(self, ctx: ReadContext) -> Callable[..., Any]:
+        return self._shuffle
+
+    def _shuffle(self, batch: Any, rng: np.random.Generator) -> Any:
+        if not isinstance(batch, list | tuple):
+            raise TypeError(
+                f"in_batch_shuffle() needs lists, got {type(batch).__name__}. "
+                "Put it after batch() and before collate()."
+            )
+        return DataChunk(_reordered(batch, int(rng.bit_generator.random_raw()))) if self._enabled else batch
+
+
+class BucketBatcher(Shuffling, GroupStage[Any]):
+    """Make batches of similar items, such as texts of about one length.
+
+    A pool of `bucket_num` buckets, each of `batch_num` batches, is shuffled. `sort_key` is given each bucket
+    as a list and returns it sorted. The pool's batches then come in a random order. Only one batch of a
+    pass can be short. `use_in_batch_shuffle` has no effect.
+
+    >>> sorted(BucketBatcher([5, 1, 4, 2], 2, sort_key=sorted))
+    [[1, 2], [4, 5]]
+    """
+
+    _stage_name = "bucketbatch"
+
+    def __init__(
+        self,
+        datapipe: Any,
+        batch_size: int,
+        drop_last: bool = False,
+        batch_num: int = 100,
+        bucket_num: int = 1,
+        sort_key: Callable[[list[Any]], Iterable[Any]] | None = None,
+        use_in_batch_shuffle: bool = True,
+    ) -> None:
+        super().__init__(datapipe)
+        self.batch_size = at_least(1, "batch_size", batch_size)
+        self.drop_last = drop_last
+        self.batch_num = at_least(1, "batch_num", batch_num)
+        self.bucket_num = at_least(1, "bucket_num", bucket_num)
+        self.sort_key = None if sort_key is None else check_callable("sort_key", sort_key)
+        self._traits = Traits(Kind.GROUP, user_code=sort_key is not None)
+
+    def _detail(self) -> str:
+        return str(self.batch_size)
+
+    def _settings(self) -> list[Any]:
+        return [self.batch_size, bool(self.drop_last), self.batch_num, self.bucket_num, bool(self._enabled)]
+
+    def __len__(self) -> int:
+        full, rest = divmod(length_of(self.datapipe), self.batch_size)
+        return full + bool(rest and not self.drop_last)
+
+    def group(self, feed: Feed) -> Iterable[Any]:
+        bucket_size = self.batch_size * self.batch_num
+        pool = feed.take(bucket_size * self.bucket_num)
+        if self._enabled:
+            pool = _reordered(pool, derive(feed._key, 0))
+        if self.drop_last and (rest := len(pool) % self.batch_size):
+            del pool[-rest:]  # before sorting, or it would always be the longest items
+            feed._ctx.meter(self).count.dropped += rest
+        if self.sort_key is not None:
+            pool = [item for bucket in _chunks(pool, bucket_size) for item in self._sorted(bucket)]
+        batches = _chunks(pool, self.batch_size)
+        if self._enabled and self.sort_key is not None:
+            batches = _reordered(batches, derive(feed._key, 1))
+        return map(DataChunk, batches)
+
+    def _sorted(self, bucket: list[Any]) -> list[Any]:
+        assert self.sort_key is not None
+        size, result = len(bucket), self.sort_key(bucket)
+        ordered = list(result) if isinstance(result, Iterable) else []
+        if len(ordered) != size:
+            raise ValueError(
+                f"sort_key was given a list of {size} items and must return them all, got {result!r:.80}. "
+                "To sort by length, pass lambda bucket: sorted(bucket, key=len)."
+            )
+        return ordered
+
+
+class MaxTokenBucketizer(GroupStage[Any]):
+    """Make batches of at most `max_token_count` tokens, taking the shortest of `buffer_size` items first.
+
+    With `include_padding`, a batch counts as its rows times its longest item. Items shorter than `min_len` or
+    longer than `max_len` are dropped and counted; without `max_len`, one that fits no batch also warns.
+
+    >>> list(MaxTokenBucketizer(["aaa", "b", "cc", "d"], 4))
+    [['b', 'd', 'cc'], ['aaa']]
+    """
+
+    _stage_name = "max_token_bucketize"
+
+    def __init__(
+        self,
+        datapipe: Any,
+        max_token_count: int,
+        len_fn: Callable[[Any], float] = len,
+        min_len: int = 0,
+        max_len: int | None = None,
+        buffer_size: int = 1000,
+        include_padding: bool = False,
+    ) -> None:
+        super().__init__(datapipe)
+        if not max_token_count > 0:
+            raise ValueError(f"max_token_count must be positive, got {max_token_count!r}.")
+        if not 0 <= min_len <= (max_token_count if max_len is None else max_len) <= max_token_count:
+            raise ValueError(
+                "0 <= min_len <= max_len <= max_token_count must hold, "
+                f"got {min_len}, {max_len} and {max_token_count}."
+            )
+        self.max_token_count, self.min_len, self.max_len = max_token_count, min_len, max_len
+        self.len_fn = check_callable("len_fn", len_fn)
+        self.buffer_size = at_least(1, "buffer_size", buffer_size)
+        self.include_padding = include_padding
+        self._traits = Traits(Kind.GROUP, user_code=len_fn is not len)
+
+    def _detail(self) -> str:
+        return str(self.max_token_count)
+
+    def _settings(self) -> list[Any]:
+        return [self.max_token_count, self.min_len, self.max_len, self.buffer_size, self.include_padding]
+
+    def group(self, feed: Feed) -> Iterator[Any]:
+        batch: list[Any] = []
+        total = longest = 0.0
+
+        def fits(size: float) -> bool:
+            cost = (len(batch) + 1) * max(longest, size) if self.include_padding else total + size
+            return cost <= self.max_token_count
+
+        for size, _, item in self._shortest_first(feed):
+            if not fits(size):
+                yield DataChunk(batch)
+                batch, total, longest = [], 0, 0
+            batch.append(item)
+            total, longest = total + size, max(longest, size)
+        # Fill up the round's last batch, so that rounds leave no short batches behind.
+        while batch and (item := feed.peek(END)) is not END and fits(size := self.len_fn(item)):
+            next(feed)
+            if self._keeps(feed, size):
+                batch.append(item)
+                total, longest = total + size, max(longest, size)
+        if batch:
+            yield DataChunk(batch)
+
+    def _shortest_first(self, feed: Feed) -> Iterator[tuple[float, int, Any]]:
+        heap: list[tuple[float, int, Any]] = []
+        for number, item in zip(range(max(_BUFFERS_PER_ROUND * self.buffer_size, _SHORTEST_ROUND)), feed):
+            if self._keeps(feed, size := self.len_fn(item)):
+                heapq.heappush(heap, (size, number, item))
+                if len(heap) == self.buffer_size:
+                    yield heapq.heappop(heap)
+        yield from sorted(heap)
+
+    def _keeps(self, feed: Feed, size: float) -> bool:
+        if self.min_len <= size <= (self.max_token_count if self.max_len is None else self.max_len):
+            return True
+        feed._ctx.meter(self).count.dropped += 1
+        if self.max_len is None and size > self.max_token_count:
+            warn(
+                f"max_token_bucketize({self.max_token_count}) drops items that are longer than a whole "
+                "batch. Cut them first, or pass max_len= to say that you mean it."
+            )
+        return False
+
+
+class Grouper(GroupStage[Any]):
+    """Collect the items with one `group_key_fn(item)` into lists; with `keep_key`, into `(key, list)`.
+
+    A group is given when it reaches `group_size`, when it is the largest in a full buffer, or at the end.
+    One that a full buffer forces out below `guaranteed_group_size` (by default `group_size`) is an error, or
+    is dropped and counted with `drop_remaining`. A resume replays from where the buffer was last empty.
+
+    >>> list(Grouper(range(5), lambda n: n % 2))
+    [[0, 2, 4], [1, 3]]
+    """
+
+    _stage_name = "groupby"
+    _traits = Traits(Kind.GROUP, user_code=True, replayed=True)
+
+    def __init__(
+        self,
+        datapipe: Any,
+        group_key_fn: Callable[[Any], Any],
+        *,
+        keep_key: bool = False,
+        buffer_size: int = 10000,
+        group_size: int | None = None,
+        guaranteed_group_size: int | None = None,
+        drop_remaining: bool = False,
+    ) -> None:
+        super().__init__(datapipe)
+        self.group_key_fn = check_callable("group_key_fn", group_key_fn)
+        self.keep_key, self.drop_remaining = keep_key, drop_remaining
+        self.group_size = None if group_size is None else at_least(1, "group_size", group_size)
+        self.buffer_size = (
+            None if buffer_size is None else at_least(group_size or 1, "buffer_size", buffer_size)
+        )
+        if guaranteed_group_size is not None and not 0 < guaranteed_group_size <= (group_size or 0):
+            raise ValueError(
+                f"guaranteed_group_size must be from 1 to group_size ({group_size}), "
+                f"got {guaranteed_group_size!r}."
+            )
+        self.guaranteed_group_size = guaranteed_group_size or group_size or 1
+
+    def _detail(self) -> str:
+        return function_name(self.group_key_fn)
+
+    def _settings(self) -> list[Any]:
+        return [self.buffer_size, self.group_size, self.guaranteed_group_size, bool(self.drop_remaining)]
+
+    def group(self, feed: Feed) -> Iterator[Any]:
+        for key, members in self._groups(feed):
+            yield (key, DataChunk(members)) if self.keep_key else DataChunk(members)
+
+    def _groups(self, feed: Feed) -> Iterator[tuple[Any, list[Any]]]:
+        groups: dict[Any, list[Any]] = {}
+        held = 0
+        for item in feed:
+            key = self.group_key_fn(item)
+            members = groups.setdefault(key, [])
+            members.append(item)
+            held += 1
+            if len(members) != self.group_size:
+                if held != self.buffer_size:
+                    continue
+                sizes = list(map(len, groups.values()))
+                key = list(groups)[sizes.index(max(sizes))]
+            members = groups.pop(key)
+            held -= len(members)
+            if len(members) >= self.guaranteed_group_size:
+                yield key, members
+            elif self.drop_remaining:
+                feed._ctx.meter(self).count.dropped += len(members)
+            else:
+                raise RuntimeError(
+                    f"The buffer of {self.buffer_size} items is full, and its largest group, {key!r}, has "
+                    f"{len(members)} of {self.guaranteed_group_size}. Raise buffer_size, lower "
+                    "guaranteed_group_size, or pass drop_remaining=True."
+                )
+            if not groups:
+                return
+        yield from groups.items()

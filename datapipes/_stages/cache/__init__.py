@@ -1,0 +1,1 @@
+"""Stages that keep items for later passes."""

@@ -1,0 +1,255 @@
+"""The disk cache: the stages between `on_disk_cache` and `end_caching` run only for what is missing.
+
+`end_caching` takes those stages out of the graph and runs them on one item at a time. So it is an ordinary
+expanding stage over the cache's input, which keeps the order and shards and resumes like any other.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from datapipes._core.base import kind_of, label
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import Cursor
+from datapipes._core.expand_stage import ExpandStage
+from datapipes._core.graph import clone, inputs, walk
+from datapipes._core.pipe import as_pipe
+from datapipes._core.position import Position
+from datapipes._core.skips import OnError
+from datapipes._core.stage import Stage
+from datapipes._core.traits import Kind, Traits
+from datapipes._io.atomic import atomic, local_path
+from datapipes._io.binary import chunks, pair
+from datapipes._io.cache_entry import Entry
+from datapipes._sources.wrappers import IterableWrapper
+from datapipes._stages.files.saving import check_write_mode
+from datapipes._util.checks import check_callable, require
+from datapipes._util.copying import shallow_copy
+from datapipes._util.torch_shim import IterPipe
+
+
+@dataclass(frozen=True, eq=False)
+class _Rules:
+    """Where an item's entry is, and which files are acceptable."""
+
+    filepath_fn: Callable[[Any], Any] | None
+    hashes: dict[str, str] | None
+    hash_type: str
+    extra_check_fn: Callable[[str], bool] | None
+
+    def expected(self, path: str) -> str | None:
+        if self.hashes is None:
+            return None
+        wanted = os.path.abspath(path)
+        if wanted not in self.hashes:
+            raise ValueError(f"hash_dict has no entry for {path!r}. Its keys are the cached files' paths.")
+        return self.hashes[wanted]
+
+    def hit(self, entry: Entry) -> list[str] | None:
+        paths = entry.files()
+        if paths is None or (self.hashes is not None and not all(map(self._intact, paths))):
+            return None
+        if self.extra_check_fn is not None and os.path.exists(entry.path):
+            return paths if self.extra_check_fn(entry.path) else None
+        return paths
+
+    def _intact(self, path: str) -> bool:
+        expected, digest = self.expected(path), hashlib.new(self.hash_type)
+        with open(path, "rb") as file:
+            for piece in chunks(file):
+                digest.update(piece)
+        return digest.hexdigest() == expected
+
+
+class OnDiskCacheHolder(Stage[Any]):
+    """Start a cached section, which `end_caching` ends. It is skipped for items whose entry is on disk.
+
+    `filepath_fn(item)` is the entry's path. An entry is made again if a file's digest is not the one that
+    `hash_dict` has for its path, or if `extra_check_fn(path)` is false.
+
+    >>> import os, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pipe = OnDiskCacheHolder(["a", "b"], lambda name: f"{folder}/{name}.txt")
+    ...     pipe = pipe.map(lambda name: (name, name.upper())).end_caching("w", same_filepath_fn=True)
+    ...     [os.path.basename(path) for path in pipe]
+    ['a.txt', 'b.txt']
+    """
+
+    _stage_name = "on_disk_cache"
+    _traits = Traits(Kind.GROUP)
+
+    def __init__(
+        self,
+        source_datapipe: Any,
+        filepath_fn: Callable[[Any], Any] | None = None,
+        hash_dict: Mapping[Any, str] | None = None,
+        hash_type: str = "sha256",
+        extra_check_fn: Callable[[str], bool] | None = None,
+    ) -> None:
+        require("filelock", "cache")
+        super().__init__(source_datapipe)
+        if hash_dict is not None and hash_type not in ("sha256", "md5"):
+            raise ValueError(f"hash_type must be 'sha256' or 'md5', got {hash_type!r}.")
+        hashes = {os.path.abspath(path): digest.lower() for path, digest in (hash_dict or {}).items()}
+        self._rules = _Rules(
+            None if filepath_fn is None else check_callable("filepath_fn", filepath_fn),
+            None if hash_dict is None else hashes,
+            hash_type,
+            None if extra_check_fn is None else check_callable("extra_check_fn", extra_check_fn),
+        )
+
+    def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
+        raise RuntimeError("on_disk_cache() starts a cached section. End it with end_caching().")
+
+
+class _SectionInput(IterableWrapper[Any]):
+    """Stands for the cache's input inside a section."""
+
+    def _detail(self) -> str:
+        return "the cached item"
+
+
+@dataclass(frozen=True)
+class _Section:
+    """The cached stages. Being no pipe, it hides them from walks of the graph."""
+
+    template: IterPipe
+
+    @classmethod
+    def cut(cls, last: Any, holder: OnDiskCacheHolder) -> _Section:
+        def detach(pipe: IterPipe) -> IterPipe:
+            return (
+                _SectionInput([], deepcopy=False)
+                if isinstance(pipe, OnDiskCacheHolder) and pipe._rules is holder._rules
+                else pipe
+            )
+
+        template = clone(last, detach)
+        for pipe in walk(template):
+            foreign = not inputs(pipe) and not isinstance(pipe, _SectionInput)
+            if foreign or kind_of(pipe) in (Kind.SHARD, Kind.COUNT):
+                raise ValueError(
+                    f"{label(pipe)} cannot be between on_disk_cache() and end_caching(), where the stages "
+                    "see one item at a time. Move it before or after them."
+                )
+        return cls(template)
+
+    def over(self, item: Any) -> IterPipe:
+        return clone(
+            self.template,
+            lambda pipe: _SectionInput([item], False) if isinstance(pipe, _SectionInput) else pipe,
+        )
+
+
+class EndOnDiskCacheHolder(ExpandStage[str]):
+    """End a cached section: save each `(name, data)` at `filepath_fn(name)`, and yield the paths in order.
+
+    The data may be bytes, text (saved as UTF-8) or a stream, whatever `mode` and `skip_read` say. With
+    `same_filepath_fn`, the function of `on_disk_cache` names the files. One process writes an entry while
+    the others wait up to `timeout` seconds. An entry in which `on_error` skipped anything is not kept.
+
+    >>> import os, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     parts = OnDiskCacheHolder([f"{folder}/a"]).flatmap(lambda a: [(a + "1", b"x"), (a + "2", b"y")])
+    ...     [os.path.basename(path) for path in EndOnDiskCacheHolder(parts)]
+    ['a1', 'a2']
+    """
+
+    _stage_name = "end_caching"
+    _unit = "file"
+    _ctx: ReadContext  # only on the copy that one pass works with
+
+    def __init__(
+        self,
+        datapipe: Any,
+        mode: str = "wb",
+        filepath_fn: Callable[[Any], Any] | None = None,
+        *,
+        same_filepath_fn: bool = False,
+        skip_read: bool = False,
+        timeout: float = 300,
+        on_error: OnError = "raise",
+    ) -> None:
+        if filepath_fn is not None and same_filepath_fn:
+            raise ValueError("Pass filepath_fn or same_filepath_fn=True, not both.")
+        check_write_mode(mode)
+        holders = [pipe for pipe in walk(as_pipe(datapipe)) if isinstance(pipe, OnDiskCacheHolder)]
+        if not holders:
+            raise RuntimeError("end_caching() needs an on_disk_cache() before it that is not ended yet.")
+        holder = holders[-1]
+        super().__init__(holder.datapipe, on_error=on_error)
+        self._entries, self._section = holder._rules, _Section.cut(datapipe, holder)
+        self.filepath_fn = holder._rules.filepath_fn if same_filepath_fn else filepath_fn
+        if self.filepath_fn is not None:
+            check_callable("filepath_fn", self.filepath_fn)
+        self.timeout = _seconds(timeout)
+
+    def set_timeout(self, timeout: float) -> None:
+        """Set how many seconds to wait for another process's entry, here and in the caches inside."""
+        self.timeout = _seconds(timeout)
+        self._section = replace(self._section, template=clone(self._section.template))
+        for pipe in walk(self._section.template):
+            if isinstance(pipe, EndOnDiskCacheHolder):
+                pipe.set_timeout(timeout)
+
+    def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
+        twin = shallow_copy(self)
+        twin._ctx = ctx
+        return ExpandStage._cursor(twin, ctx, at)
+
+    def expand(self, item: Any) -> Iterator[str]:
+        rules = self._entries
+        entry = Entry(local_path(item if rules.filepath_fn is None else rules.filepath_fn(item)))
+        paths = rules.hit(entry)
+        if paths is None:
+            # Nothing is yielded under the lock, so a slow consumer never keeps others waiting.
+            with entry.locked(self.timeout):
+                paths = rules.hit(entry) or self._fill(entry, item)
+        return iter(paths)
+
+    def _fill(self, entry: Entry, item: Any) -> list[str]:
+        paths: dict[str, Any] = {}
+        ctx = ReadContext()
+        try:
+            for output in ctx.open(self._section.over(item)):
+                name, data = pair(output, "(name, data) pairs before end_caching()")
+                path = local_path(name if self.filepath_fn is None else self.filepath_fn(name))
+                if path in paths:
+                    raise ValueError(
+                        f"{paths[path]!r} and {name!r} would both be cached as {path!r}. Filter one out, or "
+                        "give end_caching() a filepath_fn that tells them apart."
+                    )
+                with atomic(path, entry.tag) as file:
+                    self._copy(path, data, file.write)
+                    if not paths:
+                        entry.begin()
+                paths[path] = name
+        finally:
+            ctx.close()
+        skipped = sum(count.skipped for count in ctx.meters.tally.values())
+        self._ctx.meter(self).count.skipped += skipped
+        return entry.finish(list(paths)) if paths and not skipped else list(paths)
+
+    def _copy(self, path: str, data: Any, write: Callable[[bytes], Any]) -> None:
+        expected = self._entries.expected(path)
+        digest = None if expected is None else hashlib.new(self._entries.hash_type)
+        for piece in chunks(data):
+            piece = piece.encode() if isinstance(piece, str) else piece
+            write(piece)
+            if digest is not None:
+                digest.update(piece)
+        if digest is not None and digest.hexdigest() != expected:
+            raise RuntimeError(
+                f"The {digest.name} of the data for {path!r} is {digest.hexdigest()}, not {expected}, so it "
+                "was not cached. Check the source and hash_dict."
+            )
+
+
+def _seconds(timeout: Any) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
+        raise ValueError(f"timeout must be a number of seconds, 0 or more, got {timeout!r}.")
+    return timeout

@@ -1,0 +1,1 @@
+"""Stages that have batches ready before the accelerator needs them."""

@@ -1,0 +1,1 @@
+"""Stages that open, parse and write files."""

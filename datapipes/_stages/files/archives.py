@@ -1,0 +1,216 @@
+"""Stages that yield the members of tar, zip and rar archives."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from datapipes._core.base import unknown_length
+from datapipes._core.expand_stage import ExpandStage
+from datapipes._core.methods.storage import MAX_MEMBER_BYTES
+from datapipes._core.skips import OnError
+from datapipes._core.traits import Kind, Traits
+from datapipes._formats import tar
+from datapipes._io.binary import CHUNK, binary, can_seek, named_stream, release, unreadable
+from datapipes._io.members import Members
+from datapipes._io.streams import StreamWrapper
+from datapipes._util.checks import at_least, require
+from datapipes._util.errors import Failure, warn
+
+
+def seekable_copy(stream: Any) -> Any:
+    """`stream` if it can seek, or else a temporary file with its bytes."""
+    if can_seek(stream):
+        return stream
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    shutil.copyfileobj(stream, copy, CHUNK)
+    copy.seek(0)
+    release(stream)
+    return copy
+
+
+@contextmanager
+def naming(archive: str, what: str) -> Iterator[None]:
+    """Archive libraries meet damage with errors of a dozen types, none of which names the file."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise unreadable(archive, f"{what} ({type(error).__name__}: {error})") from error
+
+
+def _inside(stream: Any) -> Any:
+    return stream.file_obj if isinstance(stream, StreamWrapper) else stream
+
+
+class ArchiveLoader(ExpandStage[tuple[str, StreamWrapper]]):
+    """Base of the stages that turn `(path, stream)` into `(path/member, stream)` for each regular file."""
+
+    _traits = Traits(Kind.EXPAND)
+    _unit = "member"
+
+    def __init__(
+        self,
+        datapipe: Any,
+        length: int = -1,
+        *,
+        max_member_bytes: int = MAX_MEMBER_BYTES,
+        on_error: OnError = "raise",
+    ) -> None:
+        super().__init__(datapipe, on_error=on_error)
+        self.length = at_least(-1, "length", length)
+        self.max_member_bytes = at_least(0, "max_member_bytes", max_member_bytes)
+
+    def __len__(self) -> int:
+        if self.length == -1:
+            raise unknown_length(self)
+        return self.length
+
+    def expand(self, item: Any) -> Iterator[Any]:
+        path, stream = named_stream(item)
+        try:
+            yield from self._members(Members(path, self.max_member_bytes), stream)
+        finally:
+            release(stream)
+
+    def _members(self, members: Members, stream: Any) -> Iterator[Any]:
+        raise NotImplementedError
+
+
+class TarArchiveLoader(ArchiveLoader):
+    """Yield `(path/member, stream)` for each file in each tar archive, plain or in gzip, bzip2 or xz.
+
+    A member stays readable after the reader has moved on. One that is larger than `max_member_bytes`, or
+    whose name climbs out of the archive, is an error, and so is an archive without its end marker.
+
+    >>> import io, tarfile
+    >>> with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as tar:
+    ...     tar.addfile(tarfile.TarInfo("empty.txt"))
+    >>> [(path, member.read()) for path, member in TarArchiveLoader([("a.tar", file.getvalue())])]
+    [('a.tar/empty.txt', b'')]
+    """
+
+    _stage_name = "load_from_tar"
+
+    def __init__(
+        self,
+        datapipe: Any,
+        mode: str = "r:*",
+        length: int = -1,
+        *,
+        max_member_bytes: int = MAX_MEMBER_BYTES,
+        on_error: OnError = "raise",
+    ) -> None:
+        super().__init__(datapipe, length, max_member_bytes=max_member_bytes, on_error=on_error)
+        if not isinstance(mode, str) or not re.fullmatch(r"r([:|](\*|tar|gz|bz2|xz|))?", mode):
+            raise ValueError(f"mode must be 'r:*', 'r:', 'r:gz', 'r:bz2' or 'r:xz', got {mode!r}.")
+        self.mode = mode
+
+    def _members(self, members: Members, stream: Any) -> Iterator[Any]:
+        archive, codec = members.archive, "*" if self.mode == "r" else self.mode[2:].replace("tar", "")
+        if isinstance(opened := _inside(stream), tarfile.TarFile):  # from decompress()
+            stream, codec = opened.fileobj, ""
+            stream.seek(0)
+        read = tar.open_tar(archive, binary(archive, stream), codec)
+        warned = False
+        for kind, name, size in tar.headers(archive, read):
+            if kind is tar.FILE:
+                try:
+                    path = members.path(name, size)
+                except ValueError as error:
+                    yield Failure(error)
+                else:
+                    yield path, members.contents(path, name, size, read)
+                    continue
+            elif kind is tar.LINK and not warned:
+                warned = True
+                warn(
+                    f"The links in {archive!r}, such as {name!r}, are left out. To keep them, pack it with "
+                    "tar --dereference --hard-dereference."
+                )
+            members.copy(name, size, read, len)
+
+
+def _listed(members: Members, infos: list[Any], open_member: Callable[[Any], Any]) -> Iterator[Any]:
+    """The members of an archive with a directory, where one bad member does not harm the next."""
+    for info in infos:
+        name, size = info.filename, info.file_size
+        try:
+            path = members.path(name, size)
+            with naming(members.archive, f"the member {name!r} failed"), open_member(info) as member:
+                contents = members.contents(path, name, size, member.read)
+                member.read(1)  # the checksum is compared at the end
+        except (OSError, ValueError) as error:
+            yield Failure(error)
+        else:
+            yield path, contents
+
+
+class ZipArchiveLoader(ArchiveLoader):
+    """Yield `(path/member, stream)` for each file in each zip archive, as `TarArchiveLoader` does.
+
+    A stream that cannot seek, such as a download, is first copied to a temporary file.
+
+    >>> import io, zipfile
+    >>> with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+    ...     archive.writestr("b.txt", "hi")
+    >>> [(path, member.read()) for path, member in ZipArchiveLoader([("a.zip", file.getvalue())])]
+    [('a.zip/b.txt', b'hi')]
+    """
+
+    _stage_name = "load_from_zip"
+
+    def _members(self, members: Members, stream: Any) -> Iterator[Any]:
+        archive = _inside(stream)
+        try:
+            if not isinstance(archive, zipfile.ZipFile):  # decompress() has opened it already
+                stream = seekable_copy(binary(members.archive, stream))
+                with naming(members.archive, "it is not a zip archive, or is cut short"):
+                    archive = zipfile.ZipFile(stream)
+            files = [info for info in archive.infolist() if not info.filename.endswith("/")]
+            yield from _listed(members, files, archive.open)
+        finally:
+            release(stream)
+
+
+class RarArchiveLoader(ArchiveLoader):
+    """Yield `(path/member, stream)` for each file in each rar archive, as `TarArchiveLoader` does.
+
+    It needs the `rarfile` package and, for compressed members, the program `unrar`, `unar`, `7z` or `bsdtar`.
+
+    >>> from datapipes.iter import IterableWrapper
+    >>> members = IterableWrapper(["a.rar"]).open_files("b").load_from_rar()
+    """
+
+    _stage_name = "load_from_rar"
+
+    def __init__(
+        self,
+        datapipe: Any,
+        *,
+        length: int = -1,
+        max_member_bytes: int = MAX_MEMBER_BYTES,
+        on_error: OnError = "raise",
+    ) -> None:
+        require("rarfile", "rar")
+        super().__init__(datapipe, length, max_member_bytes=max_member_bytes, on_error=on_error)
+
+    def _members(self, members: Members, stream: Any) -> Iterator[Any]:
+        rarfile, name = require("rarfile", "rar"), members.archive
+        stream = seekable_copy(binary(name, stream))
+        blocks: list[Any] = []
+        try:
+            with naming(name, "it is not a rar archive, or is cut short"):
+                archive = rarfile.RarFile(stream, info_callback=blocks.append, errors="strict")
+            yield from _listed(members, [info for info in archive.infolist() if info.is_file()], archive.open)
+            if not any(block.type == rarfile.RAR_BLOCK_ENDARC for block in blocks):
+                raise unreadable(name, "it is cut short or encrypted; its end marker is missing")
+        finally:
+            release(stream)

@@ -1,0 +1,139 @@
+"""Stages that decompress whole files."""
+
+from __future__ import annotations
+
+import enum
+import tarfile
+import zipfile
+from typing import Any, ClassVar
+
+from datapipes._core.item_stage import ItemStage
+from datapipes._core.skips import OnError
+from datapipes._core.traits import Kind, Traits
+from datapipes._io.binary import Portable, binary, decompressed, named_stream
+from datapipes._io.streams import StreamWrapper
+from datapipes._stages.files.archives import naming, seekable_copy
+from datapipes._util.checks import at_least
+
+
+class CompressionType(enum.Enum):
+    GZIP = "gzip"
+    LZMA = "lzma"
+    TAR = "tar"
+    ZIP = "zip"
+    BZIP2 = "bz2"
+
+
+# The first ending that fits decides.
+_ENDINGS = {
+    (".tar", ".tar.gz", ".tar.xz", ".tgz", ".txz", ".tbz2"): CompressionType.TAR,
+    (".gz",): CompressionType.GZIP,
+    (".xz", ".lzma"): CompressionType.LZMA,
+    (".bz2",): CompressionType.BZIP2,
+    (".zip",): CompressionType.ZIP,
+}
+_CODECS = {CompressionType.GZIP: "gz", CompressionType.LZMA: "xz", CompressionType.BZIP2: "bz2"}
+_CHOICES = ", ".join(repr(kind.value) for kind in CompressionType)
+
+
+def plain_name(path: str) -> str:
+    """A path in lower case, without the query that a signed address ends in."""
+    return (path.partition("?")[0] if path.startswith(("http://", "https://")) else path).lower()
+
+
+class Decompressor(ItemStage[tuple[str, StreamWrapper]]):
+    """Turn `(path, stream)` into `(path, decompressed stream)`, by the extension or by `file_type`.
+
+    A tar or zip file gives the opened archive, for `load_from_tar` or `load_from_zip`. Data is decompressed
+    as it is read, so damage raises in the stage that reads it.
+
+    >>> import gzip
+    >>> [(path, stream.read()) for path, stream in Decompressor([("a.GZ", gzip.compress(b"hi"))])]
+    [('a.GZ', b'hi')]
+    """
+
+    _stage_name = "decompress"
+    _traits = Traits(Kind.ITEM)
+    types = CompressionType
+
+    def __init__(
+        self,
+        source_datapipe: Any,
+        file_type: str | CompressionType | None = None,
+        *,
+        on_error: OnError = "raise",
+    ) -> None:
+        super().__init__(source_datapipe, on_error=on_error)
+        try:
+            chosen = file_type.lower() if isinstance(file_type, str) else file_type
+            self.file_type = None if chosen is None else CompressionType(chosen)
+        except ValueError:
+            raise ValueError(f"file_type must be one of {_CHOICES}, got {file_type!r}.") from None
+
+    def process(self, item: Any) -> tuple[str, StreamWrapper]:
+        path, stream = named_stream(item)
+        binary(path, stream)
+        by_name = (kind for endings, kind in _ENDINGS.items() if plain_name(path).endswith(endings))
+        kind = self.file_type or next(by_name, None)
+        if kind is None:
+            raise ValueError(f"The name {path!r} shows no compression. Pass file_type=, one of {_CHOICES}.")
+        if kind in _CODECS:
+            return path, Portable(decompressed(path, stream, _CODECS[kind]), name=path)
+        stream = seekable_copy(stream)
+        with naming(path, f"it is not a {kind.value} archive, or is cut short"):
+            if kind is CompressionType.ZIP:
+                return path, StreamWrapper(zipfile.ZipFile(stream), name=path)
+            return path, StreamWrapper(tarfile.open(fileobj=stream), name=path)
+
+
+class Extractor(Decompressor):
+    """Another name for `Decompressor`.
+
+    >>> import bz2
+    >>> [stream.read() for _, stream in Extractor([("a.bz2", bz2.compress(b"hi"))])]
+    [b'hi']
+    """
+
+    _stage_name = "extract"
+
+
+class _OneCodec(ItemStage[tuple[str, StreamWrapper]]):
+    _traits = Traits(Kind.ITEM)
+    _codec: ClassVar[str]
+
+    def __init__(self, datapipe: Any, length: int = -1, *, on_error: OnError = "raise") -> None:
+        super().__init__(datapipe, on_error=on_error)
+        self.length = at_least(-1, "length", length)
+
+    def __len__(self) -> int:
+        return super().__len__() if self.length == -1 else self.length
+
+    def process(self, item: Any) -> tuple[str, StreamWrapper]:
+        path, stream = named_stream(item)
+        suffix = "." + self._codec
+        name = path[: -len(suffix)] if path.lower().endswith(suffix) else path
+        return name, Portable(decompressed(path, binary(path, stream), self._codec), name=name)
+
+
+class Bz2FileLoader(_OneCodec):
+    """Decompress each bzip2 stream. Its path loses the suffix `.bz2`, and nothing more.
+
+    >>> import bz2
+    >>> [(path, stream.read()) for path, stream in Bz2FileLoader([("part2.bz2", bz2.compress(b"hi"))])]
+    [('part2', b'hi')]
+    """
+
+    _stage_name = "load_from_bz2"
+    _codec = "bz2"
+
+
+class XzFileLoader(_OneCodec):
+    """Decompress each xz stream. Its path loses the suffix `.xz`, and nothing more.
+
+    >>> import lzma
+    >>> [(path, stream.read()) for path, stream in XzFileLoader([("index.xz", lzma.compress(b"hi"))])]
+    [('index', b'hi')]
+    """
+
+    _stage_name = "load_from_xz"
+    _codec = "xz"

@@ -1,0 +1,207 @@
+"""Stages that read Parquet files. Row groups, not files or rows, are what is sharded."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from datapipes._core.base import kind_of
+from datapipes._core.expand_stage import ExpandStage
+from datapipes._core.skips import OnError
+from datapipes._core.traits import Kind, Traits
+from datapipes._io.local_file import LocalFile
+from datapipes._io.streaming import bytes_under, can_seek, closing, unpack
+from datapipes._io.streams import StreamWrapper
+from datapipes._sources.listing import as_path
+from datapipes._stages.files.opening import FileOpener
+from datapipes._stages.order.shuffling import Shuffler
+from datapipes._stages.shard.sharding import ShardingFilter
+from datapipes._util.checks import at_least, require
+from datapipes._util.copying import shallow_copy
+
+# Rows that become Python objects together, and bytes read together from one column.
+_ROWS_AT_ONCE, _READ_SIZE = 1024, 1 << 20
+
+
+class _File(NamedTuple):
+    source: Any  # a path, or a stream that can seek
+    footer: Any = None  # kept, since parsing it for each row group would take quadratic time
+
+
+class RowGroup(NamedTuple):
+    """One row group of a Parquet file."""
+
+    path: str
+    number: int
+    file: _File
+
+    def __repr__(self) -> str:
+        return f"RowGroup({self.path!r}, {self.number})"
+
+
+def _source(item: Any) -> tuple[str, Any]:
+    if isinstance(item, str | os.PathLike):
+        if "://" in (path := as_path(item)):
+            raise ValueError(f"{path} is no local path. Put open_files_by_fsspec('rb') before this stage.")
+        return path, path
+    name, stream = unpack(item)
+    if isinstance(stream, LocalFile):
+        return name, stream.absolute_path
+    buffer = bytes_under(stream)
+    if buffer is None and can_seek(stream):
+        return name, stream
+    with closing(stream):  # the footer is at the end
+        spool = StreamWrapper(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(stream if buffer is None else buffer, spool)
+    return name, spool
+
+
+@contextmanager
+def _open(name: str, file: _File) -> Iterator[Any]:
+    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    local = isinstance(file.source, str)
+    source = arrow.OSFile(file.source) if local else file.source
+    try:
+        yield parquet.ParquetFile(
+            source,
+            metadata=file.footer,
+            buffer_size=_READ_SIZE,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+    except (arrow.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise ValueError(f"Cannot read {name} as Parquet: {error}") from error
+    finally:
+        if local:
+            source.close()
+
+
+def _row_groups(item: Any) -> list[RowGroup]:
+    if isinstance(item, RowGroup):
+        return [item]
+    name, source = _source(item)
+    with _open(name, _File(source)) as reader:
+        file = _File(source, reader.metadata)
+    return [RowGroup(name, number, file) for number in range(file.footer.num_row_groups)]
+
+
+class RowGroupLister(ExpandStage[RowGroup]):
+    """Turn each Parquet path or `(name, stream)` into its row groups, to shuffle them before `read_parquet`.
+
+    Only the files' footers are read.
+
+    >>> import io, pyarrow, pyarrow.parquet
+    >>> pyarrow.parquet.write_table(pyarrow.table({"x": [1, 2, 3]}), file := io.BytesIO(), row_group_size=2)
+    >>> list(RowGroupLister([("a.parquet", file)]))
+    [RowGroup('a.parquet', 0), RowGroup('a.parquet', 1)]
+    """
+
+    _stage_name = "list_row_groups"
+    _traits = Traits(Kind.EXPAND)
+    _unit = "row group"
+    _first = 0
+
+    def __init__(self, source_datapipe: Any, *, on_error: OnError = "raise") -> None:
+        require("pyarrow.parquet", "parquet")
+        super().__init__(source_datapipe, on_error=on_error)
+
+    def expand(self, item: Any) -> list[RowGroup]:
+        return _row_groups(item)
+
+
+class _ShardedRowGroups(RowGroupLister):
+    """What `read_parquet` puts before a sharding point that the user has placed."""
+
+    _stage_name = "list_row_groups"
+    _traits = Traits(Kind.EXPAND, regroups_shards=True)
+
+
+def _sharding_row_groups(pipe: Any, on_error: OnError) -> Any:
+    """A copy of `pipe` that lists row groups before its sharding point; None if no such point is in reach."""
+    if type(pipe) is FileOpener and pipe.on_error == "raise" and not pipe.retries:
+        return _sharding_row_groups(pipe.datapipe, on_error)
+    shards = kind_of(pipe) is Kind.SHARD
+    if not (shards or type(pipe) is Shuffler):
+        return None
+    source = _sharding_row_groups(pipe.datapipe, on_error)
+    if source is None and not shards:
+        return None
+    twin = shallow_copy(pipe)
+    twin.datapipe = _listed(pipe.datapipe, on_error) if source is None else source
+    return twin
+
+
+def _listed(pipe: Any, on_error: OnError) -> Any:
+    above = pipe
+    while type(above) is Shuffler or kind_of(above) is Kind.SHARD:
+        above = above.datapipe
+    if isinstance(above, RowGroupLister):
+        return pipe
+    return _ShardedRowGroups(pipe, on_error=on_error)
+
+
+class ParquetReader(ExpandStage[Any]):
+    """Yield the rows of Parquet paths, `(name, stream)` items or row groups as dicts of the chosen `columns`.
+
+    With `batch_size`, yield `pyarrow.RecordBatch` objects of up to that many rows. A `sharding_filter()` just
+    before or just after this stage divides row groups, so one file feeds every worker and is read once.
+
+    >>> import io, pyarrow, pyarrow.parquet
+    >>> pyarrow.parquet.write_table(pyarrow.table({"x": [1, 2], "y": [3, 4]}), file := io.BytesIO())
+    >>> list(ParquetReader([("a.parquet", file)], columns=["y"]))
+    [{'y': 3}, {'y': 4}]
+    """
+
+    _stage_name = "read_parquet"
+    _traits = Traits(Kind.EXPAND)
+
+    def __init__(
+        self,
+        source_datapipe: Any,
+        columns: Sequence[str] | None = None,
+        *,
+        batch_size: int | None = None,
+        on_error: OnError = "raise",
+    ) -> None:
+        require("pyarrow.parquet", "parquet")
+        super().__init__(source_datapipe, on_error=on_error)
+        self.columns = None if columns is None else list(columns)
+        if isinstance(columns, str) or self.columns == []:
+            raise ValueError(f"columns must be a list of names, or None for all, got {columns!r}.")
+        self.batch_size = None if batch_size is None else at_least(1, "batch_size", batch_size)
+        self._unit = "row" if batch_size is None else "batch"
+        if (rewritten := _sharding_row_groups(self.datapipe, on_error)) is not None:
+            self.datapipe = rewritten
+
+    def sharding_filter(self, sharding_group_filter: Any = None, *, lanes: int | None = None) -> Any:
+        """Divide the row groups among ranks and workers, before any is read."""
+        twin = shallow_copy(self)
+        twin.datapipe = ShardingFilter(
+            _listed(self.datapipe, self.on_error), sharding_group_filter, lanes=lanes
+        )
+        return twin
+
+    def _settings(self) -> list[Any]:
+        return [self.batch_size]
+
+    def expand(self, item: Any) -> Iterator[Any]:
+        for group in _row_groups(item):
+            with _open(group.path, group.file) as reader:
+                self._check_columns(group.path, reader.schema_arrow.names)
+                size = self.batch_size or _ROWS_AT_ONCE
+                for batch in reader.iter_batches(size, [group.number], self.columns, use_threads=False):
+                    yield from [batch] if self.batch_size else batch.to_pylist()
+
+    def _check_columns(self, path: str, names: list[str]) -> None:
+        # pyarrow leaves out a column that it cannot find, and a dict would keep one of two namesakes.
+        for column in self.columns or names:
+            if column not in names:
+                raise ValueError(f"{path} has no column {column!r}. Choose columns= from {names}.")
+            if names.count(column) > 1 and self.batch_size is None:
+                raise ValueError(f"{path} repeats the column name {column!r}. Pass columns= or batch_size=.")

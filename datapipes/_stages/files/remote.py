@@ -1,0 +1,285 @@
+"""Stages for the file systems that fsspec knows, S3 among them."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from datapipes._core.base import unknown_length
+from datapipes._core.expand_stage import ExpandStage
+from datapipes._core.item_stage import ItemStage
+from datapipes._core.skips import OnError
+from datapipes._core.traits import Kind, Traits
+from datapipes._io.atomic import partial_name
+from datapipes._io.binary import Portable, pair
+from datapipes._io.download import pause
+from datapipes._io.streams import StreamWrapper
+from datapipes._sources.listing import Masks, as_path, check_masks, matching
+from datapipes._stages.files.saving import pieces_for
+from datapipes._util.checks import at_least, check_callable, require
+
+
+def _locate(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+    filesystem, path = require("fsspec.core", "fsspec").url_to_fs(url, **options)
+    return filesystem, path
+
+
+def _open_options(mode: str, given: dict[str, Any] | None) -> dict[str, Any]:
+    return {**({} if "b" in mode else {"encoding": "utf-8"}), **(given or {})}
+
+
+class FSSpecFileLister(ExpandStage[str]):
+    """Yield, in sorted order, the URLs that fit `masks` in `root`: a URL, or a list or pipe of them.
+
+    As in torchdata, the folders directly in `root` are listed too. Other keyword arguments go to the file
+    system.
+
+    >>> list(FSSpecSaver([("memory://listed/a.txt", "hi")]))
+    ['memory://listed/a.txt']
+    >>> list(FSSpecFileLister("memory://listed", "*.txt"))
+    ['memory:///listed/a.txt']
+    """
+
+    _stage_name = "list_files_by_fsspec"
+    _traits = Traits(Kind.EXPAND, lists_files=True)
+    _unit = "file"
+
+    def __init__(
+        self, root: Any, masks: Masks = "", *, on_error: OnError = "raise", retries: int = 0, **kwargs: Any
+    ) -> None:
+        require("fsspec", "fsspec")
+        super().__init__([root] if isinstance(root, str | os.PathLike) else root, on_error=on_error)
+        self.masks = check_masks(masks)
+        self.retries = at_least(0, "retries", retries)
+        self.kwargs_for_connection = kwargs
+
+    def expand(self, item: Any) -> Iterator[str]:
+        root, attempt = as_path(item), 0
+        while True:
+            try:
+                return matching(root, sorted(self._list(root)), self.masks)
+            except Exception as error:
+                if attempt == self.retries or isinstance(error, FileNotFoundError | PermissionError):
+                    raise
+            pause(attempt)
+            attempt += 1
+
+    def _list(self, root: str) -> list[str]:
+        filesystem, path = _locate(root, self.kwargs_for_connection)
+        filesystem.invalidate_cache(path)  # or each process would keep the listing that it saw first
+        if filesystem.isfile(path):
+            return [root]
+        names = filesystem.ls(path, detail=False)
+        if "://" not in root:
+            return list(names)
+        first, chained, rest = root.partition("::")
+        protocol, _, place = first.partition("://")
+        # Some file systems, such as SFTP, leave the host out of their paths.
+        before = place.rstrip("/").removesuffix(path.rstrip("/"))
+        host = before if path.startswith("/") and before != path.strip("/") else ""
+        return [name if "://" in name else f"{protocol}://{host}{name}{chained}{rest}" for name in names]
+
+
+class FSSpecFileOpener(ItemStage[tuple[str, StreamWrapper]]):
+    """Turn each URL into `(url, stream)`. Text is UTF-8, unless `kwargs_for_open` names an `encoding`.
+
+    Other keyword arguments go to the file system.
+
+    >>> urls = FSSpecSaver([("memory://opened/a.txt", "hi")])
+    >>> [(url, stream.read()) for url, stream in FSSpecFileOpener(urls, "rb")]
+    [('memory://opened/a.txt', b'hi')]
+    """
+
+    _stage_name = "open_files_by_fsspec"
+    _traits = Traits(Kind.ITEM)
+
+    def __init__(
+        self,
+        source_datapipe: Any,
+        mode: str = "r",
+        *,
+        kwargs_for_open: dict[str, Any] | None = None,
+        on_error: OnError = "raise",
+        retries: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        require("fsspec", "fsspec")
+        super().__init__(source_datapipe, on_error=on_error, retries=retries)
+        if mode not in ("r", "rt", "t", "rb", "b"):
+            raise ValueError(f"mode must be 'r' for text or 'rb' for bytes, got {mode!r}.")
+        self.mode = "rb" if "b" in mode else "r"
+        self.kwargs_for_open = _open_options(mode, kwargs_for_open)
+        self.kwargs_for_connection = kwargs
+
+    def process(self, item: Any) -> tuple[str, StreamWrapper]:
+        url = as_path(item)
+        filesystem, path = _locate(url, self.kwargs_for_connection)
+        stream = Portable(filesystem.open(path, self.mode, **self.kwargs_for_open), name=url)
+        vars(stream)["_filesystem"] = filesystem  # some, such as zip, close their files when collected
+        return url, stream
+
+
+class FSSpecSaver(ItemStage[str]):
+    """Write each `(name, data)` to the URL `filepath_fn(name)`, and yield that URL.
+
+    A file appears whole or not at all, unless `mode` appends. Other keyword arguments go to the file system.
+
+    >>> list(FSSpecSaver([("a", b"hi")], "wb", lambda name: f"memory://saved/{name}"))
+    ['memory://saved/a']
+    """
+
+    _stage_name = "save_by_fsspec"
+
+    def __init__(
+        self,
+        source_datapipe: Any,
+        mode: str = "w",
+        filepath_fn: Callable[[Any], Any] | None = None,
+        *,
+        kwargs_for_open: dict[str, Any] | None = None,
+        on_error: OnError = "raise",
+        retries: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        require("fsspec", "fsspec")
+        super().__init__(source_datapipe, on_error=on_error)
+        if mode not in ("w", "wt", "wb", "a", "at", "ab"):
+            raise ValueError(f"mode must be 'w' or 'a' for text, or 'wb' or 'ab' for bytes, got {mode!r}.")
+        # Not the engine's retries: on a second try a stream would be spent, and the file short.
+        self._retries = at_least(0, "retries", retries)
+        if retries and "a" in mode:
+            raise ValueError(f"A retry with mode={mode!r} could append the data twice. Leave out retries=.")
+        self.mode = mode.replace("t", "")
+        self.filepath_fn = None if filepath_fn is None else check_callable("filepath_fn", filepath_fn)
+        self.kwargs_for_open = _open_options(mode, kwargs_for_open)
+        self.kwargs_for_connection = kwargs
+
+    def process(self, item: Any) -> str:
+        name, data = pair(item, "(name, data) pairs")
+        url, attempt = as_path(name if self.filepath_fn is None else self.filepath_fn(name)), 0
+        pieces = list(pieces_for(self.mode, data))  # closing a file publishes it, even after an error
+        while True:
+            try:
+                self._write(url, pieces)
+                return url
+            except Exception:
+                if attempt == self._retries:
+                    raise
+            pause(attempt)
+            attempt += 1
+
+    def _write(self, url: str, pieces: list[Any]) -> None:
+        filesystem, path = _locate(url, self.kwargs_for_connection)
+        folder, name = posixpath.split(path)
+        target = path
+        if not filesystem.async_impl:  # object stores have no folders, and publish an upload at its end
+            filesystem.makedirs(folder, exist_ok=True)
+            if "w" in self.mode:  # with the same extension, for compression="infer"
+                target = posixpath.join(folder, partial_name() + posixpath.splitext(name)[1])
+        try:
+            with filesystem.open(target, self.mode, **self.kwargs_for_open) as file:
+                for piece in pieces:
+                    file.write(piece)
+            if target != path:
+                filesystem.mv(target, path)
+        except BaseException:
+            if target != path:
+                with suppress(Exception):
+                    filesystem.rm_file(target)
+            raise
+
+
+def _s3_options(timeout_ms: int, region: str, given: dict[str, Any] | None) -> dict[str, Any]:
+    require("s3fs", "s3")
+    options = dict(given or {})
+    if endpoint := os.environ.get("S3_ENDPOINT_URL"):
+        options.setdefault("endpoint_url", endpoint)
+    if region:
+        options["client_kwargs"] = {"region_name": region, **options.get("client_kwargs", {})}
+    if at_least(-1, "request_timeout_ms", timeout_ms) > 0:
+        limits = dict.fromkeys(["connect_timeout", "read_timeout"], timeout_ms / 1000)
+        options["config_kwargs"] = {**limits, **options.get("config_kwargs", {})}
+    return options
+
+
+def _s3_url(item: Any) -> str:
+    if not isinstance(item, str) or not item.startswith(("s3://", "s3a://")):
+        raise ValueError(f"Expected a URL such as 's3://bucket/key', got {item!r:.100}.")
+    return item
+
+
+class S3FileLister(FSSpecFileLister):
+    """Yield, in sorted order, the URLs of all objects whose key starts with each prefix, at any depth.
+
+    `storage_options` go to `s3fs.S3FileSystem`, which also reads the usual AWS settings.
+
+    >>> urls = S3FileLister(["s3://bucket/train-"], masks="*.tar")
+    """
+
+    _stage_name = "list_files_by_s3"
+
+    def __init__(
+        self,
+        source_datapipe: Any,
+        length: int = -1,
+        request_timeout_ms: int = -1,
+        region: str = "",
+        masks: Masks = "",
+        *,
+        storage_options: dict[str, Any] | None = None,
+        on_error: OnError = "raise",
+        retries: int = 0,
+    ) -> None:
+        super().__init__(source_datapipe, masks, on_error=on_error, retries=retries)
+        self.kwargs_for_connection = _s3_options(request_timeout_ms, region, storage_options)
+        self.length = at_least(-1, "length", length)
+
+    def __len__(self) -> int:
+        if self.length == -1:
+            raise unknown_length(self)
+        return self.length
+
+    def _list(self, root: str) -> list[str]:
+        filesystem, _ = _locate(_s3_url(root), self.kwargs_for_connection)
+        bucket, _, prefix = root.partition("://")[2].partition("/")
+        keys: list[str] = []
+        more: dict[str, str] = {}
+        while True:
+            page = filesystem.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **more)
+            keys += [entry["Key"] for entry in page.get("Contents", ())]
+            if not page.get("IsTruncated"):
+                return [f"s3://{bucket}/{key}" for key in keys if not key.endswith("/")]
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+
+class S3FileLoader(FSSpecFileOpener):
+    """Turn each S3 URL into `(url, binary stream)`, which fetches `buffer_size` bytes at a time.
+
+    `multi_part_download` has no effect. `storage_options` are as in `S3FileLister`.
+
+    >>> members = S3FileLoader(["s3://bucket/train-0.tar"]).load_from_tar()
+    """
+
+    _stage_name = "load_files_by_s3"
+
+    def __init__(
+        self,
+        source_datapipe: Any,
+        request_timeout_ms: int = -1,
+        region: str = "",
+        buffer_size: int | None = None,
+        multi_part_download: bool | None = None,
+        *,
+        storage_options: dict[str, Any] | None = None,
+        on_error: OnError = "raise",
+        retries: int = 0,
+    ) -> None:
+        blocks = {} if buffer_size is None else {"block_size": at_least(1, "buffer_size", buffer_size)}
+        super().__init__(source_datapipe, "rb", kwargs_for_open=blocks, on_error=on_error, retries=retries)
+        self.kwargs_for_connection = _s3_options(request_timeout_ms, region, storage_options)
+
+    def process(self, item: Any) -> tuple[str, StreamWrapper]:
+        return super().process(_s3_url(item))

@@ -1,0 +1,152 @@
+"""Writing files and tar shards."""
+
+from __future__ import annotations
+
+import io
+import os
+import posixpath
+import tarfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from datapipes._core.item_stage import ItemStage
+from datapipes._core.skips import OnError
+from datapipes._formats.extensions import encode
+from datapipes._io.atomic import atomic, local_path
+from datapipes._io.binary import chunks, pair
+from datapipes._util.checks import at_least, check_callable
+from datapipes._util.errors import add_note, warn
+
+
+def check_write_mode(mode: Any) -> str:
+    if mode not in ("w", "wt", "t", "wb", "b"):
+        raise ValueError(f"mode must be 'w' for text or 'wb' for bytes, got {mode!r}.")
+    return str(mode)
+
+
+def pieces_for(mode: str, data: Any) -> Iterator[Any]:
+    """The pieces of `data`, which must be of the type that `mode` writes."""
+    for piece in chunks(data):
+        if isinstance(piece, str) == ("b" in mode):
+            fix = "w" if "b" in mode else "wb"
+            raise TypeError(f"mode={mode!r} cannot write {type(piece).__name__} data. Pass mode={fix!r}.")
+        yield piece
+
+
+class Saver(ItemStage[str]):
+    """Write each `(name, data)` to `filepath_fn(name)`, and yield that path. The data may be a stream.
+
+    A file appears whole or not at all. Missing folders are made, and text is written as UTF-8.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     saver = Saver([("a.txt", "hi")], filepath_fn=lambda name: f"{folder}/{name}")
+    ...     [pathlib.Path(path).read_text() for path in saver]
+    ['hi']
+    """
+
+    _stage_name = "save_to_disk"
+
+    def __init__(
+        self,
+        source_datapipe: Any,
+        mode: str = "w",
+        filepath_fn: Callable[[Any], Any] | None = None,
+        *,
+        on_error: OnError = "raise",
+    ) -> None:
+        super().__init__(source_datapipe, on_error=on_error)
+        self.mode = check_write_mode(mode)
+        self.fn = None if filepath_fn is None else check_callable("filepath_fn", filepath_fn)
+
+    def process(self, item: Any) -> str:
+        name, data = pair(item, "(name, data) pairs")
+        path = local_path(name if self.fn is None else self.fn(name))
+        with atomic(path) as file:
+            for piece in pieces_for(self.mode, data):
+                file.write(piece.encode() if isinstance(piece, str) else piece)
+        return path
+
+
+def _files(samples: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, bytes]]:
+    """Each sample as member names and contents. It refuses what a reader would group differently."""
+    previous = None
+    for number, sample in enumerate(samples):
+        if not isinstance(sample, Mapping):
+            raise TypeError(f"Sample {number} must be a dict by extension, got {sample!r:.100}.")
+        given = str(sample.get("__key__", f"{number:09d}"))
+        key = posixpath.normpath(given.replace("\\", "/")).lstrip("/")
+        if not key or "." in posixpath.basename(key) or key.startswith("../") or "\0" in key:
+            raise ValueError(
+                f"The __key__ {given!r} of sample {number} must name a file without a dot, since readers "
+                "take the rest for the extension, and must not start with '..'."
+            )
+        if key == previous:
+            raise ValueError(f"Samples {number - 1} and {number} share the __key__ {given!r}. Change one.")
+        previous, files = key, {}
+        for field, value in sample.items():
+            if str(field).startswith("__"):
+                continue
+            extension = str(field).lstrip(".")
+            name = f"{key}.{extension}"
+            if not extension or name in files or any(mark in extension for mark in "/\\\0"):
+                raise ValueError(f"The field {field!r} of sample {given!r} must be an extension of its own.")
+            try:
+                files[name] = encode(extension, value)
+            except Exception as error:
+                add_note(error, f"Raised for the field {field!r} of sample {given!r}.")
+                raise
+        if not files:
+            raise ValueError(f"The sample {given!r} has no field to write.")
+        yield files
+
+
+def _stored_size(files: dict[str, bytes]) -> int:
+    return sum(tarfile.BLOCKSIZE + len(data) + -len(data) % tarfile.BLOCKSIZE for data in files.values())
+
+
+def write_tar_shards(
+    samples: Iterable[Mapping[str, Any]],
+    pattern: str | os.PathLike[str],
+    *,
+    max_samples: int = 10_000,
+    max_bytes: int = 2**30,
+) -> list[str]:
+    """Write samples into WebDataset shards named `pattern % 0`, `pattern % 1`, ..., and return the paths.
+
+    A sample is a dict by extension, encoded as `decode` reads it; without a `__key__` it gets its number.
+    A shard holds at least one sample, and appears whole or not at all. A name in `.gz` is compressed.
+
+    >>> import os, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = write_tar_shards(({"cls": n} for n in range(3)), f"{folder}/%02d.tar", max_samples=2)
+    >>> [os.path.basename(path) for path in paths]
+    ['00.tar', '01.tar']
+    """
+    at_least(1, "max_samples", max_samples)
+    at_least(1, "max_bytes", max_bytes)
+    pattern = os.fspath(pattern)
+    try:
+        pattern % 0
+    except (TypeError, ValueError):
+        raise ValueError(f"pattern needs one number, as in 'train-%06d.tar', got {pattern!r}.") from None
+    if "://" in pattern:
+        raise ValueError(f"pattern must be a local path, got {pattern!r}. Upload shards with save_by_fsspec.")
+    mode: Any = "w|gz" if pattern.lower().endswith((".gz", ".tgz")) else "w"
+    paths: list[str] = []
+    remaining = _files(samples)
+    files = next(remaining, None)
+    while files is not None:
+        paths.append(pattern % len(paths))
+        with atomic(paths[-1]) as file, tarfile.open(fileobj=file, mode=mode, encoding="utf-8") as tar:
+            for _ in range(max_samples):
+                for name, data in files.items():
+                    header = tarfile.TarInfo(name)
+                    header.size = len(data)
+                    tar.addfile(header, io.BytesIO(data))
+                files = next(remaining, None)
+                if files is None or tar.offset + _stored_size(files) > max_bytes:
+                    break
+    if os.path.exists(stale := pattern % len(paths)):
+        warn(f"{stale!r} is left from an earlier run, and would be read with the new shards. Delete it.")
+    return paths

@@ -1,0 +1,1 @@
+"""Stages that reorder, split or count a stream."""

@@ -1,0 +1,122 @@
+"""Stages that count their stream. After the sharding point they count once per rank, not per worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+from datapipes._core.base import length_of
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import Cursor
+from datapipes._core.index import Fetch, Index
+from datapipes._core.position import Position
+from datapipes._core.stage import Stage, TransparentStage
+from datapipes._core.traits import Kind, Traits
+from datapipes._util.checks import at_least
+from datapipes._util.permutation import Places
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class CountingStage(Stage[T_co]):
+    """Gives `_numbered(number, item)` for the first `limit` items."""
+
+    _traits = Traits(Kind.COUNT, after_workers=True)
+    limit: int | None = None
+
+    def _numbered(self, number: int, item: Any) -> Any:
+        return item
+
+    def __len__(self) -> int:
+        return length_of(self.datapipe)
+
+    def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
+        inner, given = at or (None, 0)
+        source = ctx.open(self.datapipe, inner)
+
+        def items() -> Iterator[Any]:
+            nonlocal given
+            for item in islice(source.items, None if self.limit is None else max(0, self.limit - given)):
+                given += 1
+                yield self._numbered(given - 1, item)
+
+        return Cursor(items(), lambda: (source.position(), given), source.origin)
+
+    def _indexed(self, ctx: ReadContext) -> Index | None:
+        if (source := ctx.index(self.datapipe)) is None:
+            return None
+
+        def select(positions: Places) -> Fetch:
+            fetch, numbers = source.select(positions), positions.tolist()
+            return lambda start, stop: list(map(self._numbered, numbers[start:stop], fetch(start, stop)))
+
+        length = min((n for n in (source.length, self.limit) if n is not None), default=None)
+        return Index(length, select, source.origin, source.user_code)
+
+
+class Header(CountingStage[T_co]):
+    """Stop after `limit` items; None means no limit. Where the input's length is unknown, `len()` is `limit`.
+
+    >>> list(Header(range(100), 3))
+    [0, 1, 2]
+    """
+
+    _stage_name = "header"
+
+    def __init__(self, source_datapipe: Any, limit: int | None = 10) -> None:
+        super().__init__(source_datapipe)
+        self.limit = None if limit is None else at_least(0, "limit", limit)
+
+    def _detail(self) -> str:
+        return str(self.limit)
+
+    def _settings(self) -> list[Any]:
+        return [self.limit]
+
+    def __len__(self) -> int:
+        try:
+            length = length_of(self.datapipe)
+        except TypeError:
+            if self.limit is None:
+                raise
+            return self.limit
+        return length if self.limit is None else min(length, self.limit)
+
+
+class Enumerator(CountingStage[tuple[int, Any]]):
+    """Yield `(index, item)`.
+
+    >>> list(Enumerator("ab", 1))
+    [(1, 'a'), (2, 'b')]
+    """
+
+    _stage_name = "enumerate"
+
+    def __init__(self, source_datapipe: Any, starting_index: int = 0) -> None:
+        super().__init__(source_datapipe)
+        self.starting_index = starting_index
+
+    def _numbered(self, number: int, item: Any) -> Any:
+        return self.starting_index + number, item
+
+
+class LengthSetter(TransparentStage[T_co]):
+    """State what `len()` returns, without changing the items. After the sharding point it is per rank.
+
+    >>> len(LengthSetter(iter("abc"), 3))
+    3
+    """
+
+    _stage_name = "set_length"
+    _traits = Traits(Kind.TRANSPARENT, states_length=True)
+
+    def __init__(self, source_datapipe: Any, length: int) -> None:
+        super().__init__(source_datapipe)
+        self.length = at_least(0, "length", length)
+
+    def _detail(self) -> str:
+        return str(self.length)
+
+    def __len__(self) -> int:
+        return self.length

@@ -1,0 +1,188 @@
+"""Dividing a dataset into fixed parts, such as training and validation."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from fractions import Fraction
+from numbers import Real
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from datapipes._core.base import kind_of, label, length_of, level_of, traits_of
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import Cursor
+from datapipes._core.graph import walk
+from datapipes._core.index import BLOCK, Index
+from datapipes._core.pipe import as_pipe
+from datapipes._core.position import Position
+from datapipes._core.seeded import Shuffling
+from datapipes._core.stage import Stage
+from datapipes._core.traits import Kind, Traits
+from datapipes._sources.wrappers import IterableWrapper
+from datapipes._stages.order.stability import varies
+from datapipes._util.checks import at_least
+from datapipes._util.errors import warn
+from datapipes._util.permutation import Permutation, Places
+from datapipes._util.seeds import derive
+from datapipes._util.torch_shim import IterPipe
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+def _chosen(total: int, key: int, ranks: range, start: int) -> NDArray[np.bool_]:
+    """Which of the rows in the block from `start` have their place in a fixed permutation within `ranks`."""
+    places = Permutation(total, key)(np.arange(start, min(start + BLOCK, total), dtype=np.int64))
+    return (places >= ranks.start) & (places < ranks.stop)
+
+
+@functools.lru_cache(maxsize=4)
+def _members(total: int, key: int, ranks: range) -> Places:
+    starts = range(0, total, BLOCK)
+    return np.concatenate([start + np.flatnonzero(_chosen(total, key, ranks, start)) for start in starts])
+
+
+def _sizes(weights: list[Any], total: int) -> list[int]:
+    """Whole numbers in proportion to `weights` that add up to `total`."""
+    exact = [Fraction(float(weight)) for weight in weights]
+    shares = [weight * total / sum(exact) for weight in exact]
+    sizes = [math.floor(share) for share in shares]
+    for place in sorted(range(len(sizes)), key=lambda i: sizes[i] - shares[i])[: total - sum(sizes)]:
+        sizes[place] += 1
+    return sizes
+
+
+class Split(Stage[T_co]):
+    """One of the pipes that `random_split` returns."""
+
+    _stage_name = "random_split"
+    _traits = Traits(Kind.GROUP, scans_index=True)
+
+    def __init__(self, datapipe: Any, name: Hashable, ranks: range, total_length: int, seed: int) -> None:
+        super().__init__(datapipe)
+        self.target, self.total_length, self._ranks = name, total_length, ranks
+        self.override_seed(seed)
+
+    def override_seed(self, seed: int) -> Split[T_co]:
+        """Use another seed from now on. Give every split the same one, or they will overlap."""
+        self.seed = at_least(-(2**63), "seed", seed)
+        return self
+
+    def _detail(self) -> str:
+        return repr(self.target)
+
+    def _settings(self) -> list[Any]:
+        return [self.seed, self.total_length, self._ranks.start, self._ranks.stop]
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def _prepare(self, consumers: list[IterPipe]) -> None:
+        self._check_order(planned=True)
+
+    def _check_order(self, planned: bool) -> None:
+        """Rows are assigned by position, so every reader must find each row at the same one."""
+        for stage in walk(self.datapipe):
+            if level_of(stage) and (planned or traits_of(stage).applied_shard[1] > 1):
+                raise self._overlap(stage, "gives each worker and rank other rows", "Shard")
+            if isinstance(stage, IterableWrapper) and isinstance(stage.iterable, set | frozenset):
+                raise self._overlap(stage, "has another order in each process. Sort it first", "")
+            # A random_map leaves rows in place, unless a later stage goes by its result.
+            if varies(stage) and (kind_of(stage) is not Kind.ITEM or isinstance(stage, Shuffling)):
+                raise self._overlap(stage, "gives another order in each epoch", "Shuffle or mix")
+            if traits_of(stage).filters or kind_of(stage) in (Kind.EXPAND, Kind.OPAQUE):
+                for earlier in walk(stage)[:-1]:
+                    if varies(earlier):
+                        raise self._overlap(earlier, f"may change what {label(stage)} gives", "Draw")
+
+    def _overlap(self, stage: IterPipe, reason: str, verb: str) -> ValueError:
+        fix = f" {verb} after random_split(), on each split." if verb else ""
+        return ValueError(
+            f"random_split() could put a row in two splits: {label(stage)} is before it and {reason}.{fix}"
+        )
+
+    def _indexed(self, ctx: ReadContext) -> Index | None:
+        if ctx.plain:
+            self._check_order(planned=False)
+        source = ctx.index(self.datapipe, holes=True)
+        if source is None or source.length != self.total_length:
+            return None
+        key = derive(self.seed)
+        return source.through(len(self), lambda places: _members(self.total_length, key, self._ranks)[places])
+
+    def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
+        if (index := self._indexed(ctx)) is not None:
+            return ctx.scan(self, index, at)
+        taken, inner = at or (0, None)
+        # A row that on_error skips keeps its number, or one failure would move all later rows between splits.
+        source = ctx.open(self.datapipe, inner, holes=True)
+        total, key = self.total_length, derive(self.seed)
+
+        def items() -> Iterator[Any]:
+            nonlocal taken
+            mine: list[bool] = []
+            for item in source.items:
+                if taken >= total:
+                    raise ValueError(
+                        f"random_split() got more than total_length={total} rows. Pass the true number"
+                        + (
+                            ", with those that on_error skips or a filter next to it drops."
+                            if source.holes
+                            else "."
+                        )
+                    )
+                if not mine or not taken % BLOCK:
+                    mine = _chosen(total, key, self._ranks, taken - taken % BLOCK).tolist()
+                taken += 1
+                if mine[(taken - 1) % BLOCK]:
+                    yield item
+            if taken < total:
+                warn(
+                    f"random_split() got {taken} rows, not total_length={total}, so the parts are smaller "
+                    "than their len(). Pass the true number."
+                )
+
+        return Cursor(items(), lambda: (taken, source.position()), source.origin, source.holes)
+
+
+class RandomSplitter:
+    """Divide a pipe at random into parts of fixed size: a list in the order of `weights`, or only `target`.
+
+    The parts follow from `seed` and each row's position alone, so they are the same in every epoch and
+    loader. Rows keep their order. A shuffle or a sharding point before the split is refused.
+
+    >>> train, valid = RandomSplitter(range(10), {"train": 0.8, "valid": 0.2}, seed=0)
+    >>> len(train), sorted([*train, *valid]) == list(range(10))
+    (8, True)
+    """
+
+    def __new__(
+        cls,
+        source_datapipe: Any,
+        weights: Mapping[Any, float],
+        seed: int,
+        total_length: int | None = None,
+        target: Any = None,
+    ) -> Any:
+        source = as_pipe(source_datapipe)
+        if not isinstance(weights, Mapping):
+            raise TypeError(f"weights must be a dict such as {{'train': 9, 'valid': 1}}, got {weights!r}.")
+        values = list(weights.values())
+        if not all(isinstance(v, Real) and 0 <= float(v) < math.inf for v in values) or not any(values):
+            raise ValueError(f"weights must be numbers, none negative and not all 0, got {weights!r}.")
+        if target is not None and target not in weights:
+            raise KeyError(f"target must be one of {list(weights)}, got {target!r}.")
+        if total_length is None:
+            try:
+                total_length = length_of(source)
+            except TypeError as error:
+                raise TypeError("random_split() needs the number of rows. Pass total_length=.") from error
+        total, start = at_least(0, "total_length", total_length), 0
+        splits: dict[Any, Split[Any]] = {}
+        for name, size in zip(weights, _sizes(values, total)):
+            splits[name] = Split(source, name, range(start, start + size), total, seed)
+            start += size
+        return list(splits.values()) if target is None else splits[target]

@@ -1,0 +1,23 @@
+"""Finding the stages that make a stream differ from one epoch to the next."""
+
+from __future__ import annotations
+
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from datapipes._core.base import has_method
+from datapipes._sources.wrappers import IterableWrapper
+from datapipes._stages.combine.mixing import Mixer
+from datapipes._util.torch_shim import IterPipe
+
+
+def varies(pipe: IterPipe) -> bool:
+    """Whether this one stage, ours or not, takes a seed or an epoch from the loader and acts on it."""
+    if isinstance(pipe, IterableWrapper):
+        source = pipe.iterable
+        draws = isinstance(source, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+        return draws or has_method(source, "set_epoch")
+    if isinstance(pipe, Mixer):
+        return pipe.seed is None
+    if has_method(pipe, "set_shuffle"):
+        return bool(getattr(pipe, "_enabled", True))
+    return has_method(pipe, "set_seed") or has_method(pipe, "set_epoch")

@@ -1,0 +1,1 @@
+"""Stages for sequences of tokens."""

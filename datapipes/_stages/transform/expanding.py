@@ -1,0 +1,166 @@
+"""Stages that give several outputs for an item or for a run of items."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, TypeVar
+
+from torch.utils.data import SequentialSampler
+
+from datapipes._core.base import function_name, length_of
+from datapipes._core.cursor import END
+from datapipes._core.expand_stage import ExpandStage
+from datapipes._core.group_stage import Feed, GroupStage
+from datapipes._core.seeded import Shuffling
+from datapipes._core.traits import Kind, Traits
+from datapipes._sources.wrappers import IterableWrapper
+from datapipes._stages.transform.mapping import FlatMapper, arguments
+from datapipes._util.checks import at_least, check_callable
+from datapipes._util.copying import copy_item
+
+T_co = TypeVar("T_co", covariant=True)
+
+# Random numbers drawn together: one call to NumPy costs as much as many outputs.
+_DRAWN = 256
+
+
+class Repeater(ExpandStage[T_co]):
+    """Give each item `times` times in a row. Mutable items are copied, so the repeats are independent.
+
+    >>> list(Repeater("ab", 2))
+    ['a', 'a', 'b', 'b']
+    """
+
+    _stage_name = "repeat"
+    _traits = Traits(Kind.EXPAND)
+
+    def __init__(self, source_datapipe: Any, times: int) -> None:
+        super().__init__(source_datapipe)
+        self.times = at_least(1, "times", times)
+
+    def _detail(self) -> str:
+        return str(self.times)
+
+    def _settings(self) -> list[Any]:
+        return [self.times]
+
+    def __len__(self) -> int:
+        return self.times * length_of(self.datapipe)
+
+    def expand(self, item: Any) -> Iterator[T_co]:
+        for _ in range(self.times - 1):
+            yield copy_item(item)
+        yield item
+
+
+class BatchMapper(GroupStage[T_co]):
+    """Call `fn` on lists of `batch_size` items, or of their `input_col`, and yield its results one by one.
+
+    `fn` may return more or fewer items than it was given, so the length is unknown.
+
+    >>> list(BatchMapper(range(5), lambda batch: [sum(batch)], 2))
+    [1, 5, 4]
+    """
+
+    _stage_name = "map_batches"
+
+    def __init__(
+        self, datapipe: Any, fn: Callable[..., Iterable[T_co]], batch_size: int, input_col: Any = None
+    ) -> None:
+        super().__init__(datapipe)
+        self.fn = check_callable("fn", fn)
+        self.batch_size = at_least(1, "batch_size", batch_size)
+        self.input_col = input_col
+
+    def _detail(self) -> str:
+        return function_name(self.fn)
+
+    def _settings(self) -> list[Any]:
+        return [self.batch_size]
+
+    def group(self, feed: Feed) -> Iterable[T_co]:
+        batch = feed.take(self.batch_size)
+        if isinstance(self.input_col, list | tuple):
+            batch = [list(arguments(item, self.input_col)) for item in batch]
+        elif self.input_col is not None:
+            batch = [item[self.input_col] for item in batch]
+        outputs = self.fn(batch)
+        if outputs is None or isinstance(outputs, Mapping):  # iterating a dict of columns gives its keys
+            raise TypeError(
+                f"fn must return a list of items, got {type(outputs).__name__}. "
+                "To get one output for each batch, use batch(n).map(fn)."
+            )
+        return outputs
+
+
+class ShuffledFlatMapper(Shuffling, GroupStage[T_co]):
+    """As `flatmap`, but take `buffer_size` items at a time and interleave their outputs at random.
+
+    The outputs of one item keep their order. A resume expands the current items again.
+
+    >>> sorted(ShuffledFlatMapper([2, 3], range))
+    [0, 0, 1, 1, 2]
+    """
+
+    _stage_name = "shuffled_flatmap"
+    _traits = Traits(Kind.EXPAND, user_code=True)
+
+    def __init__(
+        self,
+        datapipe: Any,
+        fn: Callable[..., Any] | None = None,
+        input_col: Any = None,
+        buffer_size: int = 100,
+    ) -> None:
+        super().__init__(datapipe)
+        self.fn = None if fn is None else check_callable("fn", fn)
+        self.input_col = input_col
+        self.buffer_size = at_least(1, "buffer_size", buffer_size)
+
+    _detail = FlatMapper._detail
+    _expand: Callable[..., Iterable[Any]] = FlatMapper.expand
+
+    def _settings(self) -> list[Any]:
+        return [self.buffer_size if self._enabled else 1]
+
+    def group(self, feed: Feed) -> Iterator[T_co]:
+        if not self._enabled:
+            yield from self._expand(next(feed))
+            return
+        live = [iter(self._expand(item)) for item in feed.take(self.buffer_size)]
+        while True:
+            for draw in feed.rng.random(_DRAWN).tolist():
+                place = int(draw * len(live))
+                output: Any = next(live[place], END)
+                if output is not END:
+                    yield output
+                    continue
+                del live[place]
+                if not live:
+                    return
+
+
+class Sampler(IterableWrapper[Any]):
+    """Yield what a torch sampler gives for a pipe of known length: indices, not items.
+
+    >>> list(Sampler(["a", "b", "c"]))
+    [0, 1, 2]
+    """
+
+    _stage_name = "Sampler"
+
+    def __init__(
+        self,
+        datapipe: Any,
+        sampler: Callable[..., Iterable[Any]] = SequentialSampler,
+        sampler_args: tuple[Any, ...] | None = None,
+        sampler_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(datapipe, Sized):
+            raise TypeError(
+                f"Sampler needs a length, and {type(datapipe).__name__} has none. Add set_length(n)."
+            )
+        check_callable("sampler", sampler)
+        super().__init__(
+            sampler(*(sampler_args or ()), **{**(sampler_kwargs or {}), "data_source": datapipe})
+        )

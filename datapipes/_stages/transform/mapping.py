@@ -1,0 +1,187 @@
+"""Stages that call a function on each item."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from datapipes._core.base import function_name
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import DROP
+from datapipes._core.expand_stage import ExpandStage
+from datapipes._core.item_stage import ItemStage
+from datapipes._core.seeded import Seeded
+from datapipes._core.skips import OnError
+from datapipes._core.traits import Kind, Traits
+from datapipes._util.checks import check_callable
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+def arguments(item: Any, input_col: Any) -> tuple[Any, ...]:
+    """What a function with `input_col` is called with."""
+    if input_col is None:
+        return (item,)
+    if isinstance(input_col, list | tuple):
+        return tuple(item[column] for column in input_col)
+    return (item[input_col],)
+
+
+def check_output_col(input_col: Any, output_col: Any) -> Any:
+    """Return the one column that `output_col` names."""
+    if input_col is None and output_col is not None:
+        raise ValueError(f"output_col={output_col!r} needs an input_col.")
+    if isinstance(output_col, list | tuple):
+        if len(output_col) != 1:
+            raise ValueError(f"output_col must name one column, got {output_col!r}.")
+        return output_col[0]
+    return output_col
+
+
+def with_result(item: Any, result: Any, input_col: Any, output_col: Any) -> Any:
+    """A copy of `item` with `result` in `output_col`, or else in place of the input columns."""
+    if input_col is None:
+        return result
+    row = list(item) if isinstance(item, tuple) else copy.copy(item)
+    if output_col is None:
+        first, *others = input_col if isinstance(input_col, list | tuple) else [input_col]
+        row[first] = result
+        for column in sorted(others, reverse=True):
+            del row[column]
+    elif output_col == -1 and isinstance(row, list):
+        row.append(result)
+    else:
+        row[output_col] = result
+    return tuple(row) if isinstance(item, tuple) else row
+
+
+class Mapper(ItemStage[T_co]):
+    """Apply `fn` to each item, or to its `input_col` (one index or key, or a list of them).
+
+    The result replaces the input columns, or goes to `output_col`; -1 appends it. A failing call is tried
+    `retries` more times. Then `on_error` decides: "raise", "skip", or a function that is given the error
+    and skips the sample by returning.
+
+    >>> list(Mapper([(1, 2)], lambda a, b: a + b, input_col=[0, 1], output_col=-1))
+    [(1, 2, 3)]
+    >>> list(Mapper(["1", "x", "3"], int, on_error="skip"))
+    [1, 3]
+    """
+
+    _stage_name = "map"
+
+    def __init__(
+        self,
+        datapipe: Any,
+        fn: Callable[..., Any],
+        input_col: Any = None,
+        output_col: Any = None,
+        *,
+        on_error: OnError = "raise",
+        retries: int = 0,
+    ) -> None:
+        super().__init__(datapipe, on_error=on_error, retries=retries)
+        self.fn = check_callable("fn", fn)
+        self.input_col = input_col
+        self.output_col = check_output_col(input_col, output_col)
+
+    def _detail(self) -> str:
+        return function_name(self.fn)
+
+    def process(self, item: Any) -> Any:
+        return with_result(item, self.fn(*arguments(item, self.input_col)), self.input_col, self.output_col)
+
+    def _function(self, ctx: ReadContext) -> Callable[..., Any]:
+        return self.fn if self.input_col is None and type(self).process is Mapper.process else self.process
+
+
+class RandomMapper(Seeded, ItemStage[T_co]):
+    """Apply `fn(item, rng)`, where `rng` is a NumPy generator of that sample's own.
+
+    Its draws follow from the seed, the epoch and the sample's position, on threads and at any world size.
+    `on_error` and `retries` are as in `Mapper`.
+
+    >>> jitter = RandomMapper([10, 20], lambda item, rng: item + rng.random())
+    >>> list(jitter.set_seed(0)) == list(jitter.set_seed(0))
+    True
+    """
+
+    _stage_name = "random_map"
+    _traits = Traits(Kind.ITEM, user_code=True, takes_rng=True)
+
+    def __init__(
+        self,
+        datapipe: Any,
+        fn: Callable[[Any, np.random.Generator], T_co],
+        *,
+        on_error: OnError = "raise",
+        retries: int = 0,
+    ) -> None:
+        super().__init__(datapipe, on_error=on_error, retries=retries)
+        self.fn = check_callable("fn", fn)
+
+    def _detail(self) -> str:
+        return function_name(self.fn)
+
+    def _function(self, ctx: ReadContext) -> Callable[..., Any]:
+        return self.fn
+
+
+class Filter(ItemStage[T_co]):
+    """Keep the items for which `filter_fn` is true. An answer of None is an error.
+
+    >>> list(Filter(range(5), lambda n: n % 2 == 0))
+    [0, 2, 4]
+    """
+
+    _stage_name = "filter"
+    _traits = Traits(Kind.ITEM, user_code=True, filters=True)
+
+    def __init__(self, datapipe: Any, filter_fn: Callable[..., Any], input_col: Any = None) -> None:
+        super().__init__(datapipe)
+        self.filter_fn = check_callable("filter_fn", filter_fn)
+        self.input_col = input_col
+
+    def _detail(self) -> str:
+        return function_name(self.filter_fn)
+
+    def process(self, item: Any) -> Any:
+        column = self.input_col
+        keep = self.filter_fn(item) if column is None else self.filter_fn(*arguments(item, column))
+        if keep is None:  # a missing `return` would otherwise empty the epoch
+            raise ValueError("filter_fn returned None. Return True or False, for instance with bool(...).")
+        return item if keep else DROP
+
+
+class FlatMapper(ExpandStage[T_co]):
+    """Yield everything in `fn(item)` for each item; without `fn`, everything in each item.
+
+    >>> list(FlatMapper([2, 0, 3], range))
+    [0, 1, 0, 1, 2]
+    """
+
+    _stage_name = "flatmap"
+
+    def __init__(
+        self,
+        datapipe: Any,
+        fn: Callable[..., Any] | None = None,
+        input_col: Any = None,
+        *,
+        on_error: OnError = "raise",
+    ) -> None:
+        super().__init__(datapipe, on_error=on_error)
+        self.fn = None if fn is None else check_callable("fn", fn)
+        self.input_col = input_col
+
+    def _detail(self) -> str:
+        return "" if self.fn is None else function_name(self.fn)
+
+    def expand(self, item: Any) -> Iterable[T_co]:
+        values = arguments(item, self.input_col)
+        if self.fn is not None:
+            return self.fn(*values)
+        return values if isinstance(self.input_col, list | tuple) and len(values) > 1 else values[0]

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of pipes: errors, checks, copies, seeds and random generators."""

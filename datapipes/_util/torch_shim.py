@@ -1,0 +1,73 @@
+"""Every import of torch's datapipe classes and private names, so that a change in torch is mended here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, cast
+
+import torch
+from torch.utils.data import DataChunk, Dataset, IterableDataset
+from torch.utils.data._utils import worker as _worker
+from torch.utils.data._utils.collate import collate as collate_with
+from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+
+T_co = TypeVar("T_co", covariant=True)
+
+if TYPE_CHECKING:
+    # torch's stubs declare its own stages and accept any attribute, which would hide misspelt methods.
+
+    class TorchIterDataPipe(IterableDataset[T_co]):
+        functions: ClassVar[dict[str, Callable[..., Any]]]
+        getstate_hook: ClassVar[Callable[..., Any] | None]
+
+        def reset(self) -> None: ...
+
+    class TorchMapDataPipe(Dataset[T_co]):
+        functions: ClassVar[dict[str, Callable[..., Any]]]
+        getstate_hook: ClassVar[Callable[..., Any] | None]
+
+else:
+    from torch.utils.data import IterDataPipe as TorchIterDataPipe
+    from torch.utils.data import MapDataPipe as TorchMapDataPipe
+
+__all__ = [
+    "SHARDING_PRIORITIES",
+    "DataChunk",
+    "TorchIterDataPipe",
+    "TorchMapDataPipe",
+    "collate_with",
+    "default_collate_fn_map",
+]
+
+PIPES = (TorchIterDataPipe, TorchMapDataPipe)
+# Users' graphs may hold torch's pipes beside ours, so the graph's types are torch's base classes.
+IterPipe: TypeAlias = "TorchIterDataPipe[Any]"
+AnyPipe: TypeAlias = "TorchIterDataPipe[Any] | TorchMapDataPipe[Any]"
+
+profiler_enabled: Callable[[], bool] = torch.autograd._profiler_enabled
+
+
+def unhooked_iter(pipe: IterPipe) -> Iterator[Any]:
+    """`iter(pipe)` with `reset()` but without torch's per-item hook, which is slow and edits exceptions."""
+    function = type(pipe).__iter__
+    iterator: Any = getattr(function, "__wrapped__", function)(pipe)
+    pipe.reset()
+    # Iterating over `pipe` itself would call `__iter__` a second time.
+    return iter(cast(Any, pipe).__next__, object()) if iterator is pipe else iterator
+
+
+def make_worker_info(index: int, count: int, seed: int, dataset: Any) -> Any:
+    """A value for `swap_worker_info`."""
+    return _worker.WorkerInfo(id=index, num_workers=count, seed=seed, dataset=dataset)
+
+
+def swap_worker_info(info: Any) -> Any:
+    """Set what `torch.utils.data.get_worker_info()` returns, and return what it was."""
+    before, _worker._worker_info = _worker._worker_info, info
+    return before
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()

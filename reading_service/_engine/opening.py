@@ -1,0 +1,70 @@
+"""Opens the tail of a plan, and its body where there are no workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import Cursor
+from datapipes._core.index import BLOCK
+from datapipes._core.position import Position
+from datapipes._plan.plan import Plan
+from datapipes._plan.positions import ITEMS, LANES, item_position
+from datapipes._util.copying import copy_item
+from datapipes._util.seeds import derive
+from reading_service._engine.dispatch import Dispatcher
+from reading_service._engine.merging import merge_lanes, merge_tasks
+from reading_service._protocol.messages import Job
+from reading_service._worker.lanes import head_opener, read_lane
+from reading_service._worker.tasks import Result, Tasks
+
+
+def epoch_seed(seed: int, epoch: int) -> int:
+    return derive(seed, epoch)
+
+
+def open_tail(plan: Plan, ctx: ReadContext, at: Position) -> Cursor:
+    if plan.reader is plan.outlet:  # spares the fast path a layer
+        return plan.outlet._cursor(ctx, at)
+    return ctx.open(plan.reader, at)
+
+
+def job_at(plan: Plan, job: Job, ctx: ReadContext, at: Position) -> tuple[Job, Position]:
+    """The job and the body's position, for a tail that opens the body at `at`."""
+    if not plan.body.lanes:
+        at = at or item_position(0)
+        return dataclasses.replace(job, laps=ctx.seeds.laps, mark=at[ITEMS][2]), at
+    at = at or {LANES: [(lane, None) for lane in range(job.rank, job.lanes, job.ranks)]}
+    return dataclasses.replace(job, laps=ctx.seeds.laps, positions=dict(at[LANES])), at
+
+
+def open_here(plan: Plan, job: Job, ctx: ReadContext, at: Position) -> Cursor:
+    job, at = job_at(plan, job, ctx, at)
+    body = plan.body
+    if not body.lanes:
+        return merge_tasks(
+            body, _all_tasks(Tasks(body, job, ctx), at[ITEMS][1], body.task_size), at, ctx.meters.skips
+        )
+    job.lanes_share_process = len(job.positions) > 1
+    dispatcher = Dispatcher(plan, job, ctx, copy_item if job.lanes_share_process else _same, 1)
+    base = replace(ctx, links=replace(ctx.links, open_head=head_opener(0, _same, dispatcher.answer, _same)))
+    return merge_lanes(lambda lane: read_lane(body.root, job, lane, base), at)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _all_tasks(tasks: Tasks, start: int, size: int) -> Iterator[Result]:
+    count = max(1, BLOCK // size)
+    for first in itertools.count(start, count * size):
+        stop = first
+        for result in tasks.run(first, count):
+            stop = result[2]
+            yield result
+        if stop < first + count * size:
+            return

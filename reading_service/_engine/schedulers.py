@@ -1,0 +1,297 @@
+"""Keeps the workers supplied with the orders of one job, and gives their records back in order."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from datapipes._core.context import ReadContext
+from datapipes._plan.plan import Body
+from reading_service._engine.dispatch import Dispatcher
+from reading_service._engine.pool import PassClosed, Pool, Ticket
+from reading_service._protocol.messages import HeadItems, HeadRequest, Job, Reply, WorkRequest
+from reading_service._protocol.placement import Workers
+from reading_service._protocol.remote_error import RemoteError
+from reading_service._worker.rank_items import RankItems, TaskItems
+
+# An order aims at this much work and this many bytes: enough to hide the cost of a message (about
+# 60 µs on each side), and little enough to stay in the processor's cache and to share work evenly.
+_ORDER_SECONDS, _ORDER_BYTES, _MOST_RECORDS = 0.004, 1 << 21, 128
+_MOST_ORDERS = 8  # ahead, per worker
+_MOST_UNANSWERED = 3  # per worker; the rest goes to whoever is free first
+_ids = itertools.count()
+
+
+class PrefetchBudget:
+    """How many records go in one order, and how many orders a worker may be ahead. Learnt from replies."""
+
+    def __init__(self, settings: Workers) -> None:
+        self._bytes, self._records = settings.prefetch_bytes, settings.prefetch_count
+        self._scale = settings.order_scale
+        self.size, self.depth = 1, min(2, self._records or 2)
+
+    def learn(self, reply: Reply) -> None:
+        seconds, nbytes = reply.seconds / reply.size + 1e-9, reply.nbytes / reply.size + 1
+        # At most four times the bytes: that hides any cost of a message, and more only takes memory.
+        wanted = min(self._scale * _ORDER_SECONDS / seconds, min(self._scale, 4) * _ORDER_BYTES / nbytes)
+        size = min(wanted, self._bytes / 4 / nbytes, 4 * self.size)
+        self.size = max(1, int(min(size, _MOST_RECORDS, (self._records or 3 * _MOST_RECORDS) / 3)))
+        # Never fewer than two by bytes, or a worker would idle while its batch is in use.
+        depth = max(2, min(_MOST_ORDERS, int(self._bytes / (nbytes * self.size))))
+        if self._records is not None:  # the rest of the order in use is ahead too
+            depth = min(depth, (self._records - self.size + 1) // self.size)
+        self.depth = depth
+
+
+class Scheduler:
+    """One job on the pool. A subclass says which orders make it up."""
+
+    def __init__(self, pool: Pool, budget: PrefetchBudget, job: Job, ctx: ReadContext) -> None:
+        self.id = next(_ids)
+        self.job, self.ctx = job, ctx
+        self.closed = False
+        self.taken_room = 0  # orders of the epoch before, which count against the same bound
+        self.when_issued: Callable[[], None] | None = None  # called while no order is left to give
+        self._pool, self._budget = pool, budget
+
+    def fill(self) -> None:
+        if not self.closed and self._issue() and self.when_issued is not None:
+            self.when_issued()
+
+    def _issue(self) -> bool:
+        """Give out orders as far as there is room, and return whether none is left."""
+        return True
+
+    def orders_ahead(self) -> int:
+        """How many orders are given out and not yet taken, as far as they share one bound."""
+        return 0
+
+    def job_now(self) -> Job:
+        """The job for a worker that joins now."""
+        scale = self._pool.settings.order_scale
+        return dataclasses.replace(self.job, positions=dict(self.job.positions), order_scale=scale)
+
+    def describe(self, order: WorkRequest) -> str:
+        return f"the start of epoch {self.job.epoch}"
+
+    def answer(self, ask: HeadRequest) -> HeadItems:
+        raise NotImplementedError
+
+    def received(self, ticket: Ticket, reply: Reply) -> None:
+        ticket.replies.append(reply)
+        if reply.size and ticket.order.size:
+            self._budget.learn(reply)
+            ticket.order, ticket.deaths = self._rest(ticket.order, reply), 0
+
+    def _rest(self, order: WorkRequest, reply: Reply) -> WorkRequest:
+        return order._replace(size=order.size - reply.size)
+
+    def close(self) -> None:
+        self.closed = True
+        self._pool.backend.wake()  # a prefetch thread may be waiting, with the lock
+        with self._pool.lock:
+            self._pool.cancel(self.id)
+            self._forget()
+
+    def _forget(self) -> None:
+        """Let go of unread replies. Tickets point back at us, so they would linger."""
+
+    def _records(self, tickets: deque[Ticket]) -> Iterator[Any]:
+        while (reply := self._take(tickets)) is not None:
+            self.ctx.meters.tally.add(reply.counts)
+            for key, value in reply.reports:
+                assert self.ctx.links.report is not None
+                self.ctx.links.report(key, value)
+            yield from reply.records
+            if reply.error is not None:
+                raise reply.error.error
+            if reply.ended:
+                return
+            del reply  # frees its memory for reuse while we wait
+
+    def _take(self, tickets: deque[Ticket]) -> Reply | None:
+        with self._pool.lock:
+            try:
+                if not tickets:
+                    self.fill()
+                if self.closed:
+                    raise PassClosed
+                if not tickets:
+                    return None
+                reply = self._pool.next_reply(tickets[0])
+                if reply.final:
+                    tickets.popleft()
+                    self.fill()
+                return reply
+            except PassClosed:
+                raise
+            except BaseException:
+                # After Ctrl-C or a time-out, a message may be half read or a worker stuck.
+                self._pool.stop()
+                raise
+
+
+class ProbeScheduler(Scheduler):
+    """Asks every worker for its `BodyReader.probe`."""
+
+    def answers(self) -> list[Any]:
+        self._tickets: deque[Ticket] = deque()
+        self._workers = iter(range(len(self._pool.queues)))
+        try:
+            return list(self._records(self._tickets))
+        finally:
+            self.close()
+
+    def _issue(self) -> bool:
+        self._tickets.extend(
+            self._pool.submit(self, WorkRequest(self.id, None, 0, 0), w) for w in self._workers
+        )
+        return True
+
+
+class TaskScheduler(Scheduler):
+    """The tasks of an item pipeline, each given to the worker with the least to do."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        budget: PrefetchBudget,
+        job: Job,
+        ctx: ReadContext,
+        body: Body,
+        start: int,
+        freeze: Any,
+    ) -> None:
+        super().__init__(pool, budget, job, ctx)
+        self._body, self._next, self._freeze = body, start, freeze
+        self._items = RankItems(body, job, ctx)
+        self._tickets: deque[Ticket] = deque()
+        self._ended = False
+        self._turn = 0
+
+    def orders_ahead(self) -> int:
+        return len(self._tickets)
+
+    def results(self) -> Iterator[Any]:
+        for result in self._records(self._tickets):
+            self.job.mark = result[3]
+            yield result
+
+    def _issue(self) -> bool:
+        queues, size, length = self._pool.queues, self._body.task_size, self._items.length
+        while not self._ended and (length is None or self._next < length):
+            if len(self._tickets) + self.taken_room >= self._budget.depth * len(queues):
+                return False
+            loads = list(map(len, queues))
+            least = min(loads)
+            if least >= _MOST_UNANSWERED and self._tickets:
+                return False
+            worker = self._choose(loads, least)
+            count = self._budget.size
+            if length is not None:  # near the end, smaller orders keep all workers busy
+                count = max(1, min(count, -(-(length - self._next) // (size * len(queues)))))
+            supplied = self._pool.unlocked(self, self._read, count) if self._body.supplied else None
+            self._tickets.append(
+                self._pool.submit(self, WorkRequest(self.id, None, self._next, count, supplied), worker)
+            )
+            self._next += count * size
+        return True
+
+    def _choose(self, loads: list[int], least: int) -> int:
+        """The next in turn of the least busy workers. One that needs no new buffer goes first."""
+        order = itertools.chain(range(self._turn, len(loads)), range(self._turn))
+        idlest = [worker for worker in order if loads[worker] == least]
+        worker = next((each for each in idlest if self._pool.backend.spare_buffers(each) > least), idlest[0])
+        self._turn = (worker + 1) % len(loads)
+        return worker
+
+    def _forget(self) -> None:
+        self._tickets.clear()
+
+    def _read(self, count: int) -> list[Any]:
+        size, supplied = self._body.task_size, []
+        for start in range(self._next, self._next + count * size, size):
+            loaded, items, error = TaskItems(None, ()), [], None
+            try:
+                if places := self._items.places(start, start + size).tolist():
+                    loaded = self._items.load(places)
+                for item in loaded:
+                    items.append((self._freeze(item), loaded.origin))
+            except Exception as failure:
+                error = RemoteError(failure)  # the worker raises it in its place, after the earlier batches
+            supplied.append((loaded.mark, items, error))
+            if len(items) < size:
+                self._ended = True
+                break
+        return supplied
+
+    def received(self, ticket: Ticket, reply: Reply) -> None:
+        self._ended = self._ended or reply.ended or reply.error is not None
+        if ticket.order.items:  # what is sent counts against the bound in bytes too
+            sent = (item for task in ticket.order.items[: reply.size] for item, _ in task[1])
+            reply.nbytes += sum(len(item) for item in sent if isinstance(item, bytes))
+        super().received(ticket, reply)
+
+    def _rest(self, order: WorkRequest, reply: Reply) -> WorkRequest:
+        supplied = None if order.items is None else order.items[reply.size :]
+        return WorkRequest(
+            self.id, None, order.start + reply.size * self._body.task_size, order.size - reply.size, supplied
+        )
+
+    def describe(self, order: WorkRequest) -> str:
+        last = order.start + order.size * self._body.task_size - 1
+        return f"items {order.start} to {last} of this rank in epoch {self.job.epoch}"
+
+
+class LaneScheduler(Scheduler):
+    """The lanes of a rank, each on one worker for the whole pass."""
+
+    def __init__(
+        self, pool: Pool, budget: PrefetchBudget, job: Job, ctx: ReadContext, dispatcher: Dispatcher
+    ) -> None:
+        super().__init__(pool, budget, job, ctx)
+        self._dispatcher = dispatcher
+        self._tickets: dict[int, deque[Ticket]] = {lane: deque() for lane in job.positions}
+        self._made = dict.fromkeys(job.positions, 0)
+        self._live = list(job.positions)
+        if not pool.settings.threads:
+            dispatcher.keep_for_restarts(pool.settings.prefetch_bytes)
+
+    def lane(self, lane: int) -> Iterator[Any]:
+        return self._records(self._tickets[lane])
+
+    def _issue(self) -> bool:
+        workers = len(self._pool.queues)
+        depth = max(1, self._budget.depth * min(workers, len(self._live)) // max(1, len(self._live)))
+        for level in range(depth):  # a round at a time, in the order in which they will be taken
+            for lane in self._live:
+                if len(self._tickets[lane]) <= level:
+                    order = WorkRequest(self.id, lane, 0, self._budget.size)
+                    self._tickets[lane].append(
+                        self._pool.submit(self, order, lane // self.job.ranks % workers)
+                    )
+        return not self._live
+
+    def received(self, ticket: Ticket, reply: Reply) -> None:
+        lane = ticket.order.lane
+        assert lane is not None
+        if reply.size:
+            self.job.positions[lane] = reply.position
+            self._made[lane] += reply.size
+        if (reply.ended or reply.error is not None) and lane in self._live:
+            self._live.remove(lane)
+        super().received(ticket, reply)
+
+    def _forget(self) -> None:
+        for tickets in self._tickets.values():
+            tickets.clear()
+
+    def answer(self, ask: HeadRequest) -> HeadItems:
+        return self._dispatcher.answer(ask)
+
+    def describe(self, order: WorkRequest) -> str:
+        assert order.lane is not None
+        return f"output {self._made[order.lane]} of lane {order.lane} in this pass of epoch {self.job.epoch}"

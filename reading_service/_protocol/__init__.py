@@ -1,0 +1,1 @@
+"""What the training process and its workers say to each other, and how it is pickled."""

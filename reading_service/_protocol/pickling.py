@@ -1,0 +1,182 @@
+"""Pickles pipelines and single items for workers, and says what is wrong when that fails."""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import pickle
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from datapipes._core.base import label
+from datapipes._core.graph import input_fields, walk_all
+from datapipes._util.copying import IMMUTABLE
+from datapipes._util.errors import add_note
+from datapipes._util.torch_shim import IterPipe
+from reading_service._protocol import local_classes
+
+Reducers = Mapping[type, Callable[[Any], Any]]
+
+
+class _ByValue(cloudpickle.Pickler):
+    def __init__(self, file: Any, reducers: Reducers) -> None:
+        self.dispatch_table = ChainMap(dict(reducers), cloudpickle.Pickler.dispatch_table)
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.classes: list[type] = []  # that went by value
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _WithClasses):
+            return _adopt, (value.value, _ClassesSoFar())
+        if isinstance(value, _ClassesSoFar):
+            return list, ([(kind, local_classes.number_of(kind)) for kind in self.classes],)
+        if not issubclass(type(value), type):
+            return super().reducer_override(value)
+        if (reduced := local_classes.reduce_adopted(value)) is not None:
+            return reduced
+        if (reduced := super().reducer_override(value)) is not NotImplemented:
+            self.classes.append(value)
+        return reduced
+
+
+class _WithClasses:
+    """Unpickles as `value`, and tells the worker which of its classes are copies of ours."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _ClassesSoFar:
+    pass
+
+
+def _adopt(value: Any, classes: list[tuple[type, int]]) -> Any:
+    local_classes.adopt(classes)
+    return value
+
+
+def dumps_by_value(value: Any, reducers: Reducers) -> bytes:
+    """Pickle with cloudpickle, so that lambdas and local classes work."""
+    buffer = io.BytesIO()
+    _ByValue(buffer, reducers).dump(value)
+    return buffer.getvalue()
+
+
+class QuickPickler:
+    """Uses the standard pickler, and cloudpickle only where that fails."""
+
+    def __init__(self, reducers: Reducers) -> None:
+        self._reducers = reducers
+        self._table = {**copyreg.dispatch_table, **reducers}
+
+    def dumps(self, value: Any) -> bytes:
+        buffer = io.BytesIO()
+        pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)
+        pickler.dispatch_table = self._table
+        try:
+            pickler.dump(value)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return dumps_by_value(value, self._reducers)
+        return buffer.getvalue()
+
+
+def is_simple(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is nothing but a dtype, a shape and values in this process's memory."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.requires_grad or tensor.is_nested:
+        return False
+    return not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or vars(tensor))
+
+
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def reduce_as_integers(tensor: torch.Tensor) -> Any:
+    """For a simple tensor of a dtype that NumPy lacks, some of which torch cannot unpickle."""
+    return _viewed_as, (tensor.view(_SAME_SIZE[tensor.itemsize]), tensor.dtype)
+
+
+def _viewed_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.view(dtype)
+
+
+def reduce_tensor(tensor: torch.Tensor) -> Any:
+    # torch would write the whole storage for each view of it, and takes ten times as long as NumPy.
+    if not is_simple(tensor):
+        return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    try:
+        return torch.from_numpy, (tensor.numpy(),)
+    except TypeError:
+        return reduce_as_integers(tensor)
+
+
+def reduce_array(array: Any) -> Any:
+    if array.dtype.isnative or array.dtype.hasobject:
+        return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    # NumPy's own pickle would change the byte order.
+    return np.ndarray.view, (array.view(array.dtype.newbyteorder("=")), array.dtype)
+
+
+_items = QuickPickler({torch.Tensor: reduce_tensor, np.ndarray: reduce_array})
+
+
+def freeze(item: Any) -> bytes:
+    """An item on its way to a worker."""
+    try:
+        return pickle.dumps(item) if type(item) in IMMUTABLE else _items.dumps(item)
+    except Exception as error:
+        add_note(
+            error,
+            f"The training process read {item!r:.200} and cannot send it to a worker. Put sharding_filter() "
+            "before the stage that makes it, or use ThreadedReadingService.",
+        )
+        raise
+
+
+thaw = pickle.loads
+
+
+def dumps_pipeline(setup: Any, roots: list[IterPipe], spawning: bool) -> bytes:
+    """Pickle `setup`. While `spawning` a process, shared tensors and connections are passed on as such."""
+    forking: Any = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+    def share_tensor(tensor: torch.Tensor) -> Any:
+        return forking[torch.Tensor](tensor) if spawning and tensor.is_shared() else reduce_tensor(tensor)
+
+    reducers: dict[type, Any] = {}
+    if spawning:
+        # Without its reducers, a `multiprocessing.Value` would silently become a private copy.
+        reducers = {kind: fn for kind, fn in forking.items() if _passes_a_handle(fn)}
+        for storage in (torch.UntypedStorage, torch.storage.TypedStorage):
+            reducers[storage] = lambda value: _reduce_storage(value, forking)
+    reducers.update({torch.Tensor: share_tensor, np.ndarray: reduce_array})
+    try:
+        return dumps_by_value(_WithClasses(setup), reducers)
+    except Exception as error:
+        for pipe in (pipe for root in roots for pipe in walk_all(root)):
+            for name, value in vars(pipe).items():
+                try:
+                    if name not in input_fields(pipe):
+                        dumps_by_value(value, reducers)
+                except Exception:
+                    raise TypeError(
+                        f"{label(pipe)} cannot be sent to a worker, because its {name}, {value!r:.200}, "
+                        f"cannot be pickled: {error}. Create that object inside the function that uses it, "
+                        "or use multiprocessing_context='fork' or ThreadedReadingService."
+                    ) from error
+        raise
+
+
+def _passes_a_handle(reducer: Any) -> bool:
+    """torch's reducers would move every tensor to `/dev/shm`, and cloudpickle is better at methods."""
+    name = f"{getattr(reducer, '__module__', '')}.{getattr(reducer, '__name__', '')}"
+    return not name.startswith(("torch.", "multiprocessing.reduction._reduce_method"))
+
+
+def _reduce_storage(storage: Any, forking: Any) -> Any:
+    untyped = getattr(storage, "_untyped_storage", storage)
+    return forking[type(storage)](storage) if untyped.is_shared() else storage.__reduce__()

@@ -1,0 +1,108 @@
+"""The start of a pass on several ranks: they take one seed, and are refused if they differ otherwise."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+from zlib import crc32
+
+from datapipes._core.base import affects_data, kind_of, label
+from datapipes._core.traits import Kind
+from datapipes._plan.outline import name_and_settings
+from datapipes._plan.plan import Plan
+from datapipes._plan.sources import contents, disagreement, forward_epoch
+from datapipes._util.torch_shim import IterPipe
+from reading_service._protocol.placement import RankInfo
+from reading_service._ranks.control import Control, OtherRankFailed, failure_text
+from reading_service._ranks.lockstep import withdraw
+from reading_service._ranks.progress import Progress
+
+_FIXES = {
+    "distributed settings": "Give DistributedReadingService the same arguments on every rank.",
+    "epoch": "Call set_epoch, and leave loops, alike on all ranks.",
+    "restored position": "Load the same state on every rank.",
+    "pipeline": "Build the same stages, with the same batch size, on every rank.",
+    "number of lanes": "Give all ranks the same num_workers, or pass sharding_filter(lanes=L).",
+}
+
+
+def agree(
+    control: Control,
+    rank_info: RankInfo,
+    plan: Plan,
+    workers: int,
+    seed: int,
+    seed_given: bool,
+    epoch: int,
+    saved: Progress | None,
+) -> tuple[int, list[list[int]] | None]:
+    """Open a pass. Returns the seed to use and, with `shard=False`, each rank's source lengths."""
+    try:
+        forward_epoch(plan.output, epoch)
+        mine = {"seed": seed, "epoch": epoch, **_describe(rank_info, plan, workers, saved)}
+    except Exception as error:
+        control.open({"error": failure_text(error)})
+        control.announce(control.serial, 0, failure_text(error))
+        raise
+    records = control.open(mine)
+    for record in records:
+        if "error" in record:
+            raise OtherRankFailed(record["error"])
+    for rank, record in zip(control.members, records):
+        _compare(f"Ranks {control.members[0]} and {rank}", records[0], record, rank_info.shard)
+    if rank_info.peers > 1:
+        try:
+            seed = _seed_of_replicas(control, rank_info, records, seed_given)
+        except Exception as error:
+            withdraw(control, error)
+            raise
+    else:
+        seed = records[0]["seed"]
+    if rank_info.shard or rank_info.count == 1:
+        return seed, None
+    return seed, [[source[1] for source in record["contents"]] for record in records]
+
+
+def _describe(rank_info: RankInfo, plan: Plan, workers: int, saved: Progress | None) -> dict[str, Any]:
+    restored: Any = saved and [saved.positions, saved.lanes, saved.layouts, saved.own_data]
+    if saved and (
+        saved.only is not None or (rank_info.uneven == "keep" and len(saved.positions) == rank_info.count)
+    ):
+        restored = saved.layouts  # each rank reads only its own position, and may have saved it at any step
+    lanes = (saved and saved.lanes) or plan.fixed_lanes or rank_info.ranks * max(1, workers)
+    return {
+        "contents": contents(plan.output),
+        "restored position": "none" if saved is None else f"{crc32(json.dumps(restored).encode()):08x}",
+        "pipeline": " -> ".join(map(_spell, filter(affects_data, plan.pipes))) if rank_info.shard else None,
+        "number of lanes": lanes if plan.body.lanes else None,
+        "distributed settings": [rank_info.uneven, rank_info.shard, rank_info.peers, rank_info.split],
+    }
+
+
+def _spell(stage: IterPipe) -> str:
+    if kind_of(stage) is Kind.BATCH:
+        return label(stage)
+    name, *settings = name_and_settings(stage)
+    return f"{name}({', '.join(map(str, settings))})"
+
+
+def _seed_of_replicas(control: Control, rank_info: RankInfo, records: list[Any], seed_given: bool) -> int:
+    # With a seed given, no peer waits for another: a middle pipeline stage may never fetch.
+    ours = records[:1] if rank_info.shard else records
+    agreed = control.agree(str(control.serial), ours, leads=seed_given or rank_info.peer == 0)
+    for theirs, record in zip(agreed, ours):
+        _compare("The ranks of one replica", theirs, record, True)
+    if seed_given and agreed[0]["seed"] != ours[0]["seed"]:
+        raise RuntimeError(
+            f"The ranks of one replica have the seeds {agreed[0]['seed']} and {ours[0]['seed']}, but must "
+            "get the same batches. Pass the same seed on every rank."
+        )
+    return int(agreed[0]["seed"])
+
+
+def _compare(who: str, first: dict[str, Any], other: dict[str, Any], same_data: bool) -> None:
+    for name, fix in _FIXES.items():
+        if first[name] != other[name]:
+            raise RuntimeError(f"{who} disagree about the {name}: {first[name]} against {other[name]}. {fix}")
+    if same_data and first["contents"] != other["contents"]:
+        raise disagreement(who, first["contents"], other["contents"])

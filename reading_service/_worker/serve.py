@@ -1,0 +1,154 @@
+"""The loop that every worker runs, whether it is a thread, a process or an actor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from time import perf_counter
+from typing import Any
+
+from datapipes._core.context import Links, ReadContext, Seeds
+from datapipes._util.rng_streams import GlobalRngOwner
+from reading_service._protocol.backend import Channel
+from reading_service._protocol.messages import (
+    Cancel,
+    Job,
+    Reply,
+    Setup,
+    WorkRequest,
+    go_on,
+)
+from reading_service._protocol.pickling import thaw
+from reading_service._protocol.remote_error import RemoteError
+from reading_service._worker.lanes import BodyReader, head_opener
+from reading_service._worker.rank_items import TaskItems
+from reading_service._worker.tasks import Tasks
+
+# A request is sized from the records before it. If its own turn out large, they leave in parts, and from so
+# many bytes on, the worker makes each part only when the one before is taken.
+_PART_BYTES = 1 << 23
+
+
+class _Reading:
+    """A worker's part in one job."""
+
+    def __init__(
+        self, body: BodyReader, job_id: int, job: Job, owner: GlobalRngOwner | None, channel: Channel
+    ) -> None:
+        reports: list[tuple[str, int]] = []
+        self.reports = reports
+        self._thaw = thaw if body.setup.remote else lambda item: item
+        links = Links(
+            allocate=channel.allocate,
+            report=lambda key, value: reports.append((key, value)),
+            open_head=head_opener(job_id, channel.send, channel.collect, self._thaw),
+        )
+        self.ctx = ReadContext(Seeds(owner=owner), links=links)
+        self._body, self._job = body, job
+        self._tasks: Tasks | None = None
+        self._lanes: dict[int, Iterator[Any]] = {}
+        self._prepared = False
+        self.pause_bytes = _PART_BYTES * min(job.order_scale, 2)  # `PrefetchBudget` plans at most _PART_BYTES
+
+    def records(self, order: WorkRequest) -> Iterator[Any]:
+        if not self._prepared:
+            self._body.prepare(self._job)
+            self._prepared = True
+        if order.size == 0:
+            return iter([self._body.probe()])
+        if order.lane is None:
+            self._tasks = self._tasks or Tasks(self._body.setup.body, self._job, self.ctx)
+            return self._tasks.run(
+                order.start, order.size, None if order.items is None else map(self._loaded, order.items)
+            )
+        if order.lane not in self._lanes:
+            self._lanes[order.lane] = self._body.lane(self._job, order.lane, self.ctx)
+        return islice(self._lanes[order.lane], order.size)
+
+    def close(self) -> None:
+        """End its threads, and let go of the lanes and so of their open files."""
+        try:
+            self.ctx.close()
+        finally:
+            self._lanes.clear()
+
+    def _loaded(self, task: Any) -> TaskItems:
+        mark, items, error = task
+
+        def thawed() -> Iterator[Any]:
+            for item, origin in items:
+                yield self._thaw(item), origin
+            if error is not None:
+                raise error.error
+
+        return TaskItems(mark, thawed())
+
+
+def serve(setup: Setup, index: int, count: int, channel: Channel) -> None:
+    """Answer orders until the channel is closed."""
+    owner = GlobalRngOwner() if setup.remote else None
+    body = (setup.make_reader or BodyReader)(setup, index, count)
+    readings: dict[int, _Reading] = {}
+    try:
+        while (message := channel.orders.get()) is not None and not channel.closed:
+            if isinstance(message, Cancel):
+                if message.job_id in readings:
+                    readings.pop(message.job_id).close()
+                channel.cancelled.discard(message.job_id)  # only now, as its threads look there
+                continue
+            if message.job is not None:
+                readings[message.job_id] = _Reading(body, message.job_id, message.job, owner, channel)
+            _answer(readings[message.job_id], message, channel)
+    finally:
+        for reading in readings.values():
+            reading.close()
+
+
+def _answer(reading: _Reading, order: WorkRequest, channel: Channel) -> None:
+    records: list[Any] = []
+    start, made, sent, position, error = perf_counter(), 0, 0, None, None
+
+    def reply(final: bool, paused: bool = False) -> None:
+        if channel.closed:  # an order that was cut short must not pass for the end of the data
+            return
+        reports = [reading.reports.pop(0) for _ in range(len(reading.reports))]
+        ended = final and error is None and made < order.size
+        seconds, counts = perf_counter() - start, reading.ctx.meters.tally.drain()
+        channel.send(
+            Reply(
+                records,
+                len(records),
+                final,
+                ended,
+                error,
+                position,
+                seconds,
+                channel.nbytes,
+                counts,
+                reports,
+                paused,
+            )
+        )
+        channel.nbytes = 0
+
+    try:
+        for record in () if channel.over(order.job_id) else reading.records(order):
+            records.append(channel.pack(record))
+            made += 1
+            if order.lane is not None:
+                position = record[1]
+            del record
+            if made < order.size:
+                if channel.over(order.job_id):
+                    break
+                large = sent + channel.nbytes > reading.pause_bytes
+                if large or order.singly or perf_counter() - start > channel.part_seconds:
+                    sent += channel.nbytes
+                    reply(final=False, paused=large)
+                    records = []
+                    if large:
+                        channel.wait_for(go_on(order.job_id).key)
+                    start = perf_counter()
+    except BaseException as failure:
+        error = RemoteError(failure)
+    reply(final=True)

@@ -1,0 +1,175 @@
+"""Reads the body of an item pipeline, a task at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from datapipes._core.base import batching_of, kind_of, traits_of
+from datapipes._core.batching import Batching
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import Marker
+from datapipes._core.executor import Executor
+from datapipes._core.index import Fetch
+from datapipes._core.item_stage import ItemStage
+from datapipes._core.meters import Meter
+from datapipes._core.position import Position
+from datapipes._core.skips import Skips
+from datapipes._core.traits import Kind
+from datapipes._plan.plan import Body
+from datapipes._util.rng_streams import NO_STREAM
+from reading_service._protocol.messages import Job
+from reading_service._protocol.remote_error import RemoteError
+from reading_service._worker.rank_items import RankItems, TaskItems
+
+# A task's outputs, the rank's item count after each of them (None: as after the task), that count after the
+# task, where the head stood before it, and the outcomes of the stages that may skip.
+Result = tuple[list[Any], list[int] | None, int, Position, Sequence[tuple[int, RemoteError | None]]]
+
+
+class _Outcomes(Skips):
+    """Keeps a task's outcomes for the training process, which alone sees them in stream order."""
+
+    def __init__(self) -> None:
+        self.events: list[tuple[int, RemoteError | None]] = []
+
+    def passed(self, stage: int) -> None:
+        if (stage, None) not in self.events[-1:]:
+            self.events.append((stage, None))
+
+    def failed(self, stage: int, error: BaseException) -> None:
+        self.events.append((stage, RemoteError(error)))
+
+    def take(self) -> list[tuple[int, RemoteError | None]]:
+        events, self.events = self.events, []
+        return events
+
+
+class _Level(NamedTuple):
+    """A `batch`, and the item stages that follow it."""
+
+    batching: Batching
+    meter: Meter
+    executor: Executor
+
+
+class Tasks:
+    """Runs the tasks of an item pipeline. A task is the row of a rank's items that makes one batch."""
+
+    def __init__(self, body: Body, job: Job, base: ReadContext) -> None:
+        self._body = body
+        self._items = RankItems(body, job, base)
+        self._index = index = self._items.index if body.indexed else None
+        self._outcomes = _Outcomes()
+        ctx = self._items.ctx
+        seeds = replace(ctx.seeds, salt=(*ctx.seeds.salt, *job.salt), first_ranks=body.first_ranks)
+        ctx = replace(ctx, seeds=seeds, meters=replace(ctx.meters, skips=self._outcomes))
+        self._loaded = TaskItems(None, ())
+        batches = [stage for stage in body.stages if kind_of(stage) is Kind.BATCH]
+        rows: list[list[ItemStage[Any]]] = [[]]
+        for stage in body.stages:
+            if isinstance(stage, ItemStage):
+                rows[-1].append(stage)
+            else:
+                rows.append([])
+        self._early = Executor(ctx, rows[0], index.origin if index else lambda _: self._loaded.origin)
+        self._levels = [
+            _Level(batching_of(stage), ctx.meter(stage), Executor(ctx, row, lambda _: None))
+            for stage, row in zip(batches, rows[1:])
+        ]
+        user_code = any(traits_of(stage).user_code for stage in body.stages) or (index and index.user_code)
+        anchor = body.stages[0] if body.stages else self._items.head
+        self._rng = ctx.rng_stream(anchor, continues=index is None, purpose=1) if user_code else NO_STREAM
+
+    def run(self, start: int, count: int, supplied: Iterable[TaskItems] | None = None) -> Iterator[Result]:
+        """The results of `count` tasks from item `start`. Fewer means that the data has ended."""
+        body = self._body
+        places = self._items.places(start, start + count * body.task_size)
+        if not len(places):
+            return iter(())
+        numbers = self._items.as_integers(places)
+        fetch = None if self._index is None else self._index.select(places)
+        if fetch is not None and not (body.drops and body.itemwise):
+            return self._by_stage(fetch, numbers, start)
+        return self._by_item(fetch, numbers, start, None if supplied is None else iter(supplied))
+
+    def _by_stage(self, fetch: Fetch, numbers: Sequence[int], start: int) -> Iterator[Result]:
+        """The quick way, for indexed items of which none is dropped before the batch."""
+        size, seed, early, outcomes = (
+            self._body.task_size,
+            self._rng.seed,
+            self._early.by_stage,
+            self._outcomes,
+        )
+        # Of a batch that ranks split, only this rank's part need be loaded.
+        split = next((level.batching for level in self._levels[:1] if level.batching.parts > 1), None)
+        for first in range(0, len(numbers), size):
+            mine = numbers[first : first + size]
+            stop = start + first + len(mine)
+            if own_part := split is not None and len(mine) >= split.smallest:
+                part = split.own_part(len(mine))
+                first, mine = first + part.start, mine[part]
+            seed(mine[0])
+            values = self._batched(early(fetch(first, first + len(mine)), mine), mine, own_part)
+            yield values, None, stop, None, outcomes.take() if outcomes.events else ()
+
+    def _by_item(
+        self, fetch: Fetch | None, numbers: Sequence[int], start: int, supplied: Iterator[TaskItems] | None
+    ) -> Iterator[Result]:
+        size = self._body.task_size
+        for first in range(0, len(numbers), size):
+            mine = numbers[first : first + size]
+            if fetch is None:
+                if (loaded := self._items.load(mine) if supplied is None else next(supplied, None)) is None:
+                    return
+                self._loaded = loaded
+            self._rng.seed(mine[0])
+            items = self._loaded if fetch is None else _fetched(fetch, first, len(mine))
+            if not (yield from self._task(items, mine, start + first)):
+                return
+
+    def _task(
+        self, items: Iterable[Any], numbers: Sequence[int], start: int
+    ) -> Generator[Result, None, bool]:
+        """Yield the task's result, if it has items, and return whether it had all of them."""
+        values, ends, stop = [], [], start
+        try:
+            for item in self._early.by_item(items, numbers, self._rng):
+                stop += 1
+                if type(item) is not Marker:
+                    values.append(item)
+                    ends.append(stop)
+        except Exception:
+            if self._body.itemwise and stop > start:
+                yield values, ends, stop, self._loaded.mark, self._outcomes.take()
+            raise
+        if stop > start:
+            if not self._body.itemwise:
+                self._rng.enter()
+                values = self._batched(values, numbers)
+                ends = [stop] * len(values)
+            yield values, ends, stop, self._loaded.mark, self._outcomes.take()
+        return stop - start == self._body.task_size
+
+    def _batched(self, values: list[Any], numbers: Sequence[int], own_part: bool = False) -> list[Any]:
+        """Apply the stages from the first `batch` on. A batch has the number of its first item."""
+        for batching, meter, executor in self._levels:
+            values = [batching.wrapper(values)] if own_part else batching.batches(values, meter)
+            meter.count.items += len(values)
+            if len(values) > 1:
+                numbers = numbers[:: batching.size]
+            values = executor.by_stage(values, numbers)
+            if executor.loses:
+                values = [value for value in values if type(value) is not Marker]
+        return values
+
+
+def _fetched(fetch: Fetch, first: int, count: int) -> Iterator[Any]:
+    try:
+        items = fetch(first, first + count)
+    except Exception:
+        # Again one at a time, so that the items before the bad one are still delivered.
+        yield from (fetch(place, place + 1)[0] for place in range(first, first + count))
+    else:
+        yield from items
