@@ -18,7 +18,7 @@ from pathlib import Path
 from unittest import mock
 from urllib.parse import parse_qs, urlsplit
 
-from storage.storage_files import rar_bytes
+from storage_files import rar_bytes
 
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
 FILES = 6

@@ -1,6 +1,6 @@
 """Reads generated pipelines under random faults, and compares every batch and state with a calm run.
 
-    python test/reliability/chaos.py --faults 1000 --seed 1
+    python test/services/reliability/chaos.py --faults 1000 --seed 1
 
 The seed decides the pipelines and the faults. What a worker is doing when it is killed is left to chance.
 """

@@ -75,7 +75,7 @@ class Trainer:
 
 @pytest.fixture(scope="module")
 def server():
-    environment = {**os.environ, "PYTHONPATH": str(HERE.parent.parent)}
+    environment = {**os.environ, "PYTHONPATH": str(HERE.parents[2])}
     command, pipe = [sys.executable, HERE / "trainers.py"], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
         yield process

@@ -47,7 +47,7 @@ print(json.dumps(found))
 
 def test_a_local_cluster_is_started_on_loopback_and_leaves_nothing_behind():
     done = subprocess.run(
-        [sys.executable, "-c", SCRIPT], cwd=Path(__file__).parents[2], capture_output=True, text=True
+        [sys.executable, "-c", SCRIPT], cwd=Path(__file__).parents[3], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout.splitlines()[-1])

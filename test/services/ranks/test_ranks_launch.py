@@ -12,7 +12,7 @@ from elastic_job import build
 from rank_helpers import load, samples, steps
 
 HERE = Path(__file__).parent
-ROOT = HERE.parent.parent
+ROOT = HERE.parents[2]
 ENVIRONMENT = {
     **os.environ,
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

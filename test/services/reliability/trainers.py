@@ -229,7 +229,7 @@ def usage():
 
 
 def runs_long(kind, epochs):
-    short_file = os.path.join(os.path.dirname(__file__), "test_reliability_chaos.py")
+    short_file = os.path.join(os.path.dirname(__file__), "test_chaos.py")
     files = IterableWrapper([short_file] * 4).sharding_filter().open_files().readlines()
     pipe = {
         "items": IterableWrapper(range(16)).shuffle().sharding_filter().map(large).batch(2).collate(),

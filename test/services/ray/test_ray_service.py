@@ -246,7 +246,7 @@ print("actor", next(iter(loader)), flush=True)
 sys.stdin.read()
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[2], **pipes) as trainer:
+    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[3], **pipes) as trainer:
         try:
             pid = next(int(line.split()[1]) for line in trainer.stdout if line.startswith("actor"))
             assert psutil.pid_exists(pid)
