@@ -38,7 +38,7 @@ def with_body(position: Position, tag: str, body: Position) -> Position:
 
 
 def translator(kept: Decisions, plan: Plan) -> Callable[[Position], Position]:
-    """Turns positions that were saved under `kept` into those of a plan that kept as much of it as it could."""
+    """Turns positions saved under `kept` into those of a plan that kept as much of it as it could."""
     now = plan.decisions
     stages = {plan_of(stage).number: stage for stage in plan.pipes if affects_data(stage)}
     moved = [number for number in stages if now.body < number <= kept.body]  # from the body to the tail

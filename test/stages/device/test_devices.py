@@ -13,9 +13,9 @@ from conformance import WITHOUT_THREADS, assert_same, check_promises
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService
 from datapipes._stages.device.transfer import Ahead, DeviceStage, Transfer
+from datapipes._util import pinning
 from datapipes.iter import IterableWrapper, PinMemory
 from datapipes.testing import assert_resumes
-from datapipes.utils import pinning
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs in the training process")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
