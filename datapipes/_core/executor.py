@@ -7,7 +7,6 @@ from the global generators get their numbers in another order in each, so one ca
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import length_hint
 from time import perf_counter
@@ -17,6 +16,7 @@ from datapipes._core.base import holes_of, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import DROP, HOLE, Holes, Marker
 from datapipes._util.errors import Origin, blame
+from datapipes._util.retry import retry
 from datapipes._util.rng_streams import RngStream
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 # Timing a call costs 0.3 µs, so of calls this quick only one in 17 is timed.
 _QUICK_SECONDS, _UNTIMED_ITEMS = 5e-6, 16
+# The first and the longest pause before a retry: shorter than for a server, since most stages call none.
+_PAUSES = 0.05, 5.0
 
 
 class _Call:
@@ -43,22 +45,28 @@ class _Call:
         stage, generators = self._stage, self._generators
         if type(item) is Marker:
             return item
-        attempt = 0
-        while True:
-            try:
-                output = (
-                    self.function(item) if generators is None else self.function(item, generators(number))
-                )
-            except Exception as error:
-                if attempt == stage.retries:
-                    self.meter.failed(stage.on_error, error, self._origin(number), item)
-                    return HOLE
-                time.sleep(min(0.05 * 2 ** min(attempt, 10), 5.0))
-                attempt += 1
+        try:
+            if stage.retries:
+                output = self._retried(item, number)
+            elif generators is None:
+                output = self.function(item)
             else:
-                if stage.on_error != "raise":
-                    self.meter.passed()
-                return output
+                output = self.function(item, generators(number))
+        except Exception as error:
+            self.meter.failed(stage.on_error, error, self._origin(number), item)
+            return HOLE
+        if stage.on_error != "raise":
+            self.meter.passed()
+        return output
+
+    def _retried(self, item: Any, number: int) -> Any:
+        """Apart from `guarded`, which a closure would slow. Each try gets the sample's generator anew."""
+        function, generators = self.function, self._generators
+        return retry(
+            lambda: function(item) if generators is None else function(item, generators(number)),
+            self._stage.retries,
+            pauses=_PAUSES,
+        )
 
 
 class Executor:

@@ -5,24 +5,18 @@ from __future__ import annotations
 import io
 import re
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from datapipes._io.binary import CHUNK
 from datapipes._util.checks import require
 from datapipes._util.errors import add_note
+from datapipes._util.retry import retry
 
 T = TypeVar("T")
 
 # Any other status would come back the same.
 _PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-# The pause before a retry doubles from the first value up to the second, in seconds.
-FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
-
-
-def pause(attempt: int, asked: float = 0) -> None:
-    time.sleep(min(max(asked, FIRST_PAUSE * 2 ** min(attempt, 10)), _LONGEST_PAUSE))
 
 
 class Download(io.RawIOBase):
@@ -72,30 +66,27 @@ class Download(io.RawIOBase):
     def _retrying(self, action: Callable[[], T]) -> T:
         requests, urllib3 = require("requests", "http"), require("urllib3", "http")
         broken = (requests.ConnectionError, requests.Timeout, urllib3.exceptions.HTTPError, ConnectionError)
-        attempt = 0
-        while True:
-            try:
-                return action()
-            except requests.HTTPError as error:
-                self._disconnect()
-                if attempt == self._retries or error.response.status_code not in _PASSING_STATUSES:
-                    raise
+
+        def wait_after(error: Exception) -> float | None:
+            self._disconnect()
+            if isinstance(error, requests.HTTPError) and error.response.status_code in _PASSING_STATUSES:
                 asked = error.response.headers.get("Retry-After", "")
-                pause(attempt, int(asked) if asked.isdecimal() else 0)
-            except broken as error:
-                self._disconnect()
-                if attempt == self._retries:
-                    if self._version is None:
-                        add_note(
-                            error, f"{self.name} was tried {attempt + 1} times. See retries= and timeout=."
-                        )
-                        raise
-                    raise ConnectionError(
-                        f"The download of {self.name!r} is cut short at byte {self._received:,}, after "
-                        f"{attempt} retries: {error}. Raise retries=, or check the server."
-                    ) from error
-                pause(attempt)
-            attempt += 1
+                return min(int(asked), 30) if asked.isdecimal() else 0
+            return 0 if isinstance(error, broken) else None
+
+        try:
+            return retry(action, self._retries, wait_after)
+        except Exception as error:
+            self._disconnect()
+            if not isinstance(error, broken):
+                raise
+            if self._version is None:
+                add_note(error, f"{self.name} was tried {self._retries + 1} times. See retries=, timeout=.")
+                raise
+            raise ConnectionError(
+                f"The download of {self.name!r} is cut short at byte {self._received:,}, after "
+                f"{self._retries} retries: {error}. Raise retries=, or check the server."
+            ) from error
 
     def _receive(self, count: int) -> bytes:
         if self._response is None:

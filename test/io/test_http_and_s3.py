@@ -10,7 +10,7 @@ import pytest
 import requests
 from storage_files import FILES, contents, story, tar_bytes, zip_bytes
 
-from datapipes._io import download as _download
+from datapipes._util import retry
 from datapipes.iter import FSSpecFileLister, IterableWrapper
 from datapipes.testing import assert_resumes
 
@@ -53,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def direct_and_quick(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(_download, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0)
 
 
 @pytest.fixture

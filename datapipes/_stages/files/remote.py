@@ -15,11 +15,11 @@ from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._io.atomic import partial_name
 from datapipes._io.binary import Portable, pair
-from datapipes._io.download import pause
 from datapipes._io.streams import StreamWrapper
 from datapipes._sources.listing import Masks, as_path, check_masks, matching
 from datapipes._stages.files.saving import pieces_for
 from datapipes._util.checks import at_least, check_callable, require
+from datapipes._util.retry import retry, unless_refused
 
 
 def _locate(url: str, options: dict[str, Any]) -> tuple[Any, str]:
@@ -57,15 +57,9 @@ class FSSpecFileLister(ExpandStage[str]):
         self.kwargs_for_connection = kwargs
 
     def expand(self, item: Any) -> Iterator[str]:
-        root, attempt = as_path(item), 0
-        while True:
-            try:
-                return matching(root, sorted(self._list(root)), self.masks)
-            except Exception as error:
-                if attempt == self.retries or isinstance(error, FileNotFoundError | PermissionError):
-                    raise
-            pause(attempt)
-            attempt += 1
+        root = as_path(item)
+        urls = retry(lambda: self._list(root), self.retries, unless_refused)
+        return matching(root, sorted(urls), self.masks)
 
     def _list(self, root: str) -> list[str]:
         filesystem, path = _locate(root, self.kwargs_for_connection)
@@ -159,17 +153,10 @@ class FSSpecSaver(ItemStage[str]):
 
     def process(self, item: Any) -> str:
         name, data = pair(item, "(name, data) pairs")
-        url, attempt = as_path(name if self.filepath_fn is None else self.filepath_fn(name)), 0
+        url = as_path(name if self.filepath_fn is None else self.filepath_fn(name))
         pieces = list(pieces_for(self.mode, data))  # closing a file publishes it, even after an error
-        while True:
-            try:
-                self._write(url, pieces)
-                return url
-            except Exception:
-                if attempt == self._retries:
-                    raise
-            pause(attempt)
-            attempt += 1
+        retry(lambda: self._write(url, pieces), self._retries)
+        return url
 
     def _write(self, url: str, pieces: list[Any]) -> None:
         filesystem, path = _locate(url, self.kwargs_for_connection)
