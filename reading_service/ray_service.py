@@ -11,8 +11,8 @@ from reading_service._protocol.placement import WorkerPlacement, Workers
 from reading_service._worker_count import DEFAULT_PREFETCH_BYTES, DEFAULT_TIMEOUT, check_timeout
 from reading_service.interface import ReadingServiceInterface
 
-# A reply through the object store costs milliseconds of processor time, so an order aims at 0.1 s of work.
-_ORDER_SCALE = 25
+# A reply through the object store costs milliseconds of processor time, so a request aims at 0.1 s of work.
+_REQUEST_SCALE = 25
 # The loader names, ends and replaces its actors itself.
 _RESERVED = (
     "concurrency_groups",
@@ -97,7 +97,7 @@ class RayReadingService(ReadingServiceInterface):
             timeout=self.timeout,
             max_restarts=self.max_restarts,
             prefetch_bytes=self.prefetch_bytes,
-            order_scale=_ORDER_SCALE,
+            request_scale=_REQUEST_SCALE,
             next_epoch=self.prefetch_next_epoch,
         )
         return WorkerPlacement(datapipe, workers)

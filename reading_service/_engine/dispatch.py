@@ -46,32 +46,32 @@ class Dispatcher:
         """
         self._kept_bytes = nbytes
 
-    def answer(self, ask: HeadRequest) -> HeadItems:
-        key = (ask.node, ask.laps)
+    def answer(self, head_request: HeadRequest) -> HeadItems:
+        key = (head_request.node, head_request.laps)
         items: list[Any] = []
         with self._lock:
             try:
                 if key not in self._dealers:
-                    self._dealers[key] = self._begin(ask)
+                    self._dealers[key] = self._begin(head_request)
                 dealer = self._dealers[key]
-                queue = dealer.queues[ask.first]
-                dealer.give(queue, ask.mark, self._size, items)
+                queue = dealer.queues[head_request.first]
+                dealer.give(queue, head_request.mark, self._size, items)
                 if self._kept_bytes and items:
                     marks = _marks_in(self._job.positions[queue.lane], dealer.tag)
                     queue.trim(min(map(_count, marks), default=0), self._kept_bytes)
-                if not items and dealer.finish(ask.first) and ask.laps:
+                if not items and dealer.finish(head_request.first) and head_request.laps:
                     del self._dealers[key]
             except Exception as error:
-                return HeadItems(ask.key, items, RemoteError(error))
-        return HeadItems(ask.key, items)
+                return HeadItems(head_request.key, items, RemoteError(error))
+        return HeadItems(head_request.key, items)
 
-    def _begin(self, ask: HeadRequest) -> _Dealer:
-        point = cast(Pipe[Any], self._plan.supplied[ask.node])
-        job, tag = self._job, [plan_of(point).number, *ask.laps]
+    def _begin(self, head_request: HeadRequest) -> _Dealer:
+        point = cast(Pipe[Any], self._plan.supplied[head_request.node])
+        job, tag = self._job, [plan_of(point).number, *head_request.laps]
         base = self._base.threaded() if reading_ahead() else self._base
         base = job_context(base, job, Reader(job.rank, job.ranks, job.rank, job.ranks))
         seeds, links = (
-            replace(base.seeds, seed=ask.seed, laps=ask.laps),
+            replace(base.seeds, seed=head_request.seed, laps=head_request.laps),
             replace(base.links, shared=self._shared),
         )
         base = replace(base, seeds=seeds, links=links)
@@ -89,7 +89,7 @@ class Dispatcher:
             lambda mark: HeadReader(upstream, pipe, mark),
             min(marks, key=_count),
             queues,
-            ask.step,
+            head_request.step,
             self._freeze,
             tag,
         )

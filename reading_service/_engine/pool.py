@@ -1,4 +1,4 @@
-"""The training process's side of its workers: orders out, replies in, restarts and time-outs.
+"""The training process's side of its workers: requests out, replies in, restarts and time-outs.
 
 Invariants: each worker answers its tickets in order. A ticket always describes the work that is still
 missing, so sending it to a new worker continues the stream. Whoever uses the pool holds `lock`.
@@ -29,7 +29,7 @@ T = TypeVar("T")
 @dataclass(slots=True, eq=False)
 class Ticket:
     scheduler: Scheduler
-    order: WorkRequest
+    request: WorkRequest
     worker: int
     replies: deque[Reply] = field(default_factory=deque)
     deaths: int = 0  # since its last record
@@ -54,7 +54,7 @@ class Pool:
         self._running: set[int] = set()
         self._ready: set[int] = set()
         self._false_starts = [0] * settings.count  # deaths in a row before `Ready`
-        self._asks: deque[tuple[int, HeadRequest]] = deque()
+        self._head_requests: deque[tuple[int, HeadRequest]] = deque()
         self._paused: dict[int, int] = {}  # by worker: the job in which it waits for `go_on`
         self._waited = 0.0  # seconds spent waiting for workers; the time of users' code here is not theirs
         self._heard = [0.0] * settings.count  # on that clock
@@ -72,7 +72,7 @@ class Pool:
         """End all workers and forget their work. `start` gives new ones."""
         workers, self._running = sorted(self._running), set()
         self._ready.clear()
-        self._asks.clear()
+        self._head_requests.clear()
         self._paused.clear()
         self._false_starts = [0] * len(self.queues)
         for queue, jobs in zip(self.queues, self._jobs):
@@ -82,20 +82,20 @@ class Pool:
             jobs.clear()
         self.backend.kill(workers)
 
-    def submit(self, scheduler: Scheduler, order: WorkRequest, worker: int) -> Ticket:
-        ticket = Ticket(scheduler, order, worker)
+    def submit(self, scheduler: Scheduler, request: WorkRequest, worker: int) -> Ticket:
+        ticket = Ticket(scheduler, request, worker)
         self.queues[worker].append(ticket)
         self._send(ticket)
         return ticket
 
     def _send(self, ticket: Ticket) -> None:
-        order, known = ticket.order, self._jobs[ticket.worker]
+        request, known = ticket.request, self._jobs[ticket.worker]
         if ticket.singly:
-            order = order._replace(singly=True)
-        if order.job_id not in known:
-            known[order.job_id] = ticket.scheduler
-            order = order._replace(job=ticket.scheduler.job_now())
-        self.backend.send(ticket.worker, order)
+            request = request._replace(singly=True)
+        if request.job_id not in known:
+            known[request.job_id] = ticket.scheduler
+            request = request._replace(job=ticket.scheduler.job_now())
+        self.backend.send(ticket.worker, request)
 
     def cancel(self, job_id: int) -> None:
         for worker, known in enumerate(self._jobs):
@@ -124,7 +124,7 @@ class Pool:
         while not scheduler.closed:
             self._receive(left)
             while self._asks and not scheduler.closed:
-                self._answer(*self._asks.popleft())
+                self._answer(*self._head_requests.popleft())
             if scheduler.closed:
                 break
             reply = ticket.replies.popleft() if ticket.replies else None
@@ -139,14 +139,14 @@ class Pool:
             if left is not None and left <= 0:
                 raise TimeoutError(
                     f"Worker {worker} sent nothing for {limit:g} s, while the loader waited for "
-                    f"{scheduler.describe(ticket.order)}. If that work is just slow, raise timeout=. "
+                    f"{scheduler.describe(ticket.request)}. If that work is just slow, raise timeout=. "
                     f"The worker's stack:\n{self.backend.stack(worker)}"
                 )
         raise PassClosed
 
-    def _answer(self, worker: int, ask: HeadRequest) -> None:
-        if (scheduler := self._jobs[worker].get(ask.job_id)) is not None and not scheduler.closed:
-            self.backend.send(worker, self.unlocked(scheduler, scheduler.answer, ask))
+    def _answer(self, worker: int, head_request: HeadRequest) -> None:
+        if (scheduler := self._jobs[worker].get(head_request.job_id)) is not None and not scheduler.closed:
+            self.backend.send(worker, self.unlocked(scheduler, scheduler.answer, head_request))
 
     def _receive(self, timeout: float | None) -> None:
         start = time.monotonic()
@@ -162,7 +162,7 @@ class Pool:
                         self._paused[worker] = ticket.scheduler.id
                     ticket.scheduler.received(ticket, message)
             elif isinstance(message, HeadRequest):
-                self._asks.append((worker, message))
+                self._head_requests.append((worker, message))
             elif isinstance(message, Ready):
                 if message.error is not None:
                     add_note(message.error.error, f"Worker {worker} could not start.")
@@ -184,14 +184,14 @@ class Pool:
         self._ready.discard(worker)
         self._jobs[worker].clear()
         self._paused.pop(worker, None)
-        self._asks = deque(entry for entry in self._asks if entry[0] != worker)
+        self._head_requests = deque(entry for entry in self._asks if entry[0] != worker)
         queue = self.queues[worker]
         at, gave_up = "", False
         if started and queue and not queue[0].scheduler.closed:
             first = queue[0]
-            order = first.order._replace(size=1) if first.singly else first.order
+            request = first.request._replace(size=1) if first.singly else first.request
             first.deaths, first.singly = first.deaths + 1, True
-            at = f" at {first.scheduler.describe(order)}"
+            at = f" at {first.scheduler.describe(request)}"
             if gave_up := first.deaths > self.settings.max_restarts:
                 hint = " SIGKILL often means too little memory." * ("SIGKILL" in death.how)
                 error = RuntimeError(
@@ -200,7 +200,7 @@ class Pool:
                 )
                 # Other lanes go on, since some of their outputs come before this place.
                 for ticket in [
-                    t for t in queue if t.scheduler is first.scheduler and t.order.lane == order.lane
+                    t for t in queue if t.scheduler is first.scheduler and t.request.lane == request.lane
                 ]:
                     queue.remove(ticket)
                     first.scheduler.received(ticket, Reply(error=RemoteError(error)))

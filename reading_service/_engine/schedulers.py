@@ -1,4 +1,4 @@
-"""Keeps the workers supplied with the orders of one job, and gives their records back in order."""
+"""Keeps the workers supplied with the requests of one job, and gives their records back in order."""
 
 from __future__ import annotations
 
@@ -17,44 +17,44 @@ from reading_service._protocol.placement import Workers
 from reading_service._protocol.remote_error import RemoteError
 from reading_service._worker.rank_items import RankItems, TaskItems
 
-# An order aims at this much work and this many bytes: enough to hide the cost of a message (about
+# A request aims at this much work and this many bytes: enough to hide the cost of a message (about
 # 60 µs on each side), and little enough to stay in the processor's cache and to share work evenly.
-_ORDER_SECONDS, _ORDER_BYTES, _MOST_RECORDS = 0.004, 1 << 21, 128
-_MOST_ORDERS = 8  # ahead, per worker
+_REQUEST_SECONDS, _REQUEST_BYTES, _MOST_RECORDS = 0.004, 1 << 21, 128
+_MOST_REQUESTS = 8  # ahead, per worker
 _MOST_UNANSWERED = 3  # per worker; the rest goes to whoever is free first
 _ids = itertools.count()
 
 
 class PrefetchBudget:
-    """How many records go in one order, and how many orders a worker may be ahead. Learnt from replies."""
+    """How many records go in one request, and how many requests a worker may be ahead. Learnt from replies."""
 
     def __init__(self, settings: Workers) -> None:
         self._bytes, self._records = settings.prefetch_bytes, settings.prefetch_count
-        self._scale = settings.order_scale
+        self._scale = settings.request_scale
         self.size, self.depth = 1, min(2, self._records or 2)
 
     def learn(self, reply: Reply) -> None:
         seconds, nbytes = reply.seconds / reply.size + 1e-9, reply.nbytes / reply.size + 1
         # At most four times the bytes: that hides any cost of a message, and more only takes memory.
-        wanted = min(self._scale * _ORDER_SECONDS / seconds, min(self._scale, 4) * _ORDER_BYTES / nbytes)
+        wanted = min(self._scale * _REQUEST_SECONDS / seconds, min(self._scale, 4) * _REQUEST_BYTES / nbytes)
         size = min(wanted, self._bytes / 4 / nbytes, 4 * self.size)
         self.size = max(1, int(min(size, _MOST_RECORDS, (self._records or 3 * _MOST_RECORDS) / 3)))
         # Never fewer than two by bytes, or a worker would idle while its batch is in use.
-        depth = max(2, min(_MOST_ORDERS, int(self._bytes / (nbytes * self.size))))
-        if self._records is not None:  # the rest of the order in use is ahead too
+        depth = max(2, min(_MOST_REQUESTS, int(self._bytes / (nbytes * self.size))))
+        if self._records is not None:  # the rest of the request in use is ahead too
             depth = min(depth, (self._records - self.size + 1) // self.size)
         self.depth = depth
 
 
 class Scheduler:
-    """One job on the pool. A subclass says which orders make it up."""
+    """One job on the pool. A subclass says which requests make it up."""
 
     def __init__(self, pool: Pool, budget: PrefetchBudget, job: Job, ctx: ReadContext) -> None:
         self.id = next(_ids)
         self.job, self.ctx = job, ctx
         self.closed = False
-        self.taken_room = 0  # orders of the epoch before, which count against the same bound
-        self.when_issued: Callable[[], None] | None = None  # called while no order is left to give
+        self.taken_room = 0  # requests of the epoch before, which count against the same bound
+        self.when_issued: Callable[[], None] | None = None  # called while no request is left to give
         self._pool, self._budget = pool, budget
 
     def fill(self) -> None:
@@ -62,32 +62,32 @@ class Scheduler:
             self.when_issued()
 
     def _issue(self) -> bool:
-        """Give out orders as far as there is room, and return whether none is left."""
+        """Give out requests as far as there is room, and return whether none is left."""
         return True
 
-    def orders_ahead(self) -> int:
-        """How many orders are given out and not yet taken, as far as they share one bound."""
+    def requests_ahead(self) -> int:
+        """How many requests are given out and not yet taken, as far as they share one bound."""
         return 0
 
     def job_now(self) -> Job:
         """The job for a worker that joins now."""
-        scale = self._pool.settings.order_scale
-        return dataclasses.replace(self.job, positions=dict(self.job.positions), order_scale=scale)
+        scale = self._pool.settings.request_scale
+        return dataclasses.replace(self.job, positions=dict(self.job.positions), request_scale=scale)
 
-    def describe(self, order: WorkRequest) -> str:
+    def describe(self, request: WorkRequest) -> str:
         return f"the start of epoch {self.job.epoch}"
 
-    def answer(self, ask: HeadRequest) -> HeadItems:
+    def answer(self, head_request: HeadRequest) -> HeadItems:
         raise NotImplementedError
 
     def received(self, ticket: Ticket, reply: Reply) -> None:
         ticket.replies.append(reply)
-        if reply.size and ticket.order.size:
+        if reply.size and ticket.request.size:
             self._budget.learn(reply)
-            ticket.order, ticket.deaths = self._rest(ticket.order, reply), 0
+            ticket.request, ticket.deaths = self._rest(ticket.request, reply), 0
 
-    def _rest(self, order: WorkRequest, reply: Reply) -> WorkRequest:
-        return order._replace(size=order.size - reply.size)
+    def _rest(self, request: WorkRequest, reply: Reply) -> WorkRequest:
+        return request._replace(size=request.size - reply.size)
 
     def close(self) -> None:
         self.closed = True
@@ -172,7 +172,7 @@ class TaskScheduler(Scheduler):
         self._ended = False
         self._turn = 0
 
-    def orders_ahead(self) -> int:
+    def requests_ahead(self) -> int:
         return len(self._tickets)
 
     def results(self) -> Iterator[Any]:
@@ -191,7 +191,7 @@ class TaskScheduler(Scheduler):
                 return False
             worker = self._choose(loads, least)
             count = self._budget.size
-            if length is not None:  # near the end, smaller orders keep all workers busy
+            if length is not None:  # near the end, smaller requests keep all workers busy
                 count = max(1, min(count, -(-(length - self._next) // (size * len(queues)))))
             supplied = self._pool.unlocked(self, self._read, count) if self._body.supplied else None
             self._tickets.append(
@@ -230,20 +230,24 @@ class TaskScheduler(Scheduler):
 
     def received(self, ticket: Ticket, reply: Reply) -> None:
         self._ended = self._ended or reply.ended or reply.error is not None
-        if ticket.order.items:  # what is sent counts against the bound in bytes too
-            sent = (item for task in ticket.order.items[: reply.size] for item, _ in task[1])
+        if ticket.request.items:  # what is sent counts against the bound in bytes too
+            sent = (item for task in ticket.request.items[: reply.size] for item, _ in task[1])
             reply.nbytes += sum(len(item) for item in sent if isinstance(item, bytes))
         super().received(ticket, reply)
 
-    def _rest(self, order: WorkRequest, reply: Reply) -> WorkRequest:
-        supplied = None if order.items is None else order.items[reply.size :]
+    def _rest(self, request: WorkRequest, reply: Reply) -> WorkRequest:
+        supplied = None if request.items is None else request.items[reply.size :]
         return WorkRequest(
-            self.id, None, order.start + reply.size * self._body.task_size, order.size - reply.size, supplied
+            self.id,
+            None,
+            request.start + reply.size * self._body.task_size,
+            request.size - reply.size,
+            supplied,
         )
 
-    def describe(self, order: WorkRequest) -> str:
-        last = order.start + order.size * self._body.task_size - 1
-        return f"items {order.start} to {last} of this rank in epoch {self.job.epoch}"
+    def describe(self, request: WorkRequest) -> str:
+        last = request.start + request.size * self._body.task_size - 1
+        return f"items {request.start} to {last} of this rank in epoch {self.job.epoch}"
 
 
 class LaneScheduler(Scheduler):
@@ -269,14 +273,14 @@ class LaneScheduler(Scheduler):
         for level in range(depth):  # a round at a time, in the order in which they will be taken
             for lane in self._live:
                 if len(self._tickets[lane]) <= level:
-                    order = WorkRequest(self.id, lane, 0, self._budget.size)
+                    request = WorkRequest(self.id, lane, 0, self._budget.size)
                     self._tickets[lane].append(
-                        self._pool.submit(self, order, lane // self.job.ranks % workers)
+                        self._pool.submit(self, request, lane // self.job.ranks % workers)
                     )
         return not self._live
 
     def received(self, ticket: Ticket, reply: Reply) -> None:
-        lane = ticket.order.lane
+        lane = ticket.request.lane
         assert lane is not None
         if reply.size:
             self.job.positions[lane] = reply.position
@@ -289,9 +293,11 @@ class LaneScheduler(Scheduler):
         for tickets in self._tickets.values():
             tickets.clear()
 
-    def answer(self, ask: HeadRequest) -> HeadItems:
-        return self._dispatcher.answer(ask)
+    def answer(self, head_request: HeadRequest) -> HeadItems:
+        return self._dispatcher.answer(head_request)
 
-    def describe(self, order: WorkRequest) -> str:
-        assert order.lane is not None
-        return f"output {self._made[order.lane]} of lane {order.lane} in this pass of epoch {self.job.epoch}"
+    def describe(self, request: WorkRequest) -> str:
+        assert request.lane is not None
+        return (
+            f"output {self._made[request.lane]} of lane {request.lane} in this pass of epoch {self.job.epoch}"
+        )

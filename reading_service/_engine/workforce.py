@@ -32,7 +32,7 @@ from reading_service._protocol.pickling import freeze
 from reading_service._protocol.placement import Workers
 
 # Items that a dispatcher sends a lane at once, at least; and at least two batches, for the overlap.
-_DEALT = 16
+_HEAD_ITEMS = 16
 
 
 class Workforce:
@@ -87,14 +87,14 @@ class Workforce:
         if not plan.body.lanes:
             return TaskScheduler(self.pool, self._budget, job, ctx, plan.body, at[ITEMS][1], self._freeze)
         sizes = [batching_of(stage).size for stage in walk(plan.body.root) if kind_of(stage) is Kind.BATCH]
-        dispatcher = Dispatcher(plan, job, ctx, self._freeze, max(_DEALT, 2 * max(sizes, default=0)))
+        dispatcher = Dispatcher(plan, job, ctx, self._freeze, max(_HEAD_ITEMS, 2 * max(sizes, default=0)))
         return LaneScheduler(self.pool, self._budget, job, ctx, dispatcher)
 
     def _work_ahead(self, plan: Plan, job: Job, ctx: ReadContext) -> None:
         if self._ahead is None:
             started, at = self._job(plan, job, ctx, None)
             self._ahead = (job, self._scheduler(plan, started, ctx, at))
-        self._ahead[1].taken_room = sum(scheduler.orders_ahead() for scheduler in self._open)
+        self._ahead[1].taken_room = sum(scheduler.requests_ahead() for scheduler in self._open)
         self._ahead[1].fill()
 
     def _adopt(self, job: Job, ctx: ReadContext, at: Position) -> Scheduler | None:

@@ -66,41 +66,43 @@ class Channel:
     part_seconds = 0.05  # a request that turns out to take longer is answered in parts
 
     def __init__(self) -> None:
-        self.orders: SimpleQueue[WorkRequest | Cancel | None] = SimpleQueue()
+        self.requests: SimpleQueue[WorkRequest | Cancel | None] = SimpleQueue()
         self.cancelled: set[int] = set()
         self.closed = False
-        self._dealt: dict[tuple[Any, ...], deque[HeadItems]] = {}  # two readers of a head may ask alike
+        self._answers: dict[tuple[Any, ...], deque[HeadItems]] = {}  # two readers of a head may ask alike
         self._arrival = threading.Condition()
 
     def deliver(self, message: WorkRequest | Cancel | HeadItems | None) -> None:
         """Take a message from the training process, on any thread. None ends the worker."""
         if isinstance(message, WorkRequest):
-            self.orders.put(message)
+            self.requests.put(message)
             return
         with self._arrival:
             if isinstance(message, HeadItems):
-                self._dealt.setdefault(message.key, deque()).append(message)
+                self._answers.setdefault(message.key, deque()).append(message)
             elif message is None:
                 self.closed = True
             else:
                 self.cancelled.add(message.job_id)
-                self._dealt = {key: dealt for key, dealt in self._dealt.items() if key[0] != message.job_id}
+                self._answers = {
+                    key: found for key, found in self._answers.items() if key[0] != message.job_id
+                }
             self._arrival.notify_all()
         if not isinstance(message, HeadItems):
-            self.orders.put(message)
+            self.requests.put(message)
 
     def over(self, job_id: int) -> bool:
         return self.closed or job_id in self.cancelled
 
-    def collect(self, ask: HeadRequest) -> HeadItems:
-        return self.wait_for(ask.key)
+    def collect(self, head_request: HeadRequest) -> HeadItems:
+        return self.wait_for(head_request.key)
 
     def wait_for(self, key: tuple[Any, ...]) -> HeadItems:
         with self._arrival:
-            self._arrival.wait_for(lambda: key in self._dealt or self.over(key[0]))
-            if key not in self._dealt:
+            self._arrival.wait_for(lambda: key in self._answers or self.over(key[0]))
+            if key not in self._answers:
                 raise RuntimeError("This pass was closed.")
-            return (self._dealt[key] if len(self._dealt[key]) > 1 else self._dealt.pop(key)).popleft()
+            return (self._answers[key] if len(self._answers[key]) > 1 else self._answers.pop(key)).popleft()
 
     def allocate(self, nbytes: int) -> Any:
         """A uint8 array for the last stage to write its output into."""
@@ -111,5 +113,5 @@ class Channel:
         raise NotImplementedError
 
     def send(self, message: Reply | HeadRequest) -> None:
-        """Send to the training process. An `HeadRequest` may come from a second thread."""
+        """Send to the training process. A `HeadRequest` may come from a second thread."""
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """The messages between the training process and its workers.
 
-A worker answers orders one after another, each with replies of which the last is `final`. It keeps
-nothing that an order and its job do not determine, so a new worker can take over a dead one's orders.
+A worker answers requests one after another, each with replies of which the last is `final`. It keeps
+nothing that a request and its job do not determine, so a new worker can take over a dead one's requests.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class Job:
     layouts: list[list[int]] = field(default_factory=list)
     contents: list[list[Any]] = field(default_factory=list)
     lanes_share_process: bool = False
-    order_scale: int = 1  # orders are planned so many times larger than usual
+    request_scale: int = 1  # requests are planned so many times larger than usual
     per_worker: bool = False  # each worker is one lane, with a pipeline of its own
     # Where a worker that meets this job now must start: a mark in the head, or each lane's position.
     mark: Position = None
@@ -80,7 +80,7 @@ class WorkRequest(NamedTuple):
 
 
 class Cancel(NamedTuple):
-    """The job is over. Its orders are answered with nothing."""
+    """The job is over. Its requests are answered with nothing."""
 
     job_id: int
 
@@ -122,11 +122,11 @@ class Reply:
     nbytes: int = 0
     counts: Counts = field(default_factory=dict)
     reports: list[tuple[str, int]] = field(default_factory=list)
-    paused: bool = False  # the order is far larger than planned, and the worker waits for `go_on`
+    paused: bool = False  # the request is far larger than planned, and the worker waits for `go_on`
 
 
 def go_on(job_id: int) -> HeadItems:
-    """Lets a paused worker make the next part of its order."""
+    """Lets a paused worker make the next part of its request."""
     return HeadItems((job_id,), [])
 
 

@@ -26,7 +26,7 @@ class Workers:
     max_restarts: int = 0
     prefetch_count: int | None = None
     prefetch_bytes: int = 1 << 27
-    order_scale: int = 1  # larger orders, where a message costs more than on a local pipe
+    request_scale: int = 1  # larger requests, where a message costs more than on a local pipe
     next_epoch: bool = False
     init_fn: Callable[..., Any] | None = None
     reset_fn: Callable[..., Any] | None = None

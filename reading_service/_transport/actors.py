@@ -49,7 +49,7 @@ class _Link:
     deadline: float | None  # until it is ready
     running: Future[Any] = field(init=False)
     over: bool = False
-    owed: int = 1  # its `Ready`, and a final reply for each order
+    owed: int = 1  # its `Ready`, and a final reply for each request
     sent: int = 0
     asked: int = 0  # how many of its messages were called for
     read: int = 0

@@ -208,7 +208,7 @@ class ProcessBackend(WorkerBackend):
 
     def receive(self, timeout: float | None) -> list[tuple[int, Any]]:
         for worker, child in self._children.items():
-            if child.slot_reader.large_slot_waits():  # for the next order, the worker would make a new one
+            if child.slot_reader.large_slot_waits():  # for the next request, the worker would make a new one
                 self.send(worker, None)
         self._wait = self._wait or self._waiter()
         ready = self._wait(timeout)

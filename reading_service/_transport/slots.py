@@ -2,7 +2,7 @@
 
 Invariants: a slot is the worker's until a reply names it, and then the training process's until the last
 array on it has died and its id has been sent back. So a worker that dies while writing spoils nothing.
-The worker never waits for a slot; their number is bounded by the orders it gets and by `_MOST_HELD`.
+The worker never waits for a slot; their number is bounded by the requests it gets and by `_MOST_HELD`.
 """
 
 from __future__ import annotations

@@ -60,7 +60,7 @@ def _work(setup: Setup, worker: int, count: int, channel: _ThreadChannel) -> Non
     channel.send(Ready())
     try:
         serve(setup, worker, count, channel)
-    except BaseException as error:  # from cleaning up; the errors of orders travel in replies
+    except BaseException as error:  # from cleaning up; the errors of requests travel in replies
         channel.send(Died(f"ended with {error!r}", by_itself=True))
 
 

@@ -48,14 +48,14 @@ class _PrivateSlot:
 
 
 class _ActorChannel(PackingChannel):
-    part_seconds = 0.4  # well above the length of an order
+    part_seconds = 0.4  # well above the length of a request
 
     def __init__(self) -> None:
         super().__init__(SlotWriter(_PrivateSlot))
         self._lock = threading.Lock()
         self._early: dict[int, Any] = {}
         self._delivered = self._sent = 0
-        self._singly: deque[bool] = deque()  # of each unanswered order
+        self._singly: deque[bool] = deque()  # of each unanswered request
         self._outbox: dict[int, SimpleQueue[Parcel]] = {}
 
     def accept(self, number: int, message: Any) -> None:

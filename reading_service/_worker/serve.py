@@ -48,22 +48,25 @@ class _Reading:
         self._tasks: Tasks | None = None
         self._lanes: dict[int, Iterator[Any]] = {}
         self._prepared = False
-        self.pause_bytes = _PART_BYTES * min(job.order_scale, 2)  # `PrefetchBudget` plans at most _PART_BYTES
+        # A `PrefetchBudget` plans for at most `_PART_BYTES`.
+        self.pause_bytes = _PART_BYTES * min(job.request_scale, 2)
 
-    def records(self, order: WorkRequest) -> Iterator[Any]:
+    def records(self, request: WorkRequest) -> Iterator[Any]:
         if not self._prepared:
             self._body.prepare(self._job)
             self._prepared = True
-        if order.size == 0:
+        if request.size == 0:
             return iter([self._body.probe()])
-        if order.lane is None:
+        if request.lane is None:
             self._tasks = self._tasks or Tasks(self._body.setup.body, self._job, self.ctx)
             return self._tasks.run(
-                order.start, order.size, None if order.items is None else map(self._loaded, order.items)
+                request.start,
+                request.size,
+                None if request.items is None else map(self._loaded, request.items),
             )
-        if order.lane not in self._lanes:
-            self._lanes[order.lane] = self._body.lane(self._job, order.lane, self.ctx)
-        return islice(self._lanes[order.lane], order.size)
+        if request.lane not in self._lanes:
+            self._lanes[request.lane] = self._body.lane(self._job, request.lane, self.ctx)
+        return islice(self._lanes[request.lane], request.size)
 
     def close(self) -> None:
         """End its threads, and let go of the lanes and so of their open files."""
@@ -85,12 +88,12 @@ class _Reading:
 
 
 def serve(setup: Setup, index: int, count: int, channel: Channel) -> None:
-    """Answer orders until the channel is closed."""
+    """Answer requests until the channel is closed."""
     owner = GlobalRngOwner() if setup.remote else None
     body = (setup.make_reader or BodyReader)(setup, index, count)
     readings: dict[int, _Reading] = {}
     try:
-        while (message := channel.orders.get()) is not None and not channel.closed:
+        while (message := channel.requests.get()) is not None and not channel.closed:
             if isinstance(message, Cancel):
                 if message.job_id in readings:
                     readings.pop(message.job_id).close()
@@ -104,15 +107,15 @@ def serve(setup: Setup, index: int, count: int, channel: Channel) -> None:
             reading.close()
 
 
-def _answer(reading: _Reading, order: WorkRequest, channel: Channel) -> None:
+def _answer(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
     records: list[Any] = []
     start, made, sent, position, error = perf_counter(), 0, 0, None, None
 
     def reply(final: bool, paused: bool = False) -> None:
-        if channel.closed:  # an order that was cut short must not pass for the end of the data
+        if channel.closed:  # a request that was cut short must not pass for the end of the data
             return
         reports = [reading.reports.pop(0) for _ in range(len(reading.reports))]
-        ended = final and error is None and made < order.size
+        ended = final and error is None and made < request.size
         seconds, counts = perf_counter() - start, reading.ctx.meters.tally.drain()
         channel.send(
             Reply(
@@ -132,22 +135,22 @@ def _answer(reading: _Reading, order: WorkRequest, channel: Channel) -> None:
         channel.nbytes = 0
 
     try:
-        for record in () if channel.over(order.job_id) else reading.records(order):
+        for record in () if channel.over(request.job_id) else reading.records(request):
             records.append(channel.pack(record))
             made += 1
-            if order.lane is not None:
+            if request.lane is not None:
                 position = record[1]
             del record
-            if made < order.size:
-                if channel.over(order.job_id):
+            if made < request.size:
+                if channel.over(request.job_id):
                     break
                 large = sent + channel.nbytes > reading.pause_bytes
-                if large or order.singly or perf_counter() - start > channel.part_seconds:
+                if large or request.singly or perf_counter() - start > channel.part_seconds:
                     sent += channel.nbytes
                     reply(final=False, paused=large)
                     records = []
                     if large:
-                        channel.wait_for(go_on(order.job_id).key)
+                        channel.wait_for(go_on(request.job_id).key)
                     start = perf_counter()
     except BaseException as failure:
         error = RemoteError(failure)
