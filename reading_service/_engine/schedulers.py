@@ -26,7 +26,7 @@ _ids = itertools.count()
 
 
 class PrefetchBudget:
-    """How many records go in one request, and how many requests a worker may be ahead. Learnt from replies."""
+    """How many records go in one request, and how many of those a worker may be ahead. Learnt as it goes."""
 
     def __init__(self, settings: Workers) -> None:
         self._bytes, self._records = settings.prefetch_bytes, settings.prefetch_count
