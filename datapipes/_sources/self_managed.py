@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
-import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +10,13 @@ import numpy as np
 
 from datapipes._core.base import changed_data, label
 from datapipes._core.context import ReadContext
-from datapipes._core.cursor import END, Cursor
+from datapipes._core.cursor import Cursor
 from datapipes._core.position import Position
 from datapipes._util import plain_data
 from datapipes._util.copying import shallow_copy
 from datapipes._util.errors import warn
-from datapipes._util.torch_shim import make_worker_info, swap_worker_info
+from datapipes._util.torch_shim import make_worker_info
+from datapipes._util.worker_info import iterate_as
 
 if TYPE_CHECKING:
     from datapipes._sources.wrappers import IterableWrapper
@@ -26,17 +25,6 @@ if TYPE_CHECKING:
 _MARK_EVERY = 64
 # A larger array of a source is data, not an order, and is not copied for each pass.
 _ORDER_BYTES = 1 << 27
-# torch keeps the worker info in one global, so threads take turns inside sharded sources.
-_worker_info_lock = threading.RLock()
-
-
-def _new_lock() -> None:
-    global _worker_info_lock
-    _worker_info_lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_lock)
 
 
 def own_copy(source: Any) -> Any:
@@ -86,18 +74,7 @@ def _with_attributes(source: Any, attributes: dict[str, Any]) -> Any:
 def split_by_itself(ctx: ReadContext, pipe: IterableWrapper[Any], source: Any) -> Iterator[Any]:
     """Iterate `source` while `get_worker_info()` describes this lane."""
     info = make_worker_info(ctx.reader.lane, ctx.reader.lanes, ctx.key(pipe) >> 1, source)
-    iterator = None
-    while True:
-        with _worker_info_lock:
-            before = swap_worker_info(info)
-            try:
-                iterator = iter(source) if iterator is None else iterator
-                item = next(iterator, END)
-            finally:
-                swap_worker_info(before)
-        if item is END:
-            return
-        yield item
+    return iterate_as(info, source)
 
 
 def open_stateful(ctx: ReadContext, pipe: IterableWrapper[Any], at: Position, is_node: bool) -> Cursor:

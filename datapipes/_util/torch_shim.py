@@ -62,10 +62,19 @@ def make_worker_info(index: int, count: int, seed: int, dataset: Any) -> Any:
     return _worker.WorkerInfo(id=index, num_workers=count, seed=seed, dataset=dataset)
 
 
-def swap_worker_info(info: Any) -> Any:
-    """Set what `torch.utils.data.get_worker_info()` returns, and return what it was."""
-    before, _worker._worker_info = _worker._worker_info, info
-    return before
+def process_worker_info() -> Any:
+    """The worker info that torch's own loader has set for this process, or None."""
+    return _worker._worker_info
+
+
+def redirect_get_worker_info(answer: Callable[[], Any]) -> None:
+    """Make `get_worker_info()` return `answer()`, under every name that it was imported by."""
+
+    def body(*, answer: Callable[[], Any]) -> Any:
+        return answer()
+
+    _worker.get_worker_info.__kwdefaults__ = {"answer": answer}
+    _worker.get_worker_info.__code__ = body.__code__
 
 
 def default_store() -> Any:

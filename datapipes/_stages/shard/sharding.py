@@ -16,6 +16,7 @@ from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._util.checks import at_least
 from datapipes._util.torch_shim import SHARDING_PRIORITIES
+from datapipes._util.worker_info import undivided
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -92,6 +93,8 @@ class ShardingFilter(Stage[T_co]):
             cursor = ctx.links.open_head(ctx, self, first, step, mark)
         else:
             cursor = _every(HeadReader(upstream, self.datapipe, mark), first, step)
+            if ctx.plain and step > 1:
+                cursor.items = undivided(cursor.items)
         # The tag lets a dispatcher find, deep inside each lane's position, where that lane needs it.
         tag = None if ctx.plain else (self._stage_plan.number, *ctx.seeds.laps)
         return Cursor(
