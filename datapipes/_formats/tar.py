@@ -10,14 +10,14 @@ import io
 from collections.abc import Callable, Iterator
 from zlib import adler32
 
-from datapipes._io.binary import CHUNK, Prefixed, decompressed, unreadable
-from datapipes._io.streaming import read_up_to
+from datapipes._io.codecs import codec_by_magic, decompressed
+from datapipes._io.errors import unreadable
+from datapipes._io.reading import CHUNK, Prefixed, read_up_to
 
 _BLOCK = 512
 FILE, LINK, OTHER = "file", "link", "other"
 
 _ZEROS = bytes(_BLOCK)
-_MAGIC = {b"\x1f\x8b": "gz", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x5d\0\0": "xz"}
 _REGULAR = frozenset(b"0\x007")
 _LINKS = frozenset(b"12")
 _WITHOUT_DATA = frozenset(b"123456")
@@ -65,8 +65,7 @@ def open_tar(name: str, stream: object, codec: str) -> Callable[[int], bytes]:
     """The `read` of the archive's plain bytes. `codec` is "" for none, or "*" to go by the first bytes."""
     start = read_up_to(stream, _BLOCK)
     if codec == "*":
-        found = (codec for magic, codec in _MAGIC.items() if start.startswith(magic))
-        codec = "" if _is_header(start) else next(found, "")
+        codec = "" if _is_header(start) else codec_by_magic(start) or ""
     plain = io.BufferedReader(Prefixed(start, stream), CHUNK)
     return (decompressed(name, plain, codec) if codec else plain).read
 

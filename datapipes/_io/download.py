@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from datapipes._io.binary import CHUNK
+from datapipes._io.reading import CHUNK
 from datapipes._util.checks import require
 from datapipes._util.errors import add_note
 from datapipes._util.retry import retry

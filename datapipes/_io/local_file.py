@@ -21,9 +21,9 @@ def is_utf8(encoding: str | None) -> bool:
     return encoding is None or codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
 
 
-def encoding_of(head: bytes, stated: str | None) -> str:
-    """The encoding of a file that starts with `head`. A byte order mark outranks the stated one."""
-    found = json.detect_encoding(head)
+def encoding_of(start: bytes, stated: str | None) -> str:
+    """The encoding of a file that starts with `start`. A byte order mark outranks the stated one."""
+    found = json.detect_encoding(start)
     return found if stated is None or found in MARKED or is_utf8(stated) else stated
 
 

@@ -10,7 +10,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from datapipes._io.binary import CHUNK, Portable, unreadable
+from datapipes._io.errors import unreadable
+from datapipes._io.portable import Portable
+from datapipes._io.reading import CHUNK
 from datapipes._io.streams import StreamWrapper
 
 # A larger member waits in a temporary file, so that memory does not grow with the size of a member.

@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 from reader_helpers import SAVED_AS, memory, routes, stream_pipe
 
-from datapipes._io import streaming
+from datapipes._formats import text as text_format
 from datapipes.iter import FileOpener, IterableWrapper
 from datapipes.testing import assert_resumes
 
@@ -166,7 +166,7 @@ def test_memory_is_flat(tmp_path, method):
     assert peak(8000) < 1.5 * peak(800)
 
 
-@pytest.mark.parametrize("chunk", [5, streaming.CHUNK])
+@pytest.mark.parametrize("chunk", [5, text_format.CHUNK])
 @pytest.mark.parametrize(
     ("method", "data", "options", "kept"),
     [
@@ -177,7 +177,7 @@ def test_memory_is_flat(tmp_path, method):
     ],
 )
 def test_skipping_loses_only_the_bad_records(monkeypatch, chunk, method, data, options, kept):
-    monkeypatch.setattr(streaming, "CHUNK", chunk)
+    monkeypatch.setattr(text_format, "CHUNK", chunk)
     files = IterableWrapper([("a", data), ("empty", b""), None, ("b", data)])
     pipe = getattr(files, method)(on_error=lambda error: None, max_size=20, **options)
     assert assert_resumes(lambda: pipe) == kept * 2
@@ -208,7 +208,7 @@ def test_json_options_are_passed_on():
 
 
 def test_lines_resume_behind_a_buffer_and_in_paragraphs(monkeypatch):
-    monkeypatch.setattr(streaming, "CHUNK", 6)
+    monkeypatch.setattr(text_format, "CHUNK", 6)
     files = IterableWrapper([("a", "1\n2\n\n\n3\n"), ("b", "4\n5"), ("c", ""), ("d", "\n6\n\n")])
     assert len(assert_resumes(lambda: files.readlines().map(str).shuffle(buffer_size=3).batch(2))) == 5
     paragraphs = assert_resumes(lambda: files.readlines().lines_to_paragraphs())
@@ -224,7 +224,7 @@ def test_a_resume_in_a_shortened_file_is_refused():
 def test_fuzzed_lines_equal_a_plain_split(monkeypatch):
     rng = random.Random(0)
     for _ in range(1500):
-        monkeypatch.setattr(streaming, "CHUNK", rng.randint(4, 12))
+        monkeypatch.setattr(text_format, "CHUNK", rng.randint(4, 12))
         data = b"".join(rng.choices([b"a", b"bcd", b"\n", b"\r", b"\r\n", "é€".encode(), b"\xe2"], k=12))
         limit, skip, decode = rng.randint(1, 14), rng.randint(0, 2), rng.random() < 0.5
         lines = data.splitlines()[skip:]
@@ -239,7 +239,7 @@ def test_fuzzed_lines_equal_a_plain_split(monkeypatch):
 def test_fuzzed_tables_are_right_or_refused(monkeypatch):
     rng, right = random.Random(0), 0
     for _ in range(1000):
-        monkeypatch.setattr(streaming, "CHUNK", rng.randint(4, 40))
+        monkeypatch.setattr(text_format, "CHUNK", rng.randint(4, 40))
         width = rng.randint(2, 4)
         rows = [[f"c{n}" for n in range(width)]]
         for _ in range(rng.randint(0, 5)):

@@ -6,7 +6,6 @@ import pytest
 import torch
 from reader_helpers import memory, routes
 
-from datapipes._formats.crc32c import crc32c
 from datapipes.testing import assert_resumes, same
 
 
@@ -21,7 +20,7 @@ def bitwise_crc(data):
 
 def framed(body):
     def checked(data):
-        crc = crc32c(data)
+        crc = bitwise_crc(data)
         return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
     return checked(struct.pack("<Q", len(body))) + checked(body)
@@ -63,13 +62,6 @@ def encode(message, features, sequences=None):
     lists = [{"key": k, "value": {"steps": list(map(feature, v))}} for k, v in (sequences or {}).items()]
     context = [{"key": key, "value": feature(value)} for key, value in features.items()]
     return message(context={"entries": context}, lists={"entries": lists}).SerializeToString()
-
-
-def test_crc32c():
-    assert crc32c(bytes(32)) == 0x8A9136AA and crc32c(b"\xff" * 32) == 0x62A8AB43  # RFC 3720
-    for size in (0, 1, 48, 49, 511, 512, 513, 600, 1024, 66_100):
-        data = random.Random(size).randbytes(size)
-        assert crc32c(data) == bitwise_crc(data)
 
 
 def test_random_examples_come_back(message, tmp_path):

@@ -23,8 +23,9 @@ from datapipes._core.skips import OnError
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._io.atomic import atomic, local_path
-from datapipes._io.binary import chunks, pair
 from datapipes._io.cache_entry import Entry
+from datapipes._io.items import pair
+from datapipes._io.reading import chunks
 from datapipes._sources.wrappers import IterableWrapper
 from datapipes._stages.files.saving import check_write_mode
 from datapipes._util.checks import check_callable, require

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-import shutil
 import tarfile
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,22 +15,13 @@ from datapipes._core.methods.storage import MAX_MEMBER_BYTES
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._formats import tar
-from datapipes._io.binary import CHUNK, binary, can_seek, named_stream, release, unreadable
+from datapipes._io.errors import unreadable
+from datapipes._io.items import binary, named_stream
 from datapipes._io.members import Members
+from datapipes._io.reading import close, seekable, unwrapped
 from datapipes._io.streams import StreamWrapper
 from datapipes._util.checks import at_least, require
 from datapipes._util.errors import Failure, warn
-
-
-def seekable_copy(stream: Any) -> Any:
-    """`stream` if it can seek, or else a temporary file with its bytes."""
-    if can_seek(stream):
-        return stream
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
-    shutil.copyfileobj(stream, copy, CHUNK)
-    copy.seek(0)
-    release(stream)
-    return copy
 
 
 @contextmanager
@@ -44,10 +33,6 @@ def naming(archive: str, what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise unreadable(archive, f"{what} ({type(error).__name__}: {error})") from error
-
-
-def _inside(stream: Any) -> Any:
-    return stream.file_obj if isinstance(stream, StreamWrapper) else stream
 
 
 class ArchiveLoader(ExpandStage[tuple[str, StreamWrapper]]):
@@ -76,16 +61,16 @@ class ArchiveLoader(ExpandStage[tuple[str, StreamWrapper]]):
     def expand(self, item: Any) -> Iterator[Any]:
         path, stream = named_stream(item)
         try:
-            yield from self._members(Members(path, self.max_member_bytes), stream)
+            yield from self._members(Members(str(path), self.max_member_bytes), stream)
         finally:
-            release(stream)
+            close(stream)
 
     def _members(self, members: Members, stream: Any) -> Iterator[Any]:
         raise NotImplementedError
 
 
 class TarArchiveLoader(ArchiveLoader):
-    """Yield `(path/member, stream)` for each file in each tar archive, plain or in gzip, bzip2 or xz.
+    """Yield `(path/member, stream)` for each file in each tar archive, plain or in gzip, bzip2, xz or zstd.
 
     A member stays readable after the reader has moved on. One that is larger than `max_member_bytes`, or
     whose name climbs out of the archive, is an error, and so is an archive without its end marker.
@@ -109,13 +94,13 @@ class TarArchiveLoader(ArchiveLoader):
         on_error: OnError = "raise",
     ) -> None:
         super().__init__(datapipe, length, max_member_bytes=max_member_bytes, on_error=on_error)
-        if not isinstance(mode, str) or not re.fullmatch(r"r([:|](\*|tar|gz|bz2|xz|))?", mode):
-            raise ValueError(f"mode must be 'r:*', 'r:', 'r:gz', 'r:bz2' or 'r:xz', got {mode!r}.")
+        if not isinstance(mode, str) or not re.fullmatch(r"r([:|](\*|tar|gz|bz2|xz|zst|))?", mode):
+            raise ValueError(f"mode must be 'r:*', 'r:', 'r:gz', 'r:bz2', 'r:xz' or 'r:zst', got {mode!r}.")
         self.mode = mode
 
     def _members(self, members: Members, stream: Any) -> Iterator[Any]:
         archive, codec = members.archive, "*" if self.mode == "r" else self.mode[2:].replace("tar", "")
-        if isinstance(opened := _inside(stream), tarfile.TarFile):  # from decompress()
+        if isinstance(opened := unwrapped(stream), tarfile.TarFile):  # from decompress()
             stream, codec = opened.fileobj, ""
             stream.seek(0)
         read = tar.open_tar(archive, binary(archive, stream), codec)
@@ -168,16 +153,16 @@ class ZipArchiveLoader(ArchiveLoader):
     _stage_name = "load_from_zip"
 
     def _members(self, members: Members, stream: Any) -> Iterator[Any]:
-        archive = _inside(stream)
+        archive = unwrapped(stream)
         try:
             if not isinstance(archive, zipfile.ZipFile):  # decompress() has opened it already
-                stream = seekable_copy(binary(members.archive, stream))
+                stream = seekable(binary(members.archive, stream))
                 with naming(members.archive, "it is not a zip archive, or is cut short"):
                     archive = zipfile.ZipFile(stream)
             files = [info for info in archive.infolist() if not info.filename.endswith("/")]
             yield from _listed(members, files, archive.open)
         finally:
-            release(stream)
+            close(stream)
 
 
 class RarArchiveLoader(ArchiveLoader):
@@ -204,7 +189,7 @@ class RarArchiveLoader(ArchiveLoader):
 
     def _members(self, members: Members, stream: Any) -> Iterator[Any]:
         rarfile, name = require("rarfile", "rar"), members.archive
-        stream = seekable_copy(binary(name, stream))
+        stream = seekable(binary(name, stream))
         blocks: list[Any] = []
         try:
             with naming(name, "it is not a rar archive, or is cut short"):
@@ -213,4 +198,4 @@ class RarArchiveLoader(ArchiveLoader):
             if not any(block.type == rarfile.RAR_BLOCK_ENDARC for block in blocks):
                 raise unreadable(name, "it is cut short or encrypted; its end marker is missing")
         finally:
-            release(stream)
+            close(stream)

@@ -10,9 +10,12 @@ from typing import Any, ClassVar
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.binary import Portable, binary, decompressed, named_stream
+from datapipes._io.codecs import decompressed, plain_name
+from datapipes._io.items import binary, named_stream
+from datapipes._io.portable import Portable
+from datapipes._io.reading import seekable
 from datapipes._io.streams import StreamWrapper
-from datapipes._stages.files.archives import naming, seekable_copy
+from datapipes._stages.files.archives import naming
 from datapipes._util.checks import at_least
 
 
@@ -34,11 +37,6 @@ _ENDINGS = {
 }
 _CODECS = {CompressionType.GZIP: "gz", CompressionType.LZMA: "xz", CompressionType.BZIP2: "bz2"}
 _CHOICES = ", ".join(repr(kind.value) for kind in CompressionType)
-
-
-def plain_name(path: str) -> str:
-    """A path in lower case, without the query that a signed address ends in."""
-    return (path.partition("?")[0] if path.startswith(("http://", "https://")) else path).lower()
 
 
 class Decompressor(ItemStage[tuple[str, StreamWrapper]]):
@@ -72,6 +70,7 @@ class Decompressor(ItemStage[tuple[str, StreamWrapper]]):
 
     def process(self, item: Any) -> tuple[str, StreamWrapper]:
         path, stream = named_stream(item)
+        path = str(path)
         binary(path, stream)
         by_name = (kind for endings, kind in _ENDINGS.items() if plain_name(path).endswith(endings))
         kind = self.file_type or next(by_name, None)
@@ -79,7 +78,7 @@ class Decompressor(ItemStage[tuple[str, StreamWrapper]]):
             raise ValueError(f"The name {path!r} shows no compression. Pass file_type=, one of {_CHOICES}.")
         if kind in _CODECS:
             return path, Portable(decompressed(path, stream, _CODECS[kind]), name=path)
-        stream = seekable_copy(stream)
+        stream = seekable(stream)
         with naming(path, f"it is not a {kind.value} archive, or is cut short"):
             if kind is CompressionType.ZIP:
                 return path, StreamWrapper(zipfile.ZipFile(stream), name=path)
@@ -110,6 +109,7 @@ class _OneCodec(ItemStage[tuple[str, StreamWrapper]]):
 
     def process(self, item: Any) -> tuple[str, StreamWrapper]:
         path, stream = named_stream(item)
+        path = str(path)
         suffix = "." + self._codec
         name = path[: -len(suffix)] if path.lower().endswith(suffix) else path
         return name, Portable(decompressed(path, binary(path, stream), self._codec), name=name)

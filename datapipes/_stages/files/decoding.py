@@ -15,7 +15,9 @@ from datapipes._core.methods.storage import MAX_MEMBER_BYTES, extension_extract_
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._formats import extensions
-from datapipes._io.binary import chunks, decompressed, pair, release
+from datapipes._io.codecs import decompressed
+from datapipes._io.items import pair
+from datapipes._io.reading import chunks, close
 from datapipes._util.checks import at_least, check_callable
 from datapipes._util.errors import add_note
 
@@ -27,7 +29,7 @@ def _contents(value: Any) -> Any:
     try:
         return value.read()
     finally:
-        release(value)
+        close(value)
 
 
 class SampleDecoder(ItemStage[dict[str, Any]]):

@@ -14,8 +14,8 @@ from datapipes._core.context import ReadContext
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.binary import Portable
 from datapipes._io.download import Download
+from datapipes._io.portable import Portable
 from datapipes._io.streams import StreamWrapper
 from datapipes._util.checks import at_least, require
 

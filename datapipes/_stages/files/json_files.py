@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.methods.readers import MAX_DOCUMENT, MAX_SIZE
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.streaming import Text, check_text_options, opened, too_long, unpack
-from datapipes._stages.files.lines import TextStage
+from datapipes._formats.json_text import json_decoder, parse_document, parse_lines
+from datapipes._formats.text import Text, check_text_options
+from datapipes._io.items import named_stream, opened
+from datapipes._stages.files.lines import RecordStage
 from datapipes._util.checks import at_least
-from datapipes._util.errors import Failure
-
-
-def _decoder(options: dict[str, Any]) -> Callable[[str], Any]:
-    """What `json.loads(text, **options)` does, without making a decoder for each text."""
-    options = dict(options)
-    return (options.pop("cls", None) or json.JSONDecoder)(**options).decode
 
 
 class JsonParser(ItemStage[tuple[str, Any]]):
@@ -45,7 +39,7 @@ class JsonParser(ItemStage[tuple[str, Any]]):
     ) -> None:
         super().__init__(source_datapipe, on_error=on_error)
         check_text_options(encoding, errors)
-        _decoder(kwargs)
+        json_decoder(kwargs)
         self.encoding = encoding
         self.errors = errors
         self.max_size = at_least(1, "max_size", max_size)
@@ -53,27 +47,13 @@ class JsonParser(ItemStage[tuple[str, Any]]):
         self._traits = Traits(Kind.ITEM, user_code=bool(kwargs))
 
     def process(self, item: Any) -> tuple[str, Any]:
-        name, stream = unpack(item)
+        name, stream = named_stream(item)
         with opened(stream) as source:
-            text, chunks, size = Text(name, source, self.encoding, self.errors), [], 0
-            for chunk in text.chunks():
-                chunks.append(chunk)
-                if (size := size + len(chunk)) > self.max_size:
-                    raise too_long("The text", name, self.max_size)
-        document = "".join(chunks)
-        del chunks
-        if undecodable := text.undecodable(document, 1):
-            raise undecodable
-        try:
-            return name, _decoder(self.kwargs)(document)
-        except json.JSONDecodeError as error:
-            fix = " (for one value on each line, use parse_jsonl())" * (error.msg == "Extra data")
-            raise json.JSONDecodeError(f"{name} is not JSON{fix}. {error.msg}", document, error.pos) from None
-        except RecursionError:
-            raise ValueError(f"The JSON in {name} is nested too deeply to parse.") from None
+            text = Text(name, source, self.encoding, self.errors)
+            return name, parse_document(text, json_decoder(self.kwargs), self.max_size)
 
 
-class JsonLinesParser(TextStage[Any]):
+class JsonLinesParser(RecordStage[Any]):
     r"""Yield the JSON value on each line of each `(name, stream)`. Blank lines are passed over.
 
     `on_error` skips single lines. Other keyword arguments are those of `json.loads`.
@@ -98,36 +78,9 @@ class JsonLinesParser(TextStage[Any]):
         **kwargs: Any,
     ) -> None:
         super().__init__(source_datapipe, skip_lines, encoding, errors, return_path, max_size, on_error)
-        _decoder(kwargs)
+        json_decoder(kwargs)
         self.kwargs = kwargs
         self._traits = Traits(Kind.EXPAND, user_code=bool(kwargs))
 
-    def expand(self, item: Any) -> Iterator[Any]:
-        name, stream = unpack(item)
-        decode, number = _decoder(self.kwargs), self.skip_lines
-        with opened(stream) as source:
-            for block in Text(name, source, self.encoding, self.errors).lines(self.skip_lines, self.max_size):
-                if isinstance(block, Failure):
-                    number += 1
-                    yield block
-                    continue
-                for line in block:
-                    number += 1
-                    try:
-                        # Files that were joined with `cat` keep their byte order marks.
-                        value = decode(line.removeprefix("\ufeff"))
-                    except (ValueError, RecursionError) as error:
-                        if line.strip().strip("\ufeff"):
-                            yield Failure(_bad_line(error, name, number, line))
-                    else:
-                        yield (name, value) if self.return_path else value
-
-
-def _bad_line(error: Exception, name: Any, number: int, line: str) -> ValueError:
-    why = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-    bad = ValueError(
-        f"Line {number} of {name} is not one JSON value ({why}): {line[:80]!r}. Use parse_json_files() for a "
-        "value on several lines, skip_lines= for a title, or on_error='skip' for bad lines."
-    )
-    bad.__cause__ = error
-    return bad
+    def _records(self, text: Text) -> Iterator[Any]:
+        return parse_lines(text, json_decoder(self.kwargs), self.skip_lines, self.max_size)

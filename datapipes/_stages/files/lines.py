@@ -16,7 +16,8 @@ from datapipes._core.methods.readers import MAX_SIZE, join_lines
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.streaming import Text, check_text_options, opened, unpack
+from datapipes._formats.text import Text, check_text_options
+from datapipes._io.items import named_stream, opened
 from datapipes._util.checks import at_least, check_callable
 from datapipes._util.errors import Failure, Origin, blame, name_of
 
@@ -50,6 +51,21 @@ class TextStage(ExpandStage[T_co]):
         return [self.skip_lines]
 
 
+class RecordStage(TextStage[T_co]):
+    """Base of the stages that parse the text of each file into records."""
+
+    def _records(self, text: Text) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def expand(self, item: Any) -> Iterator[Any]:
+        name, stream = named_stream(item)
+        with opened(stream) as source:
+            records = self._records(Text(name, source, self.encoding, self.errors))
+            if self.return_path:
+                records = (record if type(record) is Failure else (name, record) for record in records)
+            yield from records
+
+
 class LineReader(TextStage[Any]):
     r"""Yield `(name, line)` for each line of each `(name, stream)`. LF, CRLF and CR all end a line.
 
@@ -81,7 +97,7 @@ class LineReader(TextStage[Any]):
 
     def _blocks(self, item: Any) -> Iterator[list[Any] | Failure]:
         try:
-            name, stream = unpack(item)
+            name, stream = named_stream(item)
             with opened(stream) as source:
                 text = Text(name, source, self.encoding, self.errors, self._decodes)
                 for block in text.lines(self.skip_lines, self.max_size, not self.strip_newline):

@@ -14,17 +14,10 @@ from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
+from datapipes._formats.text import check_text_options
+from datapipes._io.items import named_stream, opened
 from datapipes._io.local_file import LocalFile
-from datapipes._io.streaming import (
-    CHUNK,
-    bytes_under,
-    can_seek,
-    check_text_options,
-    closing,
-    opened,
-    read_up_to,
-    unpack,
-)
+from datapipes._io.reading import CHUNK, bytes_under, can_seek, closing, read_up_to
 from datapipes._io.streams import StreamWrapper
 from datapipes._sources.listing import as_path
 from datapipes._util.checks import at_least
@@ -99,7 +92,7 @@ class StreamReader(ExpandStage[tuple[str, Any]]):
         return [self.chunk]
 
     def expand(self, item: Any) -> Iterator[tuple[str, Any]]:
-        name, stream = unpack(item)
+        name, stream = named_stream(item)
         if isinstance(stream, LocalFile) and stream.untouched:
             stream = copy.copy(stream)  # leaves the original to the other branches of a fork
         with closing(stream):
@@ -140,7 +133,7 @@ class HashChecker(ItemStage[tuple[str, Any]]):
         self.rewind = rewind
 
     def process(self, item: Any) -> tuple[str, Any]:
-        name, stream = unpack(item)
+        name, stream = named_stream(item)
         if (expected := self.hash_dict.get(_key(name))) is None:
             raise RuntimeError(f"Unspecified hash for file {name}. Add that exact name to hash_dict.")
         hasher = hashlib.new(self.hash_type, usedforsecurity=False)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from datapipes._core.base import kind_of
 from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
+from datapipes._formats.parquet import check_columns, open_parquet
+from datapipes._io.items import named_stream
 from datapipes._io.local_file import LocalFile
-from datapipes._io.streaming import bytes_under, can_seek, closing, unpack
+from datapipes._io.reading import bytes_under, can_seek, closing, temporary_copy
 from datapipes._io.streams import StreamWrapper
 from datapipes._sources.listing import as_path
 from datapipes._stages.files.opening import FileOpener
@@ -23,8 +22,8 @@ from datapipes._stages.shard.sharding import ShardingFilter
 from datapipes._util.checks import at_least, require
 from datapipes._util.copying import shallow_copy
 
-# Rows that become Python objects together, and bytes read together from one column.
-_ROWS_AT_ONCE, _READ_SIZE = 1024, 1 << 20
+# Rows that become Python objects together.
+_ROWS_AT_ONCE = 1024
 
 
 class _File(NamedTuple):
@@ -48,45 +47,21 @@ def _source(item: Any) -> tuple[str, Any]:
         if "://" in (path := as_path(item)):
             raise ValueError(f"{path} is no local path. Put open_files_by_fsspec('rb') before this stage.")
         return path, path
-    name, stream = unpack(item)
+    name, stream = named_stream(item)
     if isinstance(stream, LocalFile):
         return name, stream.absolute_path
     buffer = bytes_under(stream)
     if buffer is None and can_seek(stream):
         return name, stream
     with closing(stream):  # the footer is at the end
-        spool = StreamWrapper(tempfile.TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(stream if buffer is None else buffer, spool)
-    return name, spool
-
-
-@contextmanager
-def _open(name: str, file: _File) -> Iterator[Any]:
-    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
-    local = isinstance(file.source, str)
-    source = arrow.OSFile(file.source) if local else file.source
-    try:
-        yield parquet.ParquetFile(
-            source,
-            metadata=file.footer,
-            buffer_size=_READ_SIZE,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
-    except (arrow.ArrowException, OSError) as error:
-        if getattr(error, "errno", None):
-            raise
-        raise ValueError(f"Cannot read {name} as Parquet: {error}") from error
-    finally:
-        if local:
-            source.close()
+        return name, StreamWrapper(temporary_copy(stream if buffer is None else buffer))
 
 
 def _row_groups(item: Any) -> list[RowGroup]:
     if isinstance(item, RowGroup):
         return [item]
     name, source = _source(item)
-    with _open(name, _File(source)) as reader:
+    with open_parquet(name, source) as reader:
         file = _File(source, reader.metadata)
     return [RowGroup(name, number, file) for number in range(file.footer.num_row_groups)]
 
@@ -192,16 +167,8 @@ class ParquetReader(ExpandStage[Any]):
 
     def expand(self, item: Any) -> Iterator[Any]:
         for group in _row_groups(item):
-            with _open(group.path, group.file) as reader:
-                self._check_columns(group.path, reader.schema_arrow.names)
+            with open_parquet(group.path, *group.file) as reader:
+                check_columns(group.path, reader.schema_arrow.names, self.columns, not self.batch_size)
                 size = self.batch_size or _ROWS_AT_ONCE
                 for batch in reader.iter_batches(size, [group.number], self.columns, use_threads=False):
                     yield from [batch] if self.batch_size else batch.to_pylist()
-
-    def _check_columns(self, path: str, names: list[str]) -> None:
-        # pyarrow leaves out a column that it cannot find, and a dict would keep one of two namesakes.
-        for column in self.columns or names:
-            if column not in names:
-                raise ValueError(f"{path} has no column {column!r}. Choose columns= from {names}.")
-            if names.count(column) > 1 and self.batch_size is None:
-                raise ValueError(f"{path} repeats the column name {column!r}. Pass columns= or batch_size=.")

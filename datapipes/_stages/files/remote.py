@@ -14,7 +14,8 @@ from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._io.atomic import partial_name
-from datapipes._io.binary import Portable, pair
+from datapipes._io.items import pair
+from datapipes._io.portable import Portable
 from datapipes._io.streams import StreamWrapper
 from datapipes._sources.listing import Masks, as_path, check_masks, matching
 from datapipes._stages.files.saving import pieces_for

@@ -13,7 +13,7 @@ from datapipes._core.position import Position
 from datapipes._core.seeded import Shuffling
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.binary import pair
+from datapipes._io.items import pair
 from datapipes._util.errors import warn
 from datapipes._util.torch_shim import IterPipe
 

@@ -13,7 +13,8 @@ from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._formats.extensions import encode
 from datapipes._io.atomic import atomic, local_path
-from datapipes._io.binary import chunks, pair
+from datapipes._io.items import pair
+from datapipes._io.reading import chunks
 from datapipes._util.checks import at_least, check_callable
 from datapipes._util.errors import add_note, warn
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,21 +13,14 @@ from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.methods.readers import MAX_RECORD
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._formats.crc32c import crc32c
 from datapipes._formats.tf_example import decode_example
-from datapipes._io.streaming import opened, read_up_to, too_long, unpack
+from datapipes._formats.tfrecord import bad_record, records
+from datapipes._io.items import named_stream, opened
 from datapipes._util.checks import at_least
 from datapipes._util.errors import Failure
 
 TFRecordExample = dict[str, Any]
 TFRecordExampleSpec = Mapping[str, tuple[Sequence[int] | None, torch.dtype | None] | None]
-
-_HEADER = struct.Struct("<QI")  # the record's length, and the checksum of that length
-
-
-def _checksum(data: bytes) -> int:
-    crc = crc32c(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _shaped(value: Any, shape: Sequence[int] | None, dtype: Any, is_sequence: bool) -> Any:
@@ -90,39 +81,16 @@ class TFRecordLoader(ExpandStage[TFRecordExample]):
         return self.length
 
     def expand(self, item: Any) -> Iterator[Any]:
-        name, stream = unpack(item)
+        name, stream = named_stream(item)
         with opened(stream) as source:
-            for number in count(1):
-                if not (header := read_up_to(source.file, _HEADER.size)):
-                    return
-                size = self._size(header, name, number)
-                data, trailer = read_up_to(source.file, size), read_up_to(source.file, 4)
-                if len(data) + len(trailer) < size + 4:
-                    raise RuntimeError(f"{name} is truncated: it ends inside record {number}.")
+            for number, record in enumerate(records(name, source.file, self.max_size), 1):
                 try:
-                    example: Any = self._example(data, int.from_bytes(trailer, "little"))
+                    example = record if isinstance(record, Failure) else self._example(record)
                 except ValueError as error:
-                    example = Failure(RuntimeError(f"Cannot read record {number} of {name}: {error}."))
+                    example = bad_record(name, number, error)
                 yield example
 
-    def _size(self, header: bytes, name: Any, number: int) -> int:
-        if isinstance(header, str):
-            raise TypeError(f"{name} was opened as text. Use open_files('b').")
-        if len(header) < _HEADER.size:
-            raise RuntimeError(f"{name} is truncated: it ends inside record {number}.")
-        size, checksum = _HEADER.unpack(header)
-        if checksum != _checksum(header[:8]):
-            fix = " If it is compressed, put decompress() before this stage." * (number == 1)
-            raise RuntimeError(
-                f"{name} is damaged or no TFRecord file: record {number} has a bad header.{fix}"
-            )
-        if size > self.max_size:
-            raise too_long(f"Record {number}", name, self.max_size)
-        return size
-
-    def _example(self, data: bytes, checksum: int) -> TFRecordExample:
-        if checksum != _checksum(data):
-            raise ValueError("its checksum is wrong, so the file is damaged")
+    def _example(self, data: bytes) -> TFRecordExample:
         try:
             features, sequences = decode_example(data, self.spec)
         except ValueError as error:

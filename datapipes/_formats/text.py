@@ -1,26 +1,20 @@
-"""Reading the `(name, stream)` items that openers, archives and downloads give, in bounded memory."""
+"""Text files as chunks or lines, in bounded memory."""
 
 from __future__ import annotations
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any
 
-from datapipes._io.local_file import ENCODING_FIX, LocalFile, encoding_of, is_utf8
-from datapipes._io.streams import StreamWrapper
+from datapipes._io.errors import too_long
+from datapipes._io.items import Opened
+from datapipes._io.local_file import ENCODING_FIX, encoding_of, is_utf8
+from datapipes._io.reading import CHUNK, read_up_to
 from datapipes._util.errors import Failure
-
-# Large enough to hide the cost of a call, small enough to stay in the processor's cache.
-CHUNK = 1 << 16
 
 # Bytes that cannot be decoded become lone surrogates, which no decoder gives for valid input.
 # So the error can name its line, and `on_error` can skip that line alone.
@@ -35,95 +29,10 @@ def _mark(error: Any) -> tuple[str, int]:
 codecs.register_error(_MARKING, _mark)
 
 
-def unpack(item: Any) -> tuple[Any, Any]:
-    """The name and the stream of an item. Contents that were already read are a stream too."""
-    if isinstance(item, tuple | list) and len(item) == 2:
-        name, data = item
-        if isinstance(data, bytes | bytearray | memoryview):
-            return name, io.BytesIO(data)
-        if isinstance(data, str):
-            return name, io.StringIO(data, newline="")
-        if isinstance(data, StreamWrapper) or hasattr(data, "read"):
-            return name, data
-    raise TypeError(f"Expected (name, stream), got {item!r:.100}. Put open_files() before this stage.")
-
-
-@contextmanager
-def closing(stream: Any) -> Iterator[Any]:
-    try:
-        yield stream
-    finally:
-        if close := getattr(stream, "close", None):
-            close()
-
-
-def bytes_under(stream: Any) -> Any:
-    """The binary stream under a text stream that has not read ahead, or None."""
-    while isinstance(stream, StreamWrapper):
-        stream = stream.file_obj
-    if not isinstance(stream, io.TextIOWrapper):
-        return None
-    try:
-        stream.reconfigure(errors=stream.errors)  # refused once it has decoded something
-    except io.UnsupportedOperation:
-        return None
-    return stream.buffer
-
-
-@dataclass
-class Opened:
-    """A stream, as bytes wherever they can be had, with what its opener said about its text."""
-
-    file: Any
-    is_text: bool
-    encoding: str | None = None
-    errors: str | None = None
-
-
-@contextmanager
-def opened(stream: Any) -> Iterator[Opened]:
-    """Use up `stream`. A local file is opened anew, so that the branches of a `fork` can all read it."""
-    if isinstance(stream, LocalFile) and stream.untouched:
-        with open(stream.absolute_path, "rb") as file:
-            yield Opened(file, "b" not in stream.mode, stream.stated_encoding)
-        return
-    with closing(stream):
-        if (buffer := bytes_under(stream)) is not None:
-            yield Opened(buffer, True, stream.encoding, stream.errors)
-        else:
-            yield Opened(stream, False)
-
-
-def can_seek(file: Any) -> bool:
-    """Whether `file` can go back. A decompressor says yes even when the stream under it cannot."""
-    while isinstance(file, StreamWrapper):
-        file = file.file_obj
-    if isinstance(file, gzip.GzipFile | bz2.BZ2File | lzma.LZMAFile):
-        return False
-    try:
-        return bool(file.seekable())
-    except AttributeError:
-        return False
-
-
-def read_up_to(file: Any, size: int) -> Any:
-    """`size` bytes or characters, or fewer only at the end. One `read` of a socket may give fewer."""
-    parts = [file.read(size)]
-    while parts[-1] and (size := size - len(parts[-1])):
-        parts.append(file.read(size))
-    return parts[0][:0].join(parts)
-
-
 def check_text_options(encoding: str | None, errors: str) -> None:
     """Refuse an unknown encoding or error handler now, not at the first odd byte."""
     "".encode(encoding or "utf-8")
     codecs.lookup_error(errors)
-
-
-def too_long(what: str, name: Any, max_size: int) -> ValueError:
-    return ValueError(
-        f"{what} of {name} is longer than max_size={max_size}. If it is right, raise max_size=."
-    )
 
 
 class Text:
@@ -133,9 +42,9 @@ class Text:
         self, name: Any, source: Opened, encoding: str | None, errors: str, decode: bool = True
     ) -> None:
         self.name = name
-        head = read_up_to(source.file, CHUNK)
+        start = read_up_to(source.file, CHUNK)
         self._decoder: Any = None
-        is_str = isinstance(head, str)
+        is_str = isinstance(start, str)
         theirs = getattr(source.file, "encoding", None) if is_str else source.encoding
         both_stated = not is_utf8(encoding) and (is_str or not is_utf8(theirs))
         if both_stated and theirs and encoding and codecs.lookup(theirs).name != codecs.lookup(encoding).name:
@@ -145,22 +54,22 @@ class Text:
             )
         self.binary = not (is_str or decode or source.is_text)
         self.encoding = (
-            "utf-8" if is_str else encoding_of(head[:4], theirs if is_utf8(encoding) else encoding)
+            "utf-8" if is_str else encoding_of(start[:4], theirs if is_utf8(encoding) else encoding)
         )
         if self.binary:
             if self.encoding in ("utf-16", "utf-32"):
                 raise ValueError(
                     f"{name} is {self.encoding} text, so its bytes have no lines. Pass decode=True."
                 )
-            head = head.removeprefix(codecs.BOM_UTF8)
+            start = start.removeprefix(codecs.BOM_UTF8)
         elif is_str:
-            head = head.removeprefix("\ufeff")
+            start = start.removeprefix("\ufeff")
         else:
             errors = source.errors or errors if errors == "strict" else errors
             self._decoder = codecs.getincrementaldecoder(self.encoding)(
                 _MARKING if errors == "strict" else errors
             )
-        self._chunks = chain([head], iter(partial(source.file.read, CHUNK), head[:0]))
+        self._chunks = chain([start], iter(partial(source.file.read, CHUNK), start[:0]))
 
     def chunks(self) -> Iterator[Any]:
         """Pieces of the file. None ends between the two bytes of a CRLF."""

@@ -1,0 +1,200 @@
+"""CSV and TSV files as rows."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from datapipes._formats.delimiters import find_delimiter, is_blank
+from datapipes._formats.text import Text
+from datapipes._io.errors import too_long
+from datapipes._util.errors import Failure, warn
+
+# The lines that decide the delimiter, and among which a title may end.
+_SAMPLE, _SAMPLE_SIZE = 50, 2**20
+_EXCEL_HINT = re.compile(r"sep=(.)\n")
+
+
+class Table:
+    """The rows of one file, each with `line`, the number of its first line."""
+
+    def __init__(
+        self, text: Text, skip_lines: int, max_size: int, skip_empty: bool, options: dict[str, Any]
+    ) -> None:
+        self.name, self.line = text.name, skip_lines
+        self._skip_lines, self._max_size, self._skip_empty = skip_lines, max_size, skip_empty
+        self._options = dict(options)  # of `csv.reader`
+        self._read = skip_lines  # lines given to the csv module
+        self._size = 0  # of the current row
+        self._failure: Failure | None = None  # of a line in the current row
+        blocks = text.lines(skip_lines, max_size, keep_ends=True)
+        lines: Iterator[Any] = chain.from_iterable([b] if isinstance(b, Failure) else b for b in blocks)
+        sample = self._sample(lines)
+        if sample and isinstance(sample[0], str) and (hint := _EXCEL_HINT.fullmatch(sample[0])):
+            self._options.setdefault("delimiter", hint[1])
+            self._read += 1
+            del sample[0]
+        if not {"delimiter", "dialect"} & self._options.keys():
+            good = [_remains(line) for line in sample]
+            _allow_fields_of(sum(map(len, good)))
+            self._options["delimiter"] = find_delimiter(self.name, self._read + 1, good, self._options)
+        self._reader = csv.reader(self._counted(chain(sample, lines)), **self._options)
+
+    @staticmethod
+    def _sample(lines: Iterator[Any]) -> list[Any]:
+        sample, size = [], 0
+        for line in lines:
+            sample.append(line)
+            size += len(text := _remains(line))
+            if not text or len(sample) == _SAMPLE or size > _SAMPLE_SIZE:
+                break
+        return sample
+
+    def _counted(self, lines: Iterable[Any]) -> Iterator[str]:
+        max_size = self._max_size
+        allowed = min(max_size, csv.field_size_limit())
+        for line in lines:
+            self._read += 1
+            if type(line) is Failure:
+                self._failure = self._failure or line
+                if not (text := _remains(line)):
+                    raise line.error
+                line = text
+            self._size += len(line)
+            if self._size > allowed:
+                if self._size > max_size + 1:  # the last line break does not count
+                    error = too_long(f"The row at line {self.line}", self.name, max_size)
+                    raise ValueError(f"{error} If not, look there for a quote that is never closed.")
+                _allow_fields_of(self._size)
+            yield line
+
+    def __iter__(self) -> Iterator[Any]:
+        reader, skip_empty = self._reader, self._skip_empty
+        while True:
+            self.line, self._size, self._failure = self._read + 1, 0, None
+            try:
+                row = next(reader, None)
+            except csv.Error as error:
+                failure = self._failure or Failure(self._malformed(error))
+                if self._read > self.line:  # the next row's start is unknown, so none can be trusted
+                    raise failure.error from None
+                yield failure
+                continue
+            if self._failure is not None:
+                yield self._failure
+            elif row is None:
+                return
+            elif (row and type(row[0]) is str and row[0].strip()) or not (skip_empty and is_blank(row)):
+                yield row
+
+    def _malformed(self, error: csv.Error) -> csv.Error:
+        return csv.Error(
+            f"The row at line {self.line} of {self.name} is malformed: {error}. If the file is whole "
+            "and its quotes are ordinary text, pass quoting=csv.QUOTE_NONE; "
+            "if it writes them as \\\", escapechar='\\\\'."
+        )
+
+    def ragged(self, row: list[Any], width: int, since: str) -> Failure:
+        """The failure of a row with another number of cells than `width`."""
+        early = len(row) > width and self.line <= self._skip_lines + _SAMPLE
+        title = f"If the lines above it are a title, pass skip_lines={self.line - 1}. " * early
+        return Failure(
+            ValueError(
+                f"Line {self.line} of {self.name} has {len(row)} cells, but {since} has {width}. {title}"
+                f"If {self._reader.dialect.delimiter!r} is not the separator, pass delimiter=. "
+                "To allow rows of any length, pass ragged=True."
+            )
+        )
+
+
+def _remains(line: str | Failure) -> str:
+    """A line, or what is left of a bad one. Its quotes tell where the row ends, so only that row is lost."""
+    if isinstance(line, str):
+        return line
+    error = line.error
+    return error.object.decode(errors="replace") + "\n" if isinstance(error, UnicodeDecodeError) else ""
+
+
+def _allow_fields_of(size: int) -> None:
+    # The csv module has one limit for the whole process, so it is raised only when a file needs it.
+    if size > csv.field_size_limit():
+        csv.field_size_limit(min(2 * size, 2**31 - 1))
+
+
+def as_lists(table: Table, ragged: bool, as_tuple: bool) -> Iterator[Any]:
+    """The rows, with a `Failure` in place of each bad one."""
+    width, since = 0, ""
+    for row in table:
+        if type(row) is not Failure:
+            if not width:
+                width, since = len(row), f"line {table.line}"
+                # Only a warning, since it may be a row of data; with two columns it very often is.
+                if width > 2 and is_blank(row[1:]) and not is_blank(row):
+                    warn(
+                        f"Line {table.line} of {table.name} has only its first cell filled, and is given "
+                        f"as a row. If it is a title, pass skip_lines={table.line}."
+                    )
+            if len(row) != width and row and not ragged:
+                row = table.ragged(row, width, since)
+            elif as_tuple:
+                row = tuple(row)
+        yield row
+
+
+def as_dicts(
+    table: Table, fieldnames: list[Any] | None, ragged: bool, restkey: Any, restval: Any
+) -> Iterator[Any]:
+    """The rows by the names in the header or in `fieldnames`, with a `Failure` in place of each bad one."""
+    rows, names, since = iter(table), fieldnames, "fieldnames="
+    width = len(names or ())
+    if names is None:
+        if (header := next((row for row in rows if not is_blank(row)), None)) is None:
+            return
+        names, width, since = _names(table, header), len(header), f"the header at line {table.line}"
+    named = len(names)
+    for row in rows:
+        if type(row) is Failure:
+            yield row
+        elif len(row) == width and (named == width or is_blank(row[named:])):
+            yield dict(zip(names, row))
+        elif ragged or not row:
+            record = dict(zip(names, row + [restval] * (named - len(row))))
+            yield {**record, restkey: row[named:]} if len(row) > named else record
+        elif len(row) == width:
+            yield Failure(
+                ValueError(
+                    f"Line {table.line} of {table.name} has a value in a column that {since} does not "
+                    f"name. If the lines above it are a title, pass skip_lines={table.line - 1}; "
+                    "otherwise name the columns with fieldnames= and skip_lines=."
+                )
+            )
+        else:
+            yield table.ragged(row, width, since)
+
+
+def repeated(names: Sequence[Any]) -> list[Any]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def _names(table: Table, header: Any) -> list[Any]:
+    """The column names, without the empty ones that spreadsheets leave at the right."""
+    if type(header) is Failure:  # skipping it would make the next row the header
+        raise header.error
+    names = list(header)
+    while is_blank(names[-1:]):
+        names.pop()
+    if twice := repeated(names):
+        raise ValueError(
+            f"The header at line {table.line} of {table.name} repeats the column name {twice[0]!r}. "
+            f"Name the columns with fieldnames=[...] and skip_lines={table.line}."
+        )
+    if spaced := [name for name in names if isinstance(name, str) and name != name.strip()]:
+        warn(
+            f"The column name {spaced[0]!r} in {table.name} has a space around it, which is kept. For spaces "
+            "after separators pass skipinitialspace=True; otherwise fieldnames= and skip_lines=."
+        )
+    return names

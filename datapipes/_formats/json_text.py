@@ -1,0 +1,74 @@
+"""JSON documents and JSON Lines."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from datapipes._formats.text import Text
+from datapipes._io.errors import too_long
+from datapipes._util.errors import Failure
+
+Decode = Callable[[str], Any]
+# What `parse_line` gives for a line with nothing on it. None would be JSON's null.
+BLANK = object()
+
+
+def json_decoder(options: dict[str, Any]) -> Decode:
+    """What `json.loads(text, **options)` does, without making a decoder for each text."""
+    options = dict(options)
+    return (options.pop("cls", None) or json.JSONDecoder)(**options).decode
+
+
+def parse_document(text: Text, decode: Decode, max_size: int) -> Any:
+    """The one value in a file of up to `max_size` characters."""
+    name, chunks, size = text.name, [], 0
+    for chunk in text.chunks():
+        chunks.append(chunk)
+        if (size := size + len(chunk)) > max_size:
+            raise too_long("The text", name, max_size)
+    document = "".join(chunks)
+    del chunks
+    if undecodable := text.undecodable(document, 1):
+        raise undecodable
+    try:
+        return decode(document)
+    except json.JSONDecodeError as error:
+        fix = " (for one value on each line, use parse_jsonl())" * (error.msg == "Extra data")
+        raise json.JSONDecodeError(f"{name} is not JSON{fix}. {error.msg}", document, error.pos) from None
+    except RecursionError:
+        raise ValueError(f"The JSON in {name} is nested too deeply to parse.") from None
+
+
+def parse_line(line: str, decode: Decode, name: Any, number: int) -> Any:
+    """The value on line `number` of a file, `BLANK`, or a `Failure` that names the file and the line."""
+    try:
+        # Files that were joined with `cat` keep their byte order marks.
+        return decode(line.removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        return Failure(_bad_line(error, name, number, line)) if line.strip().strip("\ufeff") else BLANK
+
+
+def parse_lines(text: Text, decode: Decode, skip: int, max_size: int) -> Iterator[Any]:
+    """The values on the lines after the first `skip`, with a `Failure` in place of each bad line."""
+    name, number = text.name, skip
+    for block in text.lines(skip, max_size):
+        if isinstance(block, Failure):
+            number += 1
+            yield block
+            continue
+        for line in block:
+            number += 1
+            if (value := parse_line(line, decode, name, number)) is not BLANK:
+                yield value
+
+
+def _bad_line(error: Exception, name: Any, number: int, line: str) -> ValueError:
+    why = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    bad = ValueError(
+        f"Line {number} of {name} is not one JSON value ({why}): {line[:80]!r}. Use parse_json_files() for a "
+        "value on several lines, skip_lines= for a title, or on_error='skip' for bad lines."
+    )
+    bad.__cause__ = error
+    return bad
