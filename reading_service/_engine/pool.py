@@ -123,7 +123,7 @@ class Pool:
         left: float | None = 0
         while not scheduler.closed:
             self._receive(left)
-            while self._asks and not scheduler.closed:
+            while self._head_requests and not scheduler.closed:
                 self._answer(*self._head_requests.popleft())
             if scheduler.closed:
                 break
@@ -184,7 +184,7 @@ class Pool:
         self._ready.discard(worker)
         self._jobs[worker].clear()
         self._paused.pop(worker, None)
-        self._head_requests = deque(entry for entry in self._asks if entry[0] != worker)
+        self._head_requests = deque(entry for entry in self._head_requests if entry[0] != worker)
         queue = self.queues[worker]
         at, gave_up = "", False
         if started and queue and not queue[0].scheduler.closed:
