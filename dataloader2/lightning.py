@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from dataloader2.dataloader2 import DataLoader2
 from datapipes._util.checks import require
+from datapipes._util.private_names import check_private_names
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -26,6 +28,14 @@ class ExactResume(Callback):
     """
 
     _was_ahead = False
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        loop = "_combined_loader", "_combined_loader_states_to_load", "_data_fetcher"
+        check_private_names("lightning", "by ExactResume", *loop, of=trainer.fit_loop)
+        loading = "lightning.pytorch.utilities:CombinedLoader._load_state_dicts"
+        fetcher = "lightning.pytorch.loops.fetchers:_PrefetchDataFetcher"
+        check_private_names("lightning", "by ExactResume", loading, fetcher)
+        check_private_names("lightning", "by ExactResume", "batches", of=pkgutil.resolve_name(fetcher)())
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get("loops", {}).get("fit_loop")

@@ -13,6 +13,8 @@ from unittest import mock
 
 import ray
 
+from datapipes._util.private_names import check_private_names
+
 Session = tuple[str, str]
 
 _connecting = threading.Lock()
@@ -40,6 +42,12 @@ def session() -> Session | None:
 @contextmanager
 def loopback_only() -> Iterator[None]:
     """Ray nodes that are started inside listen on loopback and contact no other machine."""
+    check_private_names(
+        "ray",
+        "to keep a local cluster off the network, so none was started",
+        "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
+        "ray._private.node:Node.start_api_server",
+    )
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with ExitStack() as stack:
         for name, value in settings.items():
