@@ -1,41 +1,31 @@
 """Control traffic between ranks, on a gloo group of its own so that it is safe beside NCCL.
 
-Every message is one all-gather of the same size, so any two messages pair up, and a rank that left a pass
-early can be told from one that is still in it. The size changes only after a message that all ranks have
-waited for. Only the thread that iterates the loader posts.
+Ranks vote on each step, and leave notes in the store for those that do not vote with them. Only the thread
+that iterates the loader posts.
 """
 
 from __future__ import annotations
 
 import json
 import os
-import struct
 import time
-import zlib
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 
 from datapipes._util.seeds import derive
 from datapipes._util.side_group import SideGroup
 from datapipes._util.torch_shim import default_store
+from datapipes._util.voting import OPEN, ROOM, Ballot, OtherRankFailed, Voters
 
-OPEN, MORE, DONE, FAILED, _GROW = range(5)
-_HEADER = struct.Struct("4i")  # status, serial number of the pass, length of the payload, a flag
-_ROOM = 1024 - _HEADER.size  # for the payload, at the start of a pass
 CHECK_SECONDS = 0.5  # between two looks for a failure of another rank
 _ABSENT = (
     "Another rank has ended, or did not reach this point of the loader in time. All ranks must iterate a "
     "distributed loader together; for one rank's own loader, leave DistributedReadingService out."
 )
 _controls: dict[tuple[Any, ...], Control] = {}
-
-
-class OtherRankFailed(RuntimeError):
-    """Another rank's pipeline raised, or that rank is gone."""
 
 
 def control_for(members: tuple[int, ...], everyone: tuple[int, ...], timeout: float) -> Control:
@@ -48,20 +38,12 @@ def control_for(members: tuple[int, ...], everyone: tuple[int, ...], timeout: fl
     return _controls[members, everyone, timeout]
 
 
-def failure_text(error: BaseException) -> str:
-    """What the other ranks are told of this one's error. It fits in any ballot."""
-    text = str(error)
-    if not isinstance(error, OtherRankFailed):
-        text = f"The pipeline of rank {dist.get_rank()} raised {type(error).__name__}: {text}"
-    return "".join(letter if " " <= letter <= "~" else " " for letter in text[: _ROOM // 2 - 2])
-
-
-class Control:
+class Control(Voters):
     """`members` vote together. `everyone` adds the other ranks of their replicas, who share only notes."""
 
     def __init__(self, members: tuple[int, ...], everyone: tuple[int, ...], timeout: float) -> None:
         self.world, self.members = dist.group.WORLD, members
-        self.serial, self.room = 0, _ROOM
+        self.serial = 0
         self._timeout = timedelta(seconds=timeout)
         name = f"control/{derive(*everyone, len(members), int(timeout * 1000))}"
         # The groups of all peers find each other's notes by their generation, which a crash at the start can
@@ -80,7 +62,7 @@ class Control:
         while True:
             ballot = Ballot(self, OPEN, self.serial, payload)
             if set(ballot.wait()) == {OPEN}:
-                self.serial, self.room = max(ballot.serials) + 1, _ROOM
+                self.serial, self.room = max(ballot.serials) + 1, ROOM
                 self._checked = time.monotonic()
                 return ballot.payloads()
 
@@ -113,62 +95,8 @@ class Control:
                     return step, text
         return None
 
-    def discard(self) -> None:
-        """After an error a gloo group is of no more use."""
+    def lost(self, serial: int) -> Exception:
         for key in [key for key, control in _controls.items() if control is self]:
-            del _controls[key]
-
-
-class Ballot:
-    """One all-gather, which runs in the background until `wait`."""
-
-    def __init__(self, control: Control, status: int, serial: int, payload: Any, flag: bool = False) -> None:
-        self._control, self._serial = control, serial
-        self._data = json.dumps(payload, separators=(",", ":")).encode()
-        if len(self._data) > _ROOM:
-            self._data = zlib.compress(self._data, 1)
-        self._status, self._flag = status, flag
-        self._post(status)
-
-    def _post(self, status: int) -> None:
-        room = self._control.room
-        row = _HEADER.pack(status, self._serial, len(self._data), self._flag) + self._data[:room].ljust(room)
-        self._work, self._table = self._control.group.gather(bytearray(row))
-
-    def wait(self) -> list[int]:
-        """Every rank's status."""
-        statuses = self._finish()
-        kinds, longest = set(statuses), max(self._lengths)
-        together = kinds == {OPEN} or (kinds <= {MORE, DONE} and len(set(self.serials)) == 1)
-        if together and _HEADER.size + longest > self._table.shape[1]:
-            # A rank may have left since it voted, so first see that all are still here.
-            self._post(_GROW)
-            if set(statuses := self._finish()) == {_GROW}:
-                self._control.room = max(self._control.room, 2 * longest)
-                self._post(self._status)
-                statuses = self._finish()
-            else:
-                statuses = [self._status if status == _GROW else _gone(status) for status in statuses]
-        return statuses
-
-    def _finish(self) -> list[int]:
-        try:
-            self._work.wait()
-        except RuntimeError as error:
-            self._control.discard()
-            note = self._control.failure(self._serial, now=True)
-            raise OtherRankFailed(note[1] if note else _ABSENT) from error
-        header = self._table[:, : _HEADER.size].copy().view(np.int32)
-        statuses, self.serials, self._lengths, self.flags = header.T.tolist()
-        return list(statuses)
-
-    def payload(self, index: int) -> Any:
-        data = self._table[index, _HEADER.size : _HEADER.size + self._lengths[index]].tobytes()
-        return json.loads(zlib.decompress(data) if data[:1] == b"x" else data)  # no JSON starts so
-
-    def payloads(self) -> list[Any]:
-        return [self.payload(index) for index in range(len(self._lengths))]
-
-
-def _gone(status: int) -> int:
-    return FAILED if status == FAILED else OPEN
+            del _controls[key]  # after an error a gloo group is of no more use
+        note = self.failure(serial, now=True)
+        return OtherRankFailed(note[1] if note else _ABSENT)

@@ -19,19 +19,10 @@ from datapipes._core.position import Position
 from datapipes._plan.positions import item_position
 from datapipes._util.copying import copy_item
 from datapipes._util.errors import warn
+from datapipes._util.voting import DONE, FAILED, MORE, OPEN, Ballot, OtherRankFailed, failure_text
 from reading_service._protocol.placement import RankInfo
 from reading_service._ranks.consistency import ConsistencyCheck
-from reading_service._ranks.control import (
-    CHECK_SECONDS,
-    DONE,
-    FAILED,
-    MORE,
-    OPEN,
-    Ballot,
-    Control,
-    OtherRankFailed,
-    failure_text,
-)
+from reading_service._ranks.control import CHECK_SECONDS, Control
 
 # An output, a function that returns every rank's position after it, and whether it is padding.
 Delivery = tuple[Any, Callable[[], list[Position]], bool]

@@ -17,13 +17,13 @@ from datapipes._core.position import Position
 from datapipes._core.stage import TransparentStage
 from datapipes._core.traits import Kind, Traits
 from datapipes._util.side_group import SideGroup, has_process_group
+from datapipes._util.voting import DONE, FAILED, MORE, Ballot, OtherRankFailed, Voters, failure_text
 
 T_co = TypeVar("T_co", covariant=True)
 
-_MORE, _DONE, _FAILED = range(3)
 # Each pass has a group of its own, so its votes cannot pair with those of another. The group stays until
 # the next is connected: only then is it sure that every rank has received its last message.
-_retired: list[SideGroup] = []
+_finished: list[Voters] = []
 
 
 class PrefetchTimeoutError(RuntimeError):
@@ -42,6 +42,26 @@ class PrefetchTimeoutError(RuntimeError):
             f"fullsync waited {self.timeout} s for another rank. All ranks must iterate this pipe together. "
             "If one is merely slow, pass a longer timeout."
         )
+
+
+class _AllRanks(Voters):
+    """The voters of one pass."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._waiting_since = timeout, time.monotonic()
+        try:
+            self.group = SideGroup("fullsync", tuple(range(dist.get_world_size())), timeout)
+        except RuntimeError as error:
+            raise self.lost(0) from error
+
+    def vote(self, status: int, text: str | None = None) -> Ballot:
+        self._waiting_since = time.monotonic()
+        return Ballot(self, status, 0, text)
+
+    def lost(self, serial: int) -> Exception:
+        if time.monotonic() - self._waiting_since >= self._timeout:
+            return PrefetchTimeoutError(self._timeout)
+        return OtherRankFailed("fullsync has lost another rank, which has ended or given up.")
 
 
 class FullSync(TransparentStage[T_co]):
@@ -86,38 +106,27 @@ class FullSync(TransparentStage[T_co]):
         return Cursor(items(), lambda: position, source.origin)
 
     def _with_the_shortest(self, items: Iterator[Any]) -> Iterator[Any]:
-        group = self._waiting_for(SideGroup, "fullsync", tuple(range(dist.get_world_size())), self.timeout)
-        _retired.clear()
+        ranks = _AllRanks(self.timeout)
+        _finished.clear()
         try:
             while True:
                 try:
                     item = next(items, END)
-                except BaseException:
-                    group.gather(bytearray([_FAILED]))
+                except BaseException as error:
+                    ranks.vote(FAILED, failure_text(error))
                     raise
-                work, table = group.gather(bytearray([_DONE if item is END else _MORE]))
-                self._waiting_for(work.wait)
-                votes = table[:, 0].tolist()
-                if _FAILED in votes:
-                    raise RuntimeError(f"The pipeline of rank {votes.index(_FAILED)} raised before fullsync.")
-                if _DONE in votes:
+                ballot = ranks.vote(DONE if item is END else MORE)
+                if FAILED in (statuses := ballot.wait()):
+                    raise OtherRankFailed(ballot.payload(statuses.index(FAILED)))
+                if DONE in statuses:
                     return
                 try:
                     yield item
                 except GeneratorExit:  # a rank that leaves its loop is the shortest
-                    group.gather(bytearray([_DONE]))
+                    ranks.vote(DONE)
                     raise
         finally:
-            _retired.append(group)
-
-    def _waiting_for(self, function: Any, *args: Any) -> Any:
-        start = time.monotonic()
-        try:
-            return function(*args)
-        except RuntimeError as error:
-            if time.monotonic() - start >= self.timeout:
-                raise PrefetchTimeoutError(self.timeout) from error
-            raise RuntimeError("fullsync has lost another rank, which has ended or given up.") from error
+            _finished.append(ranks)
 
     def is_replicable(self) -> bool:
         """False: there is one for each rank, in the training process."""
