@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from dataloader2._collectives import device_for, made_current
 from reading_service.seed_generator import SeedGenerator
 
 __all__ = ["SeedGenerator", "dist_share_seed"]
@@ -21,5 +22,6 @@ def dist_share_seed(seed: int, process_group: Any = None) -> int:
         return seed
     shared = [int(seed)]
     first = 0 if process_group is None else dist.get_global_rank(process_group, 0)
-    dist.broadcast_object_list(shared, first, process_group)
+    with made_current(device_for(process_group)):
+        dist.broadcast_object_list(shared, first, process_group)
     return shared[0]

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
+from dataloader2._collectives import device_for, device_types, gather_objects
 from datapipes._util.nested import map_tensors
 
 T = TypeVar("T")
@@ -23,7 +24,8 @@ def gather_outputs(outputs: T, group: dist.ProcessGroup | None = None) -> T:
 
     The slices come in rank order and may differ in length. A 0-dimensional tensor becomes one entry
     per rank. Values that are not tensors stay this rank's own. All ranks of the group (by default the
-    world) must make the call, and then all or none must call ``backward``.
+    world) must make the call, and then all or none must call ``backward``. Each result is on its input's
+    device, whichever devices the group's backend takes.
 
     Gradients flow back and are summed over the ranks. So when each rank computes the same loss from
     the result, DDP's average is the gradient that one process gets from the whole batch.
@@ -39,9 +41,11 @@ def gather_outputs(outputs: T, group: dist.ProcessGroup | None = None) -> T:
     if dist.is_available() and dist.is_initialized():
         if dist.get_rank(group) < 0:
             raise ValueError(f"rank {dist.get_rank()} is not in `group`; pass the group of its own replica")
-        lengths = _exchange_lengths(tensors, group)
-        gathered = _Gather.apply(group, lengths, *tensors.values()) if tensors else ()
-        tensors = dict(zip(tensors, gathered, strict=True))
+        device, types = device_for(group, (t.device for t in tensors.values())), device_types(group)
+        lengths = _exchange_lengths(tensors, group, device)
+        sent = [t if t.device.type in types else t.to(device) for t in tensors.values()]
+        gathered = _Gather.apply(group, lengths, *sent) if tensors else ()
+        tensors = {path: new.to(t.device) for (path, t), new in zip(tensors.items(), gathered, strict=True)}
     result: T = map_tensors(lambda path, _: tensors[path], outputs, "outputs")
     return result
 
@@ -56,7 +60,7 @@ def reduce_outputs(outputs: T, weights: torch.Tensor | Sequence[float] | None = 
     >>> reduce_outputs({"loss": torch.tensor([1.0, 5.0]), "epoch": 3}, weights=[3, 1])
     {'loss': tensor(2.), 'epoch': 3}
     """
-    shares = None if weights is None else torch.as_tensor(weights)
+    shares = None if weights is None else torch.as_tensor(weights, device=getattr(weights, "device", "cpu"))
     if shares is not None and not (shares.dim() == 1 and (shares >= 0).all() and shares.sum() > 0):
         raise ValueError(f"weights must be a flat sequence of numbers >= 0, not all 0; got {weights!r}")
 
@@ -80,15 +84,16 @@ def reduce_outputs(outputs: T, weights: torch.Tensor | Sequence[float] | None = 
     return result
 
 
-def _exchange_lengths(tensors: dict[str, torch.Tensor], group: dist.ProcessGroup | None) -> list[list[int]]:
+def _exchange_lengths(
+    tensors: dict[str, torch.Tensor], group: dist.ProcessGroup | None, device: torch.device
+) -> list[list[int]]:
     """Return each tensor's length on each rank. Raises on all ranks if they differ in anything else."""
     tracked = torch.is_grad_enabled()
     kinds = {
         path: f"rows of shape {tuple(t.shape[1:])}, {t.dtype}, requires_grad={tracked and t.requires_grad}"
         for path, t in tensors.items()
     }
-    reports: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(reports, (kinds, [len(tensor) for tensor in tensors.values()]), group=group)
+    reports = gather_objects((kinds, [len(tensor) for tensor in tensors.values()]), group, device)
     first = reports[0][0]
     for rank, (other, _) in enumerate(reports):
         for path in sorted(first.keys() | other.keys()):

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from dataloader2._collectives import device_for, gather_objects
+
 T = TypeVar("T")
 
 
@@ -52,10 +54,9 @@ class Replicas:
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's ``value``."""
-        values = [value] * self.count
-        if self.count > 1:
-            dist.all_gather_object(values, value, group=self._group)
-        return values
+        if self.count == 1:
+            return [value]
+        return gather_objects(value, self._group, device_for(self._group, [self._device]))
 
     def ask_first(self, decide: Callable[[], T]) -> T:
         """Return on all ranks what ``decide`` returns on rank 0. If it raises, all ranks do."""

@@ -1,4 +1,4 @@
-"""Seed, save and load the global generators of `random`, NumPy and torch (CPU).
+"""Seed, save and load the global generators of `random`, NumPy and torch.
 
 The public `getstate` calls build 625 Python objects each and cost 60 µs together, more than a small
 batch. The two Mersenne Twisters are plain C arrays, so we copy their bytes instead (3 µs), but only
@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from datapipes._util import cuda_rng
+
 _WORDS, _HALF = 624, 312
 _TWISTER_BYTES = (_WORDS + 1) * 4  # its words and the place of the next one
 _GAUSS_BYTES = 16  # NumPy's spare normal draw: a flag, padding and a double
@@ -26,6 +28,7 @@ _STEP, _SPREAD, _128_BITS = 0x9E3779B97F4A7C15, 0xDA942042E4DD58B5F39CC0605CEDC8
 _PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random.random_sample.__self__  # type: ignore[attr-defined]
 _TORCH = torch.default_generator
+_CUDA = cuda_rng.GENERATORS
 _bit_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
@@ -49,14 +52,16 @@ class PublicState:
         else:
             np.random.seed(words[-1])
         _TORCH.manual_seed(value & 0xFFFFFFFF)  # all that torch uses; 2**32 numbers in a row differ
+        cuda_rng.seed()
 
     def save(self) -> Any:
-        return random.getstate(), np.random.get_state(legacy=False), _TORCH.get_state()
+        return random.getstate(), np.random.get_state(legacy=False), _TORCH.get_state(), cuda_rng.save()
 
     def load(self, state: Any) -> None:
         random.setstate(state[0])
         np.random.set_state(state[1])
         _TORCH.set_state(state[2])
+        cuda_rng.load(state[3])
 
 
 class _RawState(PublicState):
@@ -79,15 +84,20 @@ class _RawState(PublicState):
         self._views[2][:] = _NO_GAUSS
         _PYTHON.gauss_next = None
         _TORCH.manual_seed(value & 0xFFFFFFFF)
+        if _CUDA:
+            cuda_rng.seed()
 
     def save(self) -> Any:
         a, b, c = self._views
-        return a.tobytes(), b.tobytes(), c.tobytes(), _PYTHON.gauss_next, _TORCH.get_state()
+        cuda = cuda_rng.save() if _CUDA else None
+        return a.tobytes(), b.tobytes(), c.tobytes(), _PYTHON.gauss_next, _TORCH.get_state(), cuda
 
     def load(self, state: Any) -> None:
         a, b, c = self._views
-        a[:], b[:], c[:], _PYTHON.gauss_next, torch_state = state
+        a[:], b[:], c[:], _PYTHON.gauss_next, torch_state, cuda = state
         _TORCH.set_state(torch_state)
+        if _CUDA:
+            cuda_rng.load(cuda)
 
 
 def _memory(address: int, size: int) -> memoryview:

@@ -34,10 +34,21 @@ def pinned(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()  # it refuses overlaps
 
 
+def _needs_argument(method: Callable[..., Any]) -> bool:
+    """torchdata passed the device, and torch passes nothing. An optional argument may mean anything else."""
+    try:
+        inspect.signature(method).bind()
+    except TypeError:
+        return True
+    except ValueError:  # a compiled method that tells no signature
+        pass
+    return False
+
+
 def pin_memory_fn(data: Any, device: Any = None) -> Any:
     """Pin the dense CPU tensors of a nested batch. Without CUDA the batch is returned as it is.
 
-    An object with a `pin_memory` method pins itself, and is given `device` if the method takes an argument.
+    An object with a `pin_memory` method pins itself, and is given `device` only if it requires an argument.
 
     >>> pin_memory_fn({"x": torch.ones(2), "name": "a"})
     {'x': tensor([1., 1.]), 'name': 'a'}
@@ -48,6 +59,6 @@ def pin_memory_fn(data: Any, device: Any = None) -> Any:
     def pin(part: Any) -> Any:
         if isinstance(part, torch.Tensor):
             return pinned(part) if is_dense_on_cpu(part) else part
-        return part.pin_memory(device) if inspect.signature(part.pin_memory).parameters else part.pin_memory()
+        return part.pin_memory(device) if _needs_argument(part.pin_memory) else part.pin_memory()
 
     return map_parts(pin, data, "pin_memory")

@@ -52,7 +52,7 @@ class SideGroup:
 
     def gather(self, row: bytearray) -> tuple[Any, np.ndarray[Any, Any]]:
         """Start an all-gather. Returns its work, and the table that it fills with a row for each member."""
-        table = torch.empty((self.size, len(row)), dtype=torch.uint8)
+        table = torch.empty((self.size, len(row)), dtype=torch.uint8, device="cpu")
         work = self._group.allgather([list(table.unbind())], [torch.frombuffer(row, dtype=torch.uint8)])
         self._last[:] = [work]
         return work, table.numpy()

@@ -30,6 +30,7 @@ from reading_service._transport import segments, worker_process
 from reading_service._transport.long_lists import pack_long_lists
 from reading_service._transport.segments import Segment
 from reading_service._transport.slots import SlotReader
+from reading_service._transport.waiting import wait_for_any
 from reading_service._transport.worker_process import STACK_SIGNAL, TRAINERS_SIGNALS, as_socket
 
 # How long a worker may take to finish its item and flush its files before it is killed.
@@ -198,7 +199,9 @@ class ProcessBackend(WorkerBackend):
         if not self._linux:
             connections = [self._woken, *(child.connection for child in self._children.values())]
             waited: list[Any] = [*connections, *(child.ended for child in self._children.values())]
-            return lambda timeout: [x if isinstance(x, int) else x.fileno() for x in wait(waited, timeout)]
+            return lambda timeout: [
+                x if isinstance(x, int) else x.fileno() for x in wait_for_any(waited, timeout)
+            ]
         poller = select.poll()  # `wait` would build a selector for every call
         for thing in things:
             poller.register(thing, select.POLLIN)

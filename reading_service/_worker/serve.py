@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from datapipes._core.context import Links, ReadContext, Seeds
+from datapipes._util import cuda_rng
 from datapipes._util.rng_streams import GlobalRngOwner
 from reading_service._protocol.backend import Channel
 from reading_service._protocol.messages import (
@@ -90,6 +91,8 @@ class _Reading:
 def serve(setup: Setup, index: int, count: int, channel: Channel) -> None:
     """Answer requests until the channel is closed."""
     owner = GlobalRngOwner() if setup.remote else None
+    if setup.remote:
+        cuda_rng.adopt()
     body = (setup.make_reader or BodyReader)(setup, index, count)
     readings: dict[int, _Reading] = {}
     try:
