@@ -136,7 +136,8 @@ def plan_of(pipe: AnyPipe) -> StagePlan:
 
 def level_of(pipe: AnyPipe) -> Level:
     """Among whom `pipe` divides its stream. It is false for a stage that is no sharding point."""
-    return plan_of(pipe).level or traits_of(pipe).level
+    planned = plan_of(pipe).level
+    return traits_of(pipe).level if planned is None else planned
 
 
 def plans_for_skips(pipe: AnyPipe) -> bool:

@@ -96,7 +96,7 @@ class StagePlan:
     skips: bool | None = None  # whether positions and cuts allow for skipped samples
     fused: bool | None = None  # whether an item stage shares one loop and one position with the one before
 
-    level: Level | None = None  # in place of the stage's own, where a later point divides among workers
+    level: Level | None = None  # in place of the stage's own, where it shares its job with another point
     supplied: bool = False  # the training process reads this sharding point's input, and sends the items
     supplied_always: bool = False  # under every service, and not only on threads
     supplied_holes: Holes = Holes.NONE  # what those items may have

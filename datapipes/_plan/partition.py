@@ -11,7 +11,7 @@ from datapipes._core.context import is_indexed
 from datapipes._core.graph import clone, inputs, walk
 from datapipes._core.traits import Kind, Level
 from datapipes._plan.decisions import Decisions
-from datapipes._plan.points import fixed_lanes, sharding_levels
+from datapipes._plan.points import fixed_lanes, idle_after_dispatch, sharding_levels
 from datapipes._plan.stage_plans import plan_stages
 from datapipes._util.torch_shim import IterPipe
 
@@ -29,13 +29,13 @@ class Partition:
     """
 
     def __init__(self, pipe: IterPipe, per_worker: bool = False, kept: Decisions | None = None) -> None:
-        self.output = clone(pipe)
+        self.output = clone(pipe, idle_after_dispatch)
         self.pipes = plan_stages(self.output, kept)
         self.per_worker = per_worker
         self._levels = sharding_levels(self.pipes)
         self.level = self._levels[id(self.output)]
         self.points = [stage for stage in self.pipes if level_of(stage)]
-        self.fixed_lanes = fixed_lanes(self.points)
+        self.fixed_lanes = fixed_lanes(self.pipes)
         self.trunk = [self.output]
         while len(found := inputs(self.trunk[-1])) == 1:
             self.trunk += found

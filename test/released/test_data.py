@@ -23,7 +23,9 @@ pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(330)]
 PACKAGES = (datapipes, reading_service, dataloader2)
 # Stages that run in the pinned pipelines, but that no pipeline's graph shows.
 UNSEEN = {
+    "idle": "a plan puts it in place of a sharding point after a dispatch",
     "on_disk_cache": "end_caching takes it out of the graph; disk_cache uses it",
+    "read_from_gdrive": "it is retired, and raises at its first item",
     "reading_service": "every built-in service adds it",
     "wait": "every loader puts it before the tail",
 }

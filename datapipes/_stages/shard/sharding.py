@@ -117,8 +117,9 @@ def _every(head: HeadReader, first: int, step: int) -> Cursor:
 class ShardingRoundRobinDispatcher(ShardingFilter[T_co]):
     """Read the stream up to here once, in the training process, and deal its items to the workers.
 
-    Use it for a source that cannot be read twice or is costly to read. It divides among workers only;
-    for several ranks, put a `sharding_filter()` before it.
+    Use it for a source that cannot be read twice or is costly to read. Alone, it divides among workers only.
+    For several ranks, put a `sharding_filter()` before it. One after it or on another branch makes it divide
+    among the ranks too, each of which then reads the whole stream.
 
     >>> list(ShardingRoundRobinDispatcher(range(3)))
     [0, 1, 2]
