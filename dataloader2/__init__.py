@@ -1,8 +1,10 @@
 """What the training loop holds: a loader that gives the same batches anywhere and resumes exactly."""
 
-from dataloader2 import adapter, graph, random, utils
+from dataloader2 import adapter, graph, utils
+from dataloader2 import random as random
 from dataloader2.adapter import ShuffleSpec
 from dataloader2.dataloader2 import DataLoader2, DataLoader2Iterator, PauseIteration
+from datapipes._util.old_modules import add_old_modules as _add_old_modules
 from reading_service import (
     CheckpointableReadingServiceInterface,
     DistributedReadingService,
@@ -15,6 +17,7 @@ from reading_service import (
 )
 from reading_service.multi_processing import PrototypeMultiProcessingReadingService
 
+# Without `random`, with which `import *` would replace Python's own.
 __all__ = [
     "CheckpointableReadingServiceInterface",
     "DataLoader2",
@@ -31,6 +34,7 @@ __all__ = [
     "ThreadedReadingService",
     "adapter",
     "graph",
-    "random",
     "utils",
 ]
+
+_add_old_modules(__name__)

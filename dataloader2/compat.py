@@ -10,6 +10,9 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from datapipes._util import old_behaviour
+from datapipes._util.old_paths import TABLE
+
 __all__ = ["install"]
 
 _PREFIX = "torchdata."
@@ -36,18 +39,25 @@ class _Aliases(MetaPathFinder, Loader):
         sys.modules[module.__name__] = importlib.import_module(module.__name__.removeprefix(_PREFIX))
 
 
-def install() -> None:
+def install(*, old_results: bool = True) -> None:
     """Make the two old package names resolve to ours, beside today's torchdata. Call it before such imports.
 
     Spawned workers are new interpreters, so call it at the top of the script, not under `__main__`.
 
-    >>> install()
+    With `old_results`, the CSV parsers and `bucketbatch` that are built from then on, by any module, give
+    torchdata 0.9's rows and batches. Code that you cannot edit has no other way to ask for them.
+
+    >>> install(old_results=False)
     >>> from torchdata.datapipes.iter import IterableWrapper
     >>> IterableWrapper.__module__
     'datapipes._sources.wrappers'
     """
-    if any(isinstance(finder, _Aliases) for finder in sys.meta_path):
-        return
+    if not any(isinstance(finder, _Aliases) for finder in sys.meta_path):
+        _add_aliases()
+    old_behaviour.enabled = old_results
+
+
+def _add_aliases() -> None:
     torchdata = importlib.import_module("torchdata")
     if any(_PREFIX + name in sys.modules for name in _PACKAGES):
         raise RuntimeError(
@@ -56,4 +66,5 @@ def install() -> None:
     sys.meta_path.insert(0, _Aliases())
     for name in _PACKAGES:
         importlib.import_module(_PREFIX + name)
+    sys.modules.update({_PREFIX + path: sys.modules[path] for path in TABLE})  # they have no file to find
     vars(torchdata).setdefault("janitor", importlib.import_module("datapipes.utils").janitor)

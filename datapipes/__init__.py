@@ -1,19 +1,23 @@
 """What the data is: composable pipes that know nothing of processes or ranks."""
 
-from datapipes import iter, map, utils
+from datapipes import iter as iter
+from datapipes import map as map
+from datapipes import utils
 from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.group_stage import GroupStage
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.pipe import functional_datapipe
+from datapipes._util.old_modules import add_old_modules as _add_old_modules
 from datapipes._util.torch_shim import DataChunk
 
+# Without `iter` and `map`, with which `import *` would replace Python's own.
 __all__ = [
     "DataChunk",
     "ExpandStage",
     "GroupStage",
     "ItemStage",
     "functional_datapipe",
-    "iter",
-    "map",
     "utils",
 ]
+
+_add_old_modules(__name__)

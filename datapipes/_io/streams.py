@@ -9,6 +9,8 @@ from typing import Any
 
 # Deeper than any real sample; it also ends the search in a container that holds itself.
 _DEEPEST = 10
+# A copy or a pickle must be of the wrapper. Other special names, such as NumPy's `__array__`, are the file's.
+_NOT_FORWARDED = frozenset({"file_obj", "__copy__", "__deepcopy__", "__getstate__", "__setstate__"})
 
 
 class StreamWrapper:
@@ -87,7 +89,7 @@ class StreamWrapper:
         return next(self.file_obj)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "file_obj" or name.startswith("__"):
+        if name in _NOT_FORWARDED:
             raise AttributeError(name)
         return getattr(self.file_obj, name)
 
@@ -113,6 +115,13 @@ class StreamWrapper:
     def __repr__(self) -> str:
         name = "" if self.name is None else f"{self.name},"
         return f"StreamWrapper<{name}{self.file_obj!r}>"
+
+
+def validate_pathname_binary_tuple(data: Any) -> None:
+    """Raise `TypeError` unless `data` is `(name, stream)`. Stages written for torchdata call it."""
+    is_pair = isinstance(data, tuple) and len(data) == 2
+    if not (is_pair and isinstance(data[0], str) and isinstance(data[1], io.IOBase | StreamWrapper)):
+        raise TypeError(f"Expected a (name, stream) tuple, as open_files() gives, got {data!r:.100}.")
 
 
 def janitor(obj: Any) -> None:

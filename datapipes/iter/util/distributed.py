@@ -5,3 +5,5 @@ from __future__ import annotations
 from datapipes._stages.shard.fullsync import FullSync, PrefetchTimeoutError
 
 __all__ = ["FullSync", "PrefetchTimeoutError"]
+
+FullSyncIterDataPipe = FullSync
