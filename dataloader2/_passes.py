@@ -15,7 +15,7 @@ from reading_service._hooks import call_hook, engine_class
 from reading_service._ranks.lockstep import UnevenStats
 from reading_service._ranks.progress import Progress
 from reading_service.distributed import DistributedReadingService
-from reading_service.interface import ReadingServiceInterface, members_of, start_service
+from reading_service.interface import ReadingServiceInterface, members_of, start_iteration, start_service
 from reading_service.seed_generator import SeedGenerator
 
 
@@ -62,7 +62,7 @@ class Passes:
 
     def begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
         engine = self.engine()
-        change = self._service.initialize_iteration(SeedGenerator(epoch_seed(seed, epoch)))
+        change = start_iteration(self._service, SeedGenerator(epoch_seed(seed, epoch)))
         if change is not None or self._per_pass:
             assert self._placed is not None
             engine.close()

@@ -11,14 +11,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from datapipes._core.base import level_of, plan_of, traits_of
+from datapipes._core.base import has_method, is_stage, kind_of, label, level_of, plan_of, traits_of
 from datapipes._core.context import ReadContext
-from datapipes._core.graph import clone, walk, walk_all
+from datapipes._core.graph import clone, inputs, walk, walk_all
 from datapipes._core.pipe import as_pipe
 from datapipes._core.position import Position
+from datapipes._core.traits import UNPLANNED, Kind, Level
 from datapipes._plan.sources import contents, forward_epoch
 from datapipes._plan.stage_plans import replan_stages
 from datapipes._util.digest import digest
+from datapipes._util.errors import warn
 from datapipes._util.global_rng import seed_all
 from datapipes._util.seeds import derive
 from datapipes._util.torch_shim import IterPipe, TorchIterDataPipe, TorchMapDataPipe
@@ -55,6 +57,45 @@ def call_hook(hook: Hook | None, pipe: IterPipe, *args: Any) -> IterPipe:
     return as_pipe(result)
 
 
+def _given_seeds(root: IterPipe) -> dict[tuple[int, str], tuple[IterPipe, object]]:
+    """What `set_seed` has left in the pipes. For one that is not ours, that is any attribute named so."""
+    return {
+        (id(pipe), name): (pipe, value)
+        for pipe in walk(root)
+        if has_method(pipe, "set_seed")
+        for name, value in vars(pipe).items()
+        if value is not None and (name == "_next_seed" if is_stage(pipe) else "seed" in name)
+    }
+
+
+def _call_watching_seeds(hook: Hook | None, pipe: IterPipe, *args: Any) -> tuple[IterPipe, list[str]]:
+    """`call_hook`, and the labels of the stages that the hook has seeded."""
+    before = _given_seeds(pipe)
+    result = call_hook(hook, pipe, *args)
+    after = _given_seeds(result).items()
+    return result, [
+        label(stage) for key, (stage, seed) in after if key not in before or before[key][1] is not seed
+    ]
+
+
+def _warn_of_seeds(labels: list[str]) -> None:
+    if labels:
+        warn(
+            f"An init or reset function of the reading service seeds {labels[0]}, which has no effect: the "
+            "loader seeds every stage, so that workers agree and a resume is exact. Pass seed= to "
+            "DataLoader2, or call loader.seed(n) before each epoch to repeat one order."
+        )
+
+
+def call_hook_here(hook: Hook | None, pipe: IterPipe, *args: Any) -> IterPipe:
+    """Run a worker's hook in the training process, which is then the only worker."""
+    if hook is None:
+        return pipe
+    result, seeded = _call_watching_seeds(hook, pipe, WorkerInfo(1, 0), *args)
+    _warn_of_seeds(seeded)
+    return result
+
+
 def _attributes(root: IterPipe) -> list[tuple[object, object]]:
     """Every pipe with each of its attributes: a hook may set any."""
     seeding = ("_next_seed", "_last_seed")
@@ -66,6 +107,14 @@ def _attributes(root: IterPipe) -> list[tuple[object, object]]:
 def _shards(root: IterPipe) -> list[Any]:
     counts = [traits_of(pipe).applied_shard[1] for pipe in walk(root) if level_of(pipe)]
     return [[count for count in counts if count > 1], contents(root)]
+
+
+def _without_second_point(stage: IterPipe) -> IterPipe:
+    """A `sharding_filter()` that a hook adds to a worker's own shard divides nothing, as in torchdata."""
+    added = kind_of(stage) is Kind.SHARD and plan_of(stage) is UNPLANNED
+    idle = added and traits_of(stage).applied_shard[1] == 1
+    divided = idle and any(Level.WORKERS in level_of(earlier) for earlier in walk(stage)[:-1])
+    return inputs(stage)[0] if divided else stage
 
 
 class _HookedReader(BodyReader):
@@ -82,6 +131,7 @@ class _HookedReader(BodyReader):
         self._unsharded: list[Any] | None = None  # the shards before `init_fn`, once it has run
         self._init_changed = self._changed = False
         self._sharded = False  # the hooks took this worker's shard themselves
+        self._seeded: list[str] = []  # the stages that the hooks have seeded since the last probe
 
     def prepare(self, job: Job) -> None:
         if job.seed != self._seed:
@@ -100,20 +150,22 @@ class _HookedReader(BodyReader):
         seeds = SeedGenerator(job.seed).spawn(job.rank).spawn(self._info.worker_id)
         pipe, changed = self._call(self._reset_fn, self._initial, seeds)
         self._changed, self._sharded = changed or self._init_changed, _shards(pipe) != self._unsharded
-        self._pipe = clone(pipe)
+        self._pipe = clone(pipe, _without_second_point)
         replan_stages(self._pipe)
         self._seed = job.seed
 
     def _call(self, hook: Hook | None, pipe: IterPipe, *args: Any) -> tuple[IterPipe, bool]:
         pipe = clone(pipe)
         before = _attributes(pipe)
-        result = call_hook(hook, pipe, self._info, *args)
+        result, seeded = _call_watching_seeds(hook, pipe, self._info, *args)
+        self._seeded += seeded
         after = _attributes(result)
         same = len(before) == len(after) and all(a[0] is b[0] and a[1] is b[1] for a, b in zip(before, after))
         return result, not same
 
-    def probe(self) -> bool:
-        return self._changed
+    def probe(self) -> tuple[bool, list[str]]:
+        seeded, self._seeded = self._seeded, []
+        return self._changed, seeded
 
     def lane(self, job: Job, lane: int, ctx: ReadContext) -> Iterator[tuple[Any, Position]]:
         if not job.per_worker:
@@ -170,7 +222,9 @@ class _HookedEngine(Engine):
         own = self.plan if self.plan.per_worker else self._plan_for(rank_info, per_worker=True)
         make_reader = functools.partial(_HookedReader, self.workers.init_fn, self.workers.reset_fn)
         workforce = self._workforce_for([usual, own], make_reader=make_reader, whole=own.body.root)
-        changed = any(workforce.probe(job, ctx))
+        answers = list(workforce.probe(job, ctx))
+        changed = any(its_changed for its_changed, _ in answers)
+        _warn_of_seeds([name for _, seeded in answers for name in seeded])
         self.plan = own if changed else usual
         if saved and (
             saved.per_worker != changed or (changed and saved.lanes != self._lanes(own, rank_info))

@@ -7,7 +7,7 @@ from typing import Any
 
 from datapipes._util.checks import at_least
 from datapipes.iter import Prefetcher
-from reading_service._hooks import WorkerInfo, call_hook
+from reading_service._hooks import call_hook_here
 from reading_service.interface import PipeFunction, ReadingServiceInterface, chained
 from reading_service.seed_generator import SeedGenerator
 
@@ -31,7 +31,7 @@ class InProcessReadingService(ReadingServiceInterface):
         self.init_fn, self.reset_fn = init_fn, reset_fn
 
     def initialize(self, datapipe: Any) -> Any:
-        datapipe = call_hook(self.init_fn, datapipe, WorkerInfo(1, 0))
+        datapipe = call_hook_here(self.init_fn, datapipe)
         return Prefetcher(datapipe, self.prefetch_cnt) if self.prefetch_cnt else datapipe
 
     def initialize_iteration(
@@ -39,6 +39,4 @@ class InProcessReadingService(ReadingServiceInterface):
     ) -> PipeFunction | None:
         if self.reset_fn is None:
             return iter_reset_fn
-        return chained(
-            iter_reset_fn, lambda pipe: call_hook(self.reset_fn, pipe, WorkerInfo(1, 0), seed_generator)
-        )
+        return chained(iter_reset_fn, lambda pipe: call_hook_here(self.reset_fn, pipe, seed_generator))

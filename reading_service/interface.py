@@ -6,9 +6,11 @@ import base64
 import inspect
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from datapipes._util.torch_shim import PIPES
+from datapipes.iter import IterableWrapper
 from reading_service.seed_generator import SeedGenerator
 
 PipeFunction = Callable[[Any], Any]
@@ -24,7 +26,7 @@ class ReadingServiceInterface(ABC):
 
     @abstractmethod
     def initialize(self, datapipe: Any) -> Any:
-        """Called once, before the first pass. Returns the pipe that the loader reads from then on."""
+        """Called once, before the first pass. Returns the pipe, or any iterable, that the loader reads."""
 
     def finalize(self) -> None:  # noqa: B027
         """Called when the loader is shut down."""
@@ -60,8 +62,29 @@ def checkpoint_of(service: ReadingServiceInterface) -> bytes | None:
 
 def start_service(service: ReadingServiceInterface, datapipe: Any, state: bytes | None) -> Any:
     if state is not None and isinstance(service, CheckpointableReadingServiceInterface):
-        return service.restore(datapipe, state)
-    return service.initialize(datapipe)
+        return _served(service.restore(datapipe, state), f"{type(service).__name__}.restore")
+    return _served(service.initialize(datapipe), f"{type(service).__name__}.initialize")
+
+
+def start_iteration(service: ReadingServiceInterface, seed_generator: SeedGenerator) -> PipeFunction | None:
+    """The service's change to the pipe for one pass, if it has one."""
+    return _serving(service, service.initialize_iteration(seed_generator))
+
+
+def _serving(service: ReadingServiceInterface, change: PipeFunction | None) -> PipeFunction | None:
+    if change is None:
+        return None
+    name = f"The function from {type(service).__name__}.initialize_iteration"
+    return lambda datapipe: _served(change(datapipe), name)
+
+
+def _served(result: Any, name: str) -> Any:
+    """A service may return any iterable, such as torch's `DataLoader`. It stays the service's own object."""
+    if isinstance(result, PIPES):
+        return result
+    if not isinstance(result, Iterable) and not hasattr(type(result), "__getitem__"):
+        raise TypeError(f"{name} returned {result!r:.100}. It must return the pipe, or another iterable.")
+    return IterableWrapper(result, deepcopy=False)
 
 
 def members_of(service: ReadingServiceInterface) -> list[ReadingServiceInterface]:
@@ -90,7 +113,7 @@ class SequentialReadingService(CheckpointableReadingServiceInterface):
 
     def initialize(self, datapipe: Any) -> Any:
         for service in self.reading_services:
-            datapipe = service.initialize(datapipe)
+            datapipe = start_service(service, datapipe, None)
         return datapipe
 
     def finalize(self) -> None:
@@ -102,9 +125,9 @@ class SequentialReadingService(CheckpointableReadingServiceInterface):
     ) -> PipeFunction | None:
         for service in self.reading_services:
             if len(inspect.signature(service.initialize_iteration).parameters) > 1:
-                iter_reset_fn = service.initialize_iteration(seed_generator, iter_reset_fn)
+                iter_reset_fn = _serving(service, service.initialize_iteration(seed_generator, iter_reset_fn))
             else:
-                iter_reset_fn = chained(iter_reset_fn, service.initialize_iteration(seed_generator))
+                iter_reset_fn = chained(iter_reset_fn, start_iteration(service, seed_generator))
         return iter_reset_fn
 
     def finalize_iteration(self) -> None:

@@ -20,10 +20,19 @@ _EXCEL_HINT = re.compile(r"sep=(.)\n")
 
 
 class Table:
-    """The rows of one file, each with `line`, the number of its first line."""
+    """The rows of one file, each with `line`, the number of its first line.
+
+    With `verbatim`, the delimiter is not looked for: it is that of `options`, or a comma.
+    """
 
     def __init__(
-        self, text: Text, skip_lines: int, max_size: int, skip_empty: bool, options: dict[str, Any]
+        self,
+        text: Text,
+        skip_lines: int,
+        max_size: int,
+        skip_empty: bool,
+        options: dict[str, Any],
+        verbatim: bool = False,
     ) -> None:
         self.name, self.line = text.name, skip_lines
         self._skip_lines, self._max_size, self._skip_empty = skip_lines, max_size, skip_empty
@@ -33,12 +42,12 @@ class Table:
         self._failure: Failure | None = None  # of a line in the current row
         blocks = text.lines(skip_lines, max_size, keep_ends=True)
         lines: Iterator[Any] = chain.from_iterable([b] if isinstance(b, Failure) else b for b in blocks)
-        sample = self._sample(lines)
+        sample = [] if verbatim else self._sample(lines)
         if sample and isinstance(sample[0], str) and (hint := _EXCEL_HINT.fullmatch(sample[0])):
             self._options.setdefault("delimiter", hint[1])
             self._read += 1
             del sample[0]
-        if not {"delimiter", "dialect"} & self._options.keys():
+        if not (verbatim or {"delimiter", "dialect"} & self._options.keys()):
             good = [_remains(line) for line in sample]
             _allow_fields_of(sum(map(len, good)))
             self._options["delimiter"] = find_delimiter(self.name, self._read + 1, good, self._options)
@@ -162,8 +171,7 @@ def as_dicts(
         elif len(row) == width and (named == width or is_blank(row[named:])):
             yield dict(zip(names, row))
         elif ragged or not row:
-            record = dict(zip(names, row + [restval] * (named - len(row))))
-            yield {**record, restkey: row[named:]} if len(row) > named else record
+            yield _ragged_dict(names, row, restkey, restval)
         elif len(row) == width:
             yield Failure(
                 ValueError(
@@ -174,6 +182,21 @@ def as_dicts(
             )
         else:
             yield table.ragged(row, width, since)
+
+
+def as_verbatim_dicts(table: Table, names: list[Any] | None, restkey: Any, restval: Any) -> Iterator[Any]:
+    """The rows as `csv.DictReader` gives them, with a `Failure` in place of each bad one."""
+    rows = iter(table)
+    header = next(rows, []) if names is None else names
+    if isinstance(header, Failure):
+        raise header.error
+    for row in filter(None, rows):
+        yield row if type(row) is Failure else _ragged_dict(header, row, restkey, restval)
+
+
+def _ragged_dict(names: list[Any], row: list[Any], restkey: Any, restval: Any) -> dict[Any, Any]:
+    record = dict(zip(names, row + [restval] * (len(names) - len(row))))
+    return {**record, restkey: row[len(names) :]} if len(row) > len(names) else record
 
 
 def repeated(names: Sequence[Any]) -> list[Any]:

@@ -114,6 +114,18 @@ class Zipper(MapStage[tuple[Any, ...]]):
         return list(zip(*(look_up(pipe, indices) for pipe in self.datapipes)))
 
 
+class _Column(Mapper[Any]):
+    """One of the pipes that `unzip` returns, with the attributes that it had in torchdata."""
+
+    def __init__(self, datapipe: Any, column: int) -> None:
+        super().__init__(datapipe, itemgetter(column))
+        self.instance_id = column
+
+    @property
+    def main_datapipe(self) -> Any:
+        return self.datapipe
+
+
 class UnZipper:
     """Return one pipe for each of the items' first `sequence_length` columns, except `columns_to_skip`.
 
@@ -128,7 +140,7 @@ class UnZipper:
         cls, source_datapipe: Any, sequence_length: int, columns_to_skip: Sequence[int] | None = None
     ) -> Any:
         columns = kept_columns(sequence_length, columns_to_skip)
-        return [Mapper(source_datapipe, itemgetter(column)) for column in columns]
+        return [_Column(source_datapipe, column) for column in columns]
 
 
 class InMemoryCacheHolder(MapStage[T_co]):

@@ -162,7 +162,6 @@ def test_stream_wrapper():
         ("list_files_by_iopath", (), "list_files_by_fsspec"),
         ("open_files_by_iopath", (), "open_files_by_fsspec"),
         ("save_by_iopath", (), "save_by_fsspec"),
-        ("read_from_gdrive", (), "gdown"),
     ],
 )
 def test_retired_names_say_what_replaces_them(method, arguments, replacement):

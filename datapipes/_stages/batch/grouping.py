@@ -15,6 +15,7 @@ from datapipes._core.group_stage import Feed, GroupStage
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.seeded import Shuffling
 from datapipes._core.traits import Kind, Traits
+from datapipes._util import old_behaviour
 from datapipes._util.checks import at_least, check_callable
 from datapipes._util.errors import warn
 from datapipes._util.permutation import shuffled
@@ -64,13 +65,14 @@ class BucketBatcher(Shuffling, GroupStage[Any]):
 
     A pool of `bucket_num` buckets, each of `batch_num` batches, is shuffled. `sort_key` is given each bucket
     as a list and returns it sorted. The pool's batches then come in a random order. Only one batch of a
-    pass can be short. `use_in_batch_shuffle` has no effect.
+    pass can be short. `use_in_batch_shuffle` has an effect only after `dataloader2.compat.install()`.
 
     >>> sorted(BucketBatcher([5, 1, 4, 2], 2, sort_key=sorted))
     [[1, 2], [4, 5]]
     """
 
     _stage_name = "bucketbatch"
+    _old_mixing: int | None = None  # for torchdata 0.9's order: how many sorted batches are shuffled together
 
     def __init__(
         self,
@@ -89,12 +91,22 @@ class BucketBatcher(Shuffling, GroupStage[Any]):
         self.bucket_num = at_least(1, "bucket_num", bucket_num)
         self.sort_key = None if sort_key is None else check_callable("sort_key", sort_key)
         self._traits = Traits(Kind.GROUP, user_code=sort_key is not None)
+        if old_behaviour.enabled and sort_key is not None:
+            self._old_mixing = bucket_num if use_in_batch_shuffle else batch_size * batch_num
 
     def _detail(self) -> str:
         return str(self.batch_size)
 
     def _settings(self) -> list[Any]:
-        return [self.batch_size, bool(self.drop_last), self.batch_num, self.bucket_num, bool(self._enabled)]
+        old = [] if self._old_mixing is None else [f"torchdata 0.9's order, in runs of {self._old_mixing}"]
+        return [
+            self.batch_size,
+            bool(self.drop_last),
+            self.batch_num,
+            self.bucket_num,
+            bool(self._enabled),
+            *old,
+        ]
 
     def __len__(self) -> int:
         full, rest = divmod(length_of(self.datapipe), self.batch_size)
@@ -103,6 +115,8 @@ class BucketBatcher(Shuffling, GroupStage[Any]):
     def group(self, feed: Feed) -> Iterable[Any]:
         bucket_size = self.batch_size * self.batch_num
         pool = feed.take(bucket_size * self.bucket_num)
+        if self._old_mixing is not None:
+            return map(DataChunk, self._as_in_torchdata(feed, pool, self._old_mixing))
         if self._enabled:
             pool = _reordered(pool, derive(feed._key, 0))
         if self.drop_last and (rest := len(pool) % self.batch_size):
@@ -114,6 +128,17 @@ class BucketBatcher(Shuffling, GroupStage[Any]):
         if self._enabled and self.sort_key is not None:
             batches = _reordered(batches, derive(feed._key, 1))
         return map(DataChunk, batches)
+
+    def _as_in_torchdata(self, feed: Feed, pool: list[Any], mixing: int) -> list[list[Any]]:
+        """One bucket is not shuffled before its sort, and `drop_last` drops what the sort puts last."""
+        if self._enabled and self.bucket_num > 1:
+            pool = _reordered(pool, derive(feed._key, 0))
+        buckets = map(self._sorted, _chunks(pool, self.batch_size * self.batch_num))
+        batches = [batch for bucket in buckets for batch in _chunks(bucket, self.batch_size)]
+        if self.drop_last and len(pool) % self.batch_size:
+            feed._ctx.meter(self).count.dropped += len(batches.pop())
+        runs = enumerate(_chunks(batches, mixing if self._enabled else 1))
+        return [batch for number, run in runs for batch in _reordered(run, derive(feed._key, 1, number))]
 
     def _sorted(self, bucket: list[Any]) -> list[Any]:
         assert self.sort_key is not None

@@ -17,7 +17,7 @@ import torch
 
 from datapipes._core.base import holes_of, is_stage, label, length_of, level_of, plan_of, traits_of
 from datapipes._core.context import ReadContext
-from datapipes._core.cursor import Cursor
+from datapipes._core.cursor import HOLE, Cursor
 from datapipes._core.graph import walk
 from datapipes._core.index import Fetch, Index
 from datapipes._core.position import Position
@@ -83,7 +83,14 @@ class InMemoryCacheHolder(Stage[T_co]):
         self._store = _Store()
 
     def __len__(self) -> int:
-        return length_of(self.datapipe)
+        try:
+            return length_of(self.datapipe)
+        except TypeError:
+            # A loader's length must not depend on which process has filled its cache.
+            filled = self._store.passes.get(self._reader_key(ReadContext()))
+            if filled is None or self._stage_plan is not UNPLANNED:
+                raise
+            return sum(item is not HOLE for item, _, _ in filled)
 
     def _prepare(self, consumers: list[IterPipe]) -> None:
         self._store = _Store()  # adapters may have changed this copy's input

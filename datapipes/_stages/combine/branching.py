@@ -36,6 +36,11 @@ class Junction(Stage[Any]):
         self._present = tuple(branches)
         self._plain_hubs = Hubs()
 
+    @property
+    def main_datapipe(self) -> IterDataPipe[Any]:
+        """The input, under its name in torchdata."""
+        return self.datapipe
+
     def _route(self, item: Any, number: int, wanted: Collection[int]) -> Routed:
         """The outputs of input `number`, each with its branch. Those not `wanted` may be left out."""
         raise NotImplementedError
@@ -61,6 +66,16 @@ class Branch(Stage[T_co]):
     def __init__(self, junction: Junction, number: int) -> None:
         super().__init__(junction)
         self.number = number
+
+    @property
+    def main_datapipe(self) -> Junction:
+        """What this branch shares with its siblings, under its name in torchdata."""
+        return self.datapipe
+
+    @property
+    def instance_id(self) -> int:
+        """`number`, under its name in torchdata."""
+        return self.number
 
     def _detail(self) -> str:
         return f"{self.number} of {label(self.datapipe)}"

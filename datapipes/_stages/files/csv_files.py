@@ -8,28 +8,31 @@ from typing import Any, TypeVar
 
 from datapipes._core.methods.readers import MAX_SIZE
 from datapipes._core.skips import OnError
-from datapipes._formats.csv_table import Table, as_dicts, as_lists, repeated
+from datapipes._formats.csv_table import Table, as_dicts, as_lists, as_verbatim_dicts, repeated
 from datapipes._formats.text import Text
 from datapipes._stages.files.lines import RecordStage
+from datapipes._util import old_behaviour
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 class _CSVStage(RecordStage[T_co]):
     _unit = "row"
+    verbatim = False  # the rows are the csv module's, with no repair and no check, as in torchdata 0.9
 
     def _set_format(self, ragged: bool, skip_empty: bool, fmtparams: dict[str, Any]) -> None:
-        self.ragged = ragged
-        self.skip_empty = skip_empty
+        self.verbatim = old_behaviour.enabled
+        self.ragged = ragged or self.verbatim
+        self.skip_empty = skip_empty and not self.verbatim
         # Without `strict`, a quote that is never closed swallows the rest of the file.
-        self.fmtparams = {"strict": True, **fmtparams}
+        self.fmtparams = {"strict": not self.verbatim, **fmtparams}
         csv.reader([], **self.fmtparams)
 
     def _settings(self) -> list[Any]:
-        return [self.skip_lines, self.skip_empty]
+        return [self.skip_lines, self.skip_empty] + ["torchdata 0.9's rows"] * self.verbatim
 
     def _table(self, text: Text) -> Table:
-        return Table(text, self.skip_lines, self.max_size, self.skip_empty, self.fmtparams)
+        return Table(text, self.skip_lines, self.max_size, self.skip_empty, self.fmtparams, self.verbatim)
 
 
 class CSVParser(_CSVStage[Any]):
@@ -105,4 +108,6 @@ class CSVDictParser(_CSVStage[Any]):
         self._set_format(ragged, skip_empty, fmtparams)
 
     def _records(self, text: Text) -> Iterator[Any]:
+        if self.verbatim:
+            return as_verbatim_dicts(self._table(text), self.fieldnames, self.restkey, self.restval)
         return as_dicts(self._table(text), self.fieldnames, self.ragged, self.restkey, self.restval)

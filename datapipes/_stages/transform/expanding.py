@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 
 from torch.utils.data import SequentialSampler
 
-from datapipes._core.base import function_name, length_of
+from datapipes._core.base import function_name, length_of, unknown_length
 from datapipes._core.cursor import END
 from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.group_stage import Feed, GroupStage
 from datapipes._core.seeded import Shuffling
-from datapipes._core.traits import Kind, Traits
+from datapipes._core.traits import UNPLANNED, Kind, Traits
 from datapipes._sources.wrappers import IterableWrapper
+from datapipes._stages.order.rereading import rereadable_items
 from datapipes._stages.transform.mapping import FlatMapper, arguments
 from datapipes._util.checks import at_least, check_callable
 from datapipes._util.copying import copy_item
@@ -96,7 +97,8 @@ class BatchMapper(GroupStage[T_co]):
 class ShuffledFlatMapper(Shuffling, GroupStage[T_co]):
     """As `flatmap`, but take `buffer_size` items at a time and interleave their outputs at random.
 
-    The outputs of one item keep their order. A resume expands the current items again.
+    The outputs of one item keep their order. A resume expands the current items again. Without `fn`,
+    `len(pipe)` counts the outputs, if that runs none of your code.
 
     >>> sorted(ShuffledFlatMapper([2, 3], range))
     [0, 0, 1, 1, 2]
@@ -122,6 +124,13 @@ class ShuffledFlatMapper(Shuffling, GroupStage[T_co]):
 
     def _settings(self) -> list[Any]:
         return [self.buffer_size if self._enabled else 1]
+
+    def __len__(self) -> int:
+        countable = self.fn is None and self._stage_plan is UNPLANNED  # a loader's length reads no data
+        items = rereadable_items(self.datapipe) if countable else None
+        if items is None or isinstance(self.input_col, list | tuple):
+            raise unknown_length(self)
+        return sum(len(item if self.input_col is None else item[self.input_col]) for item in items)
 
     def group(self, feed: Feed) -> Iterator[T_co]:
         if not self._enabled:
