@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import os
+from multiprocessing.util import Finalize
 
 from datapipes._core.graph import clone
 from datapipes._core.meters import Tally
 from datapipes._plan.outline import Outline
 from datapipes._plan.stage_plans import pinned_copy
 from datapipes._util.torch_shim import IterPipe
+from datapipes._util.watchdog import Watchdog
+from reading_service import MultiProcessingReadingService, RayReadingService, ThreadedReadingService
 from reading_service._engine.engine import Engine, EpochPass
 from reading_service._engine.opening import epoch_seed
 from reading_service._hooks import call_hook, engine_class
@@ -17,6 +21,12 @@ from reading_service._ranks.progress import Progress
 from reading_service.distributed import DistributedReadingService
 from reading_service.interface import ReadingServiceInterface, members_of, start_iteration, start_service
 from reading_service.seed_generator import SeedGenerator
+
+
+def _timeout(service: ReadingServiceInterface) -> float | None:
+    """That of the service with workers. It also holds for the pipeline's code in this process."""
+    with_workers = (MultiProcessingReadingService, ThreadedReadingService, RayReadingService)
+    return next((each.timeout for each in members_of(service) if isinstance(each, with_workers)), None)
 
 
 class Passes:
@@ -32,6 +42,18 @@ class Passes:
         self._engine: Engine | None = None
         self._per_pass = False  # the engine runs a pipe that was changed for one pass
         self._open: EpochPass | None = None
+        self.watchdog = Watchdog(_timeout(service))
+        self._finalizers: dict[int, Finalize] = {}  # by process
+
+    def end_with(self, loader: object) -> Finalize:
+        """Shut down when `loader` is collected or this process exits. The result does it at once.
+
+        Unlike `weakref.finalize`, it runs before multiprocessing waits for children, and in no forked child.
+        So a child that begins a pass calls this again.
+        """
+        if os.getpid() not in self._finalizers:
+            self._finalizers[os.getpid()] = Finalize(loader, self.shutdown, exitpriority=10)
+        return self._finalizers[os.getpid()]
 
     @functools.cached_property
     def _pipe(self) -> IterPipe:
@@ -41,7 +63,7 @@ class Passes:
         """The pipeline as it is now. This asks the sources for their lengths."""
         services = members_of(self._service)
         own_data = any(isinstance(each, DistributedReadingService) and not each.shard for each in services)
-        return Outline(self._pipe, lengths=not own_data)
+        return self.watchdog.call(Outline, self._pipe, not own_data)
 
     def latest_outline(self, in_epoch: bool) -> Outline:
         """The pipeline as the latest pass or load found it. Between epochs, a list may have grown since."""
@@ -52,16 +74,21 @@ class Passes:
     def engine(self) -> Engine:
         if self._placed is None:
             state = self.service_state
-            self._placed = call_hook(
-                lambda pipe: start_service(self._service, pipe, state), clone(self._pipe)
+            self._placed = self.watchdog.call(
+                call_hook, lambda pipe: start_service(self._service, pipe, state), clone(self._pipe)
             )
             self.service_state = None
         if self._engine is None:
-            self._engine = engine_class(self._placed)(self._placed, self._tally, self._uneven)
+            make = engine_class(self._placed)
+            self._engine = self.watchdog.call(make, self._placed, self._tally, self._uneven)
         return self._engine
 
     def begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
-        engine = self.engine()
+        return self.watchdog.call(self._begin, self.engine(), seed, seed_given, epoch, saved)
+
+    def _begin(
+        self, engine: Engine, seed: int, seed_given: bool, epoch: int, saved: Progress | None
+    ) -> EpochPass:
         change = start_iteration(self._service, SeedGenerator(epoch_seed(seed, epoch)))
         if change is not None or self._per_pass:
             assert self._placed is not None
@@ -95,4 +122,5 @@ class Passes:
 
     def shutdown(self) -> None:
         self.finished = True
+        self.watchdog.close()
         self._stop()

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import operator
 from collections.abc import Iterable, Iterator, Mapping
-from multiprocessing.util import Finalize
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
@@ -103,8 +102,7 @@ class DataLoader2(Generic[T_co]):
         self.is_padding = False
         """Whether the last batch only repeats an earlier one, under `uneven="pad"`."""
         self._passes = Passes(self.datapipe, service)
-        # Unlike `weakref.finalize`, this runs before multiprocessing waits for children, and in no child.
-        self._finalize = Finalize(self, self._passes.shutdown, exitpriority=10)
+        self._finalize = self._passes.end_with(self)
 
     @property
     def epoch(self) -> int:
@@ -159,6 +157,7 @@ class DataLoader2(Generic[T_co]):
     def _begin(self) -> int:
         """Start a pass, in place of any that has begun, and return its iterator's id."""
         self._check_open()
+        self._finalize = self._passes.end_with(self)
         self._leave_begun_pass()
         self._iterator_id += 1
         self._pass = self._passes.begin(self._seed, self._seed_given, self._epoch, self._restored)
@@ -191,7 +190,7 @@ class DataLoader2(Generic[T_co]):
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch. Raises `TypeError` if that is unknown."""
-        return self._passes.engine().length(self._progress_start())
+        return self._passes.watchdog.call(self._passes.engine().length, self._progress_start())
 
     def __bool__(self) -> bool:
         return True
@@ -229,7 +228,7 @@ class DataLoader2(Generic[T_co]):
         outline = self._passes.take_outline()
         outline.check(state.pipeline)
         if state.progress is not None and state.service is None:
-            self._passes.engine().check(state.progress)
+            self._passes.watchdog.call(self._passes.engine().check, state.progress)
         self._move_to(state.epoch)
         self._seed, self._seed_given, self._restored, self._just_loaded = (
             state.seed,

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from datapipes._util.seeds import derive
 from datapipes._util.torch_shim import default_store
+from datapipes._util.watchdog import paused
 
 _JOIN_PAUSE = 0.002  # seconds between two looks for ranks that want to join, at first
 _LAST_WAIT = timedelta(seconds=1)  # for a message that is still under way when its group ends
@@ -44,9 +45,10 @@ class SideGroup:
         self.size = len(members)
         store = dist.PrefixStore(f"dataloader2/{purpose}/{derive(*members)}", default_store())
         place, limit = members.index(dist.get_rank()), timedelta(seconds=timeout)
-        self.generation = _join(store, limit) if place else _invite(store, self.size - 1, timeout)
-        own = dist.PrefixStore(f"group/{self.generation}", store)
-        self._group: Any = dist.ProcessGroupGloo(own, place, self.size, limit)
+        with paused():
+            self.generation = _join(store, limit) if place else _invite(store, self.size - 1, timeout)
+            own = dist.PrefixStore(f"group/{self.generation}", store)
+            self._group: Any = dist.ProcessGroupGloo(own, place, self.size, limit)
         self._last: list[Any] = []
         weakref.finalize(self, _let_go, self._group, self._last, os.getpid())
 

@@ -16,6 +16,7 @@ import numpy as np
 import torch.distributed as dist
 
 from datapipes._util.side_group import SideGroup
+from datapipes._util.watchdog import paused
 
 OPEN, MORE, DONE, FAILED, _GROW = range(5)
 _HEADER = struct.Struct("4i")  # status, serial number of the pass, length of the payload, a flag
@@ -79,7 +80,8 @@ class Ballot:
 
     def _finish(self) -> list[int]:
         try:
-            self._work.wait()
+            with paused():
+                self._work.wait()
         except RuntimeError as error:
             raise self._voters.lost(self._serial) from error
         header = self._table[:, : _HEADER.size].copy().view(np.int32)

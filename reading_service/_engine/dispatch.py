@@ -16,6 +16,7 @@ from datapipes._core.position import Position, find_tagged
 from datapipes._core.sharding import HeadReader, stride
 from datapipes._plan.plan import Plan
 from datapipes._stages.device.prefetching import reading_ahead
+from datapipes._util.watchdog import progress
 from reading_service._protocol.messages import HeadItems, HeadRequest, Job
 from reading_service._protocol.remote_error import RemoteError
 from reading_service._worker.lanes import job_context
@@ -177,6 +178,7 @@ class _Dealer:
         try:
             if (item := self._head.take(number)) is END:
                 return False
+            progress()
             queue = self.queues.get(number % self._step)
             if queue is not None and number >= queue.high:
                 queue.waiting.append((self._freeze(item), self._head.mark(), self._head.cursor.origin()))

@@ -27,6 +27,7 @@ from datapipes._util.errors import warn
 from datapipes._util.identity import Identity
 from datapipes._util.rng_streams import GlobalRngOwner
 from datapipes._util.torch_shim import IterPipe
+from datapipes._util.watchdog import Stuck
 from reading_service._engine.opening import epoch_seed, open_here, open_tail
 from reading_service._engine.padding import spare_batch
 from reading_service._engine.workforce import Workforce
@@ -180,7 +181,7 @@ class Engine:
         )
         try:
             return self._start(rank_info, seed, epoch, saved, control, own_data)
-        except Exception as error:
+        except (Exception, Stuck) as error:
             withdraw(control, error)
             raise
 

@@ -16,6 +16,7 @@ from datapipes._plan.plan import Plan
 from datapipes._plan.positions import ITEMS, LANES, item_position
 from datapipes._util.copying import copy_item
 from datapipes._util.seeds import derive
+from datapipes._util.watchdog import NO_WATCHDOG, present_watchdog
 from reading_service._engine.dispatch import Dispatcher
 from reading_service._engine.merging import merge_lanes, merge_tasks
 from reading_service._protocol.messages import Job
@@ -28,9 +29,13 @@ def epoch_seed(seed: int, epoch: int) -> int:
 
 
 def open_tail(plan: Plan, ctx: ReadContext, at: Position) -> Cursor:
-    if plan.reader is plan.outlet:  # spares the fast path a layer
-        return plan.outlet._cursor(ctx, at)
-    return ctx.open(plan.reader, at)
+    """The rank's outputs, each read within the time-out."""
+    bare = plan.reader is plan.outlet
+    cursor = plan.outlet._cursor(ctx, at) if bare else ctx.open(plan.reader, at)  # spares it a layer
+    watchdog = present_watchdog()
+    if watchdog is NO_WATCHDOG or (bare and plan.setting.workers and plan.blocks_workers is None):
+        return cursor  # `Workforce.open` watches each reply, which is cheaper than each output
+    return replace(cursor, items=map(watchdog.call, itertools.repeat(next), itertools.repeat(cursor.items)))
 
 
 def job_at(plan: Plan, job: Job, ctx: ReadContext, at: Position) -> tuple[Job, Position]:

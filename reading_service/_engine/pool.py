@@ -9,12 +9,15 @@ from __future__ import annotations
 import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from datapipes._util.daemons import check_not_forked
 from datapipes._util.errors import add_note, warn
+from datapipes._util.watchdog import paused
 from reading_service._protocol.backend import WorkerBackend
 from reading_service._protocol.messages import Cancel, Died, HeadRequest, Ready, Reply, WorkRequest, go_on
 from reading_service._protocol.placement import Workers
@@ -43,10 +46,24 @@ class PassClosed(RuntimeError):
         super().__init__(message)
 
 
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def _free_locks() -> None:
+    """A prefetch thread may hold a pool's lock at a fork, and does not exist in the child."""
+    for pool in list(_pools):
+        pool.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks)
+
+
 class Pool:
     def __init__(self, backend: WorkerBackend, settings: Workers) -> None:
         self.backend, self.settings = backend, settings
         self.lock = threading.RLock()
+        _pools.add(self)
         self.restarts = 0
         self._pid = os.getpid()
         self.queues: list[deque[Ticket]] = [deque() for _ in range(settings.count)]
@@ -65,8 +82,12 @@ class Pool:
             self._pid = os.getpid()
         for worker in range(len(self.queues)):
             if worker not in self._running:
-                self.backend.start(worker)
+                with paused():  # joining a cluster has a limit of its own
+                    self.backend.start(worker)
                 self._running.add(worker)
+
+    def check_process(self) -> None:
+        check_not_forked(self._pid)
 
     def stop(self) -> None:
         """End all workers and forget their work. `start` gives new ones."""
@@ -107,7 +128,8 @@ class Pool:
         """Run users' code without the lock, so that a pass can be closed while that code is stuck."""
         self.lock.release()
         try:
-            result = work(argument)
+            with paused(False):
+                result = work(argument)
         finally:
             self.lock.acquire()
         if scheduler.closed:
@@ -116,8 +138,6 @@ class Pool:
 
     def next_reply(self, ticket: Ticket) -> Reply:
         """Wait for the ticket's next reply, and keep the workers busy meanwhile."""
-        if self._pid != os.getpid():
-            raise RuntimeError("This pass began in another process, before a fork. Call iter(loader) again.")
         scheduler, worker = ticket.scheduler, ticket.worker
         limit, began = self.settings.timeout, self._waited
         left: float | None = 0

@@ -10,6 +10,7 @@ from typing import Any
 
 from datapipes._core.context import ReadContext
 from datapipes._plan.plan import Body
+from datapipes._util.watchdog import NO_WATCHDOG, paused, progress
 from reading_service._engine.dispatch import Dispatcher
 from reading_service._engine.pool import PassClosed, Pool, Ticket
 from reading_service._protocol.messages import HeadItems, HeadRequest, Job, Reply, WorkRequest
@@ -55,6 +56,7 @@ class Scheduler:
         self.closed = False
         self.taken_room = 0  # requests of the epoch before, which count against the same bound
         self.when_issued: Callable[[], None] | None = None  # called while no request is left to give
+        self.watchdog = NO_WATCHDOG  # for users' code that runs here while the loop waits for a reply
         self._pool, self._budget = pool, budget
 
     def fill(self) -> None:
@@ -100,7 +102,7 @@ class Scheduler:
         """Let go of unread replies. Tickets point back at us, so they would linger."""
 
     def _records(self, tickets: deque[Ticket]) -> Iterator[Any]:
-        while (reply := self._take(tickets)) is not None:
+        while (reply := self.watchdog.call(self._take, tickets)) is not None:
             self.ctx.meters.tally.add(reply.counts)
             for key, value in reply.reports:
                 assert self.ctx.links.report is not None
@@ -113,7 +115,8 @@ class Scheduler:
             del reply  # frees its memory for reuse while we wait
 
     def _take(self, tickets: deque[Ticket]) -> Reply | None:
-        with self._pool.lock:
+        self._pool.check_process()
+        with paused(), self._pool.lock:  # the pool times its workers, and can say more about them
             try:
                 if not tickets:
                     self.fill()
@@ -220,6 +223,7 @@ class TaskScheduler(Scheduler):
                     loaded = self._items.load(places)
                 for item in loaded:
                     items.append((self._freeze(item), loaded.origin))
+                    progress()
             except Exception as failure:
                 error = RemoteError(failure)  # the worker raises it in its place, after the earlier batches
             supplied.append((loaded.mark, items, error))

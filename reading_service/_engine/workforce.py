@@ -16,6 +16,7 @@ from datapipes._plan.plan import Plan
 from datapipes._plan.positions import ITEMS
 from datapipes._plan.sources import Snapshot, can_be_read_early, contents_reader
 from datapipes._util.copying import copy_item
+from datapipes._util.watchdog import present_watchdog
 from reading_service._engine.dispatch import Dispatcher
 from reading_service._engine.merging import merge_lanes, merge_tasks
 from reading_service._engine.opening import job_at
@@ -62,6 +63,8 @@ class Workforce:
             scheduler = self._scheduler(plan, started, ctx, at)
         self.close_pass()  # an earlier lap
         self._open.append(scheduler)
+        if plan.reader is plan.outlet:  # a tail is watched as a whole, and may read us on another thread
+            scheduler.watchdog = present_watchdog()
         if next_seed is not None and not (ctx.seeds.laps or plan.body.supplied or plan.supplied):
             following = dataclasses.replace(job, seed=next_seed, epoch=job.epoch + 1, layouts=[])
             scheduler.when_issued = lambda: self._work_ahead(plan, following, ctx)
@@ -91,9 +94,14 @@ class Workforce:
         return LaneScheduler(self.pool, self._budget, job, ctx, dispatcher)
 
     def _work_ahead(self, plan: Plan, job: Job, ctx: ReadContext) -> None:
-        if self._ahead is None:
+        def following(job: Job) -> Scheduler:  # asks the sources for their lengths
             started, at = self._job(plan, job, ctx, None)
-            self._ahead = (job, self._scheduler(plan, started, ctx, at))
+            return self._scheduler(plan, started, ctx, at)
+
+        if not self._open:
+            return
+        if self._ahead is None:
+            self._ahead = (job, self.pool.unlocked(self._open[-1], following, job))
         self._ahead[1].taken_room = sum(scheduler.requests_ahead() for scheduler in self._open)
         self._ahead[1].fill()
 

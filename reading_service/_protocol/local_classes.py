@@ -1,12 +1,13 @@
 """Lets a class that cannot be imported by name come back from a worker as the very class it was.
 
 Pickled by value, a class defined in a function or a notebook would return as a look-alike, which
-`except` and `isinstance` do not match. So the training process numbers such classes before its workers
-start, and the workers send the number.
+`except` and `isinstance` do not match. So a worker sends only a reference: to a spawned worker such a class
+comes with a number, and in a forked one it has the same address as in the training process.
 """
 
 from __future__ import annotations
 
+import gc
 import itertools
 import sys
 import weakref
@@ -16,8 +17,9 @@ _by_number: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary
 _numbered: dict[int, int] = {}  # by id; an entry counts only while `_by_number` agrees
 _counter = itertools.count()
 _trainers: dict[int, tuple[type, int]] = {}  # in a worker, by id
-_inheritances: weakref.WeakValueDictionary[int, Inheritance] = weakref.WeakValueDictionary()
-_inherited: list[Inheritance] = []  # in a forked worker, its own
+_by_address: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()  # those asked for so far
+_inherited: dict[int, tuple[type, bool]] = {}  # in a forked worker, by id: those that it has sent
+_made_after_fork: list[object] | None = None
 _HEAP_TYPE = 1 << 9
 
 
@@ -39,24 +41,21 @@ def is_local(kind: type) -> bool:
     return getattr(sys.modules.get(module), "__dict__", {}).get(kind.__qualname__) is not kind
 
 
-class Inheritance:
-    """Every class there is, by address, which is the same in a forked worker. It keeps them alive."""
+def inherit() -> None:
+    """In a forked worker, after `gc.freeze()`: the frozen classes are copies of the training process's."""
+    global _made_after_fork
+    _made_after_fork = []
+    _inherited.clear()
 
-    def __init__(self) -> None:
-        self.number = next(_counter)
-        _inheritances[self.number] = self
-        self.classes: dict[int, type] = {}
-        waiting: list[type] = [object]
-        while waiting:
-            children: list[type] = type.__subclasses__(waiting.pop())
-            for kind in children:
-                if id(kind) not in self.classes:
-                    self.classes[id(kind)] = kind
-                    waiting.append(kind)
 
-    def adopt(self) -> None:
-        """In a forked worker: these are its copies of the training process's classes."""
-        _inherited[:] = [self]
+def _is_inherited(kind: type) -> bool:
+    if _made_after_fork is None or not is_local(kind):
+        return False
+    if id(kind) not in _inherited:
+        recent = set(map(id, gc.get_objects()))  # leaves out what is frozen
+        # If users' code has frozen more, that tells nothing.
+        _inherited[id(kind)] = kind, id(_made_after_fork) in recent and id(kind) not in recent
+    return _inherited[id(kind)][1]
 
 
 def adopt(classes: list[tuple[type, int]]) -> None:
@@ -66,8 +65,8 @@ def adopt(classes: list[tuple[type, int]]) -> None:
 
 def reduce_adopted(kind: type) -> Any:
     """How to pickle an adopted class, or None."""
-    if _inherited and id(kind) in _inherited[0].classes and is_local(kind):
-        return _inherited_class, (_inherited[0].number, id(kind))
+    if _is_inherited(kind):
+        return _class_at, (id(kind), kind.__module__, kind.__qualname__)
     return (_numbered_class, (_trainers[id(kind)][1],)) if id(kind) in _trainers else None
 
 
@@ -75,5 +74,26 @@ def _numbered_class(number: int) -> type:
     return _by_number[number]
 
 
-def _inherited_class(number: int, address: int) -> type:
-    return _inheritances[number].classes[address]
+def _class_at(address: int, module: str, name: str) -> type:
+    """Our class at this address or, if that is gone, the latest one that was defined under its name."""
+    kind = _by_address.get(address)
+    if kind is None or (kind.__module__, kind.__qualname__) != (module, name):
+        named = [each for each in _all_classes() if each.__qualname__ == name and each.__module__ == module]
+        if not named:
+            raise TypeError(
+                f"A worker sent a {module}.{name}, and the training process no longer has that class. "
+                "Keep it, or make a new loader."
+            )
+        kind = next((each for each in named if id(each) == address), named[-1])
+        _by_address[address] = kind
+    return kind
+
+
+def _all_classes() -> list[type]:
+    found: list[type] = [object]
+    seen = {id(object)}
+    for parent in found:
+        children: list[type] = type.__subclasses__(parent)
+        found += [kind for kind in children if id(kind) not in seen]
+        seen.update(map(id, children))
+    return found

@@ -13,6 +13,7 @@ from datapipes._plan.plan import Plan
 from datapipes._plan.sources import contents, disagreement, forward_epoch
 from datapipes._util.torch_shim import IterPipe
 from datapipes._util.voting import OtherRankFailed, failure_text
+from datapipes._util.watchdog import Stuck
 from reading_service._protocol.placement import RankInfo
 from reading_service._ranks.control import Control
 from reading_service._ranks.lockstep import withdraw
@@ -41,7 +42,7 @@ def agree(
     try:
         forward_epoch(plan.output, epoch)
         mine = {"seed": seed, "epoch": epoch, **_describe(rank_info, plan, workers, saved)}
-    except Exception as error:
+    except (Exception, Stuck) as error:
         control.open({"error": failure_text(error)})
         control.announce(control.serial, 0, failure_text(error))
         raise

@@ -19,6 +19,7 @@ from datapipes._util.seeds import derive
 from datapipes._util.side_group import SideGroup
 from datapipes._util.torch_shim import default_store
 from datapipes._util.voting import OPEN, ROOM, Ballot, OtherRankFailed, Voters
+from datapipes._util.watchdog import paused
 
 CHECK_SECONDS = 0.5  # between two looks for a failure of another rank
 _ABSENT = (
@@ -72,7 +73,8 @@ class Control(Voters):
         if leads:
             return json.loads(self._notes.compare_set(key, "", json.dumps(value)))
         try:
-            self._notes.wait([key], self._timeout)
+            with paused():
+                self._notes.wait([key], self._timeout)
         except RuntimeError as error:
             raise OtherRankFailed(
                 "The first rank of this replica did not start the loader in time, so its seed is unknown. "

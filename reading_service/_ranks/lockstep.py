@@ -52,7 +52,7 @@ class Counted:
         ]
 
 
-def withdraw(control: Control, error: Exception) -> None:
+def withdraw(control: Control, error: BaseException) -> None:
     """Tell the other ranks that this one has opened a pass and cannot take its first step."""
     control.announce(control.serial, 0, failure_text(error))
     with suppress(OtherRankFailed):

@@ -14,11 +14,13 @@ import torch
 
 # In torch's C++ generator, the mutex follows the table of virtual functions and the reference counts.
 _MUTEX_OFFSET, _MUTEX_BYTES = 16, 40
+# Add a version only when the test that forks while another thread draws has passed on it.
+_TESTED_TORCH = ("2.6.", "2.13.", "2.16.")
 
 
 def free_generator_locks() -> None:
     np.random.get_bit_generator().lock._at_fork_reinit()  # type: ignore[attr-defined]
-    if sys.platform != "linux":
+    if sys.platform != "linux" or not torch.__version__.startswith(_TESTED_TORCH):
         return
     # torch has no call for this. Write only where a new generator shows a free mutex, and ours a taken one.
     fresh = torch.Generator()

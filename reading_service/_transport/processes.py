@@ -19,10 +19,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
-from multiprocessing.util import Finalize
 from typing import Any
 
-from reading_service._protocol import local_classes
 from reading_service._protocol.backend import WorkerBackend
 from reading_service._protocol.messages import Died, Setup
 from reading_service._protocol.pickling import dumps_pipeline
@@ -37,22 +35,25 @@ from reading_service._transport.worker_process import STACK_SIGNAL, TRAINERS_SIG
 _GRACE_SECONDS = 0.5
 # Our ends of all links. A forked child must close them, or workers would not notice that we are gone.
 _our_ends: weakref.WeakSet[Connection] = weakref.WeakSet()
+_workers: weakref.WeakSet[Any] = weakref.WeakSet()
 # While a worker's ends are still open here, another thread's fork would keep them, and so hide its death.
 _starting = threading.RLock()
 # A worker that ends by one of these has crashed, and was not killed from outside.
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 
 
-def _close_our_ends() -> None:
+def _disown_workers() -> None:
+    """In a forked child, whose exit would otherwise wait for the parent's workers."""
     global _starting
     _starting = threading.RLock()
     for connection in list(_our_ends):
         with suppress(OSError):
             connection.close()
+    multiprocessing.process._children.difference_update(_workers)  # type: ignore[attr-defined]
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_our_ends)
+    os.register_at_fork(after_in_child=_disown_workers)
 
 
 def _preload_in_fork_server() -> None:
@@ -98,6 +99,15 @@ class _Child:
             elif self.process.exitcode is None:
                 os.kill(self.process.pid, number)
 
+    def end_group(self) -> None:
+        """Kill what the worker has started. Call it after `reap`."""
+        if sys.platform != "win32" and self.process.exitcode is not None:
+            with suppress(OSError):
+                try:
+                    os.kill(self.process.pid, 0)  # a number is reused only after its group is gone
+                except ProcessLookupError:
+                    os.killpg(self.process.pid, signal.SIGKILL)
+
     def reap(self) -> int | None:
         """The exit code of a process that is ending. `join` alone would also wait for its children."""
         if wait([self.ended], 10) and self.process.exitcode is None:
@@ -117,7 +127,6 @@ class ProcessBackend(WorkerBackend):
         if not self._linux and sys.platform != "win32":
             resource_tracker.ensure_running()  # one for all, or each worker's would remove names still in use
         self._packed = pack_long_lists(setup.body.root, self._linux)
-        self._classes = local_classes.Inheritance() if self._context.get_start_method() == "fork" else None
 
     def _reset(self) -> None:
         self._pid = os.getpid()
@@ -129,6 +138,12 @@ class ProcessBackend(WorkerBackend):
         self._wake_sent = False
 
     def start(self, worker: int) -> None:
+        if multiprocessing.current_process().daemon:
+            raise RuntimeError(
+                f"Worker processes cannot be started from {multiprocessing.current_process().name}. It is "
+                "daemonic, like the processes of a Pool or of torch's DataLoader, and so may have no "
+                "children. Use threads, with ThreadedReadingService, or pass num_workers=0."
+            )
         self.kill([worker])  # one whose start was interrupted
         with _starting:
             connection, theirs = multiprocessing.Pipe()
@@ -146,11 +161,12 @@ class ProcessBackend(WorkerBackend):
 
     def _launch(self, worker: int, connection: Connection, lifeline: Connection, theirs: Any) -> None:
         method, prefix = self._context.get_start_method(), f"dl2_{secrets.token_hex(6)}_"
-        setup = (self._setup, self._classes) if method == "fork" else _PickledLater(self._setup)
+        setup = self._setup if method == "fork" else _PickledLater(self._setup)
         arguments = (setup, worker, self._count, *theirs, self._linux, prefix)
         process = self._context.Process(
             target=worker_process.main, args=arguments, name=f"dataloader2-{worker}"
         )
+        _workers.add(process)
         # Until the worker has its own handlers. A fork server would keep the mask for users' processes too.
         masks = sys.platform != "win32" and method != "forkserver"
         if masks and method == "spawn":
@@ -272,7 +288,6 @@ class ProcessBackend(WorkerBackend):
         if self._pid != os.getpid():  # after a fork, the workers and the packed lists are the parent's
             self._reset()
             self._packed = []
-            Finalize(None, _close_our_ends, exitpriority=10)  # the loader's finalizer is the parent's too
         children = [self._children.pop(worker) for worker in workers if worker in self._children]
         self._wait = None
         for child in children:
@@ -287,6 +302,7 @@ class ProcessBackend(WorkerBackend):
                 child.lifeline.close()
             for child in children:
                 child.reap()
+                child.end_group()
                 if child.own_descriptor:
                     os.close(child.ended)
                 while not self._linux and segments.remove_name(f"{child.prefix}{child.slots_seen}"):

@@ -72,13 +72,21 @@ class _ProcessChannel(PackingChannel):
                 self._writer.slots[slot][0].drop_handle(unlink=False)
 
 
+def _lead_a_process_group() -> None:
+    """What users' code starts here joins this group, so it can be ended with the worker."""
+    if sys.platform != "win32":
+        for number in (signal.SIGTTIN, signal.SIGTTOU):  # a terminal stops other groups that touch it
+            signal.signal(number, signal.SIG_IGN)
+        os.setpgid(0, 0)
+
+
 def _die_with(lifeline: Connection, linux: bool) -> None:
-    """End this process when the other end of `lifeline` is closed, as it is when the trainer dies."""
+    """End this process group when the other end of `lifeline` is closed, as it is when the trainer dies."""
     if linux:
         import fcntl
 
         # The kernel sends the signal, so this works even while users' code holds the GIL.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
         if lifeline.poll(0):
@@ -88,25 +96,54 @@ def _die_with(lifeline: Connection, linux: bool) -> None:
     def watch() -> None:
         with suppress(EOFError, OSError):
             lifeline.recv_bytes()
+        if sys.platform != "win32":
+            os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(1)
 
     threading.Thread(target=watch, name="dataloader2-lifeline", daemon=True).start()
 
 
+def _ignore(*_: object) -> None:
+    """Not SIG_IGN, which the programs that users' code starts would inherit."""
+
+
 def _leave_signals_to_the_trainer() -> None:
     signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():  # a forked worker has inherited the trainer's handlers
-        if number in TRAINERS_SIGNALS or callable(signal.getsignal(number)):
-            # Not SIG_IGN, which the programs that users' code starts would inherit.
-            signal.signal(number, lambda *_: None)
-            if sys.platform != "win32":
-                signal.siginterrupt(number, False)
+    ignored = [
+        number
+        for number in signal.valid_signals()  # a forked worker has inherited the trainer's handlers
+        if number in TRAINERS_SIGNALS or callable(signal.getsignal(number))
+    ]
+    for number in ignored:
+        signal.signal(number, _ignore)
     if sys.platform != "win32":
+        for number in ignored:
+            signal.siginterrupt(number, False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, TRAINERS_SIGNALS)
+        _restore_in_forks(ignored)
+
+
+def _restore_in_forks(ignored: list[signal.Signals]) -> None:
+    """A forked child must obey signals again: `multiprocessing.Pool` ends its processes with SIGTERM."""
+    forking = threading.local()
+
+    def hold_back() -> None:  # or one that came before `restore` would be lost
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, ignored)
+
+    def let_through() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def restore() -> None:
+        for number in ignored:
+            if signal.getsignal(number) is _ignore:
+                signal.signal(number, signal.SIG_DFL)
+        let_through()
+
+    os.register_at_fork(before=hold_back, after_in_parent=let_through, after_in_child=restore)
 
 
 def main(
-    forked: tuple[Setup, local_classes.Inheritance] | None,
+    forked: Setup | None,
     index: int,
     count: int,
     connection: Connection,
@@ -114,8 +151,9 @@ def main(
     linux: bool,
     prefix: str,
 ) -> None:
-    """A forked process inherits its setup and the local classes. Any other gets them as the first message."""
+    """A forked process inherits its setup. Any other gets it as the first message."""
     gc.freeze()  # the collector would write to, and so copy, every page of inherited objects
+    _lead_a_process_group()
     _leave_signals_to_the_trainer()
     _die_with(lifeline, linux)
     if STACK_SIGNAL is not None:
@@ -131,8 +169,8 @@ def main(
                 setup = pickle.loads(connection.recv_bytes())
                 gc.freeze()
             else:
-                setup = forked[0]
-                forked[1].adopt()
+                setup = forked
+                local_classes.inherit()
                 free_generator_locks()
         except BaseException as error:
             channel.send(Ready(RemoteError(error)))

@@ -6,6 +6,7 @@ The thread is a daemon and stops when its pass is closed, so it never keeps a sc
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,12 +19,11 @@ from datapipes._core.position import Position
 from datapipes._core.stage import TransparentStage
 from datapipes._core.traits import Kind, Traits
 from datapipes._util.checks import at_least
+from datapipes._util.daemons import check_not_forked, join_briefly, start_daemon
 from datapipes._util.errors import Origin
 
 T_co = TypeVar("T_co", covariant=True)
 
-# How long closing waits for the item in progress. A thread stuck in users' code is left behind.
-_JOIN_SECONDS = 1.0
 _this_thread = threading.local()
 
 
@@ -36,6 +36,7 @@ def read_ahead(ctx: ReadContext, source: Cursor, buffer_size: int) -> Cursor:
     """`source`, which must have been opened with `ctx.threaded()`, read up to `buffer_size` items ahead."""
     ready: SimpleQueue[tuple[Any, Position, Origin, BaseException | None]] = SimpleQueue()
     room: SimpleQueue[None] = SimpleQueue()
+    threads: list[threading.Thread] = []
     stopped = False
     position, origin = source.position(), None
 
@@ -56,16 +57,16 @@ def read_ahead(ctx: ReadContext, source: Cursor, buffer_size: int) -> Cursor:
         except BaseException as error:
             ready.put((END, None, None, error))
 
-    thread = threading.Thread(target=produce, name="datapipes-prefetch", daemon=True)
-
-    def stop() -> None:
+    def tell_to_stop() -> None:
         nonlocal stopped
         stopped = True
         room.put(None)
         ready.put((END, None, None, None))  # wakes a thread that reads us
+
+    def stop() -> None:
+        tell_to_stop()
         ctx.links.closers.discard(stop)
-        if thread.is_alive() and thread is not threading.current_thread():
-            thread.join(_JOIN_SECONDS)
+        join_briefly(threads)
         with suppress(Empty):  # what was read ahead may hold files or shared memory
             while True:
                 ready.get_nowait()
@@ -75,8 +76,11 @@ def read_ahead(ctx: ReadContext, source: Cursor, buffer_size: int) -> Cursor:
         nonlocal position, origin
         ctx.links.closers.add(stop)
         try:
-            thread.start()
+            threads.append(start_daemon("datapipes-prefetch", produce, tell_to_stop))
+            pid = os.getpid()
             while True:
+                if ready.empty():
+                    check_not_forked(pid)
                 item, after, where, error = ready.get()
                 if stopped:
                     raise RuntimeError("This pass was closed.")

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import threading
+import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._stages.transform.mapping import arguments, check_output_col, with_result
 from datapipes._util.checks import at_least, check_callable
+from datapipes._util.daemons import DaemonExecutor, check_not_forked, start_daemon
 from datapipes._util.errors import Origin, blame
 from datapipes._util.torch_shim import DataChunk
 
@@ -58,6 +60,7 @@ class _ConcurrentMapper(Stage[T_co]):
             nonlocal position, origin
             submit, stop = self._start()
             ctx.links.closers.add(stop)
+            pid = os.getpid()
             failure = None  # of the input: it waits until the items before it are delivered
             try:
                 while True:
@@ -75,6 +78,7 @@ class _ConcurrentMapper(Stage[T_co]):
                         raise blame(error, label(self), origin, item)  # noqa: B904
                     position = after
                     yield output
+                    check_not_forked(pid)
                 if failure:
                     raise failure
             finally:
@@ -109,14 +113,11 @@ class ThreadPoolMapper(_ConcurrentMapper[T_co]):
         super().__init__(source_datapipe, check_callable("fn", fn), input_col, output_col, in_flight)
         self.max_workers = None if max_workers is None else at_least(1, "max_workers", max_workers)
         self.threadpool_kwargs = threadpool_kwargs
-        ThreadPoolExecutor(max_workers, **threadpool_kwargs)  # checks the options and starts no thread
+        DaemonExecutor(max_workers, **threadpool_kwargs)  # checks the options and starts no thread
 
     def _start(self) -> tuple[Submit, Callable[[], None]]:
-        pool = ThreadPoolExecutor(self.max_workers, **self.threadpool_kwargs)
-        return (
-            lambda item: pool.submit(lambda: self.fn(*arguments(item, self.input_col))),
-            lambda: pool.shutdown(wait=False, cancel_futures=True),
-        )
+        pool = DaemonExecutor(self.max_workers, **self.threadpool_kwargs)
+        return lambda item: pool.submit(lambda: self.fn(*arguments(item, self.input_col))), pool.shutdown
 
 
 class BatchAsyncMapper(_ConcurrentMapper[T_co]):
@@ -168,7 +169,9 @@ class BatchAsyncMapper(_ConcurrentMapper[T_co]):
         slots = asyncio.Semaphore(self.max_concurrency)
 
         async def serve() -> None:
-            started.set_result(asyncio.get_running_loop())
+            loop = asyncio.get_running_loop()
+            loop.set_default_executor(DaemonExecutor())  # for `to_thread`, and to look up hosts
+            started.set_result(loop)
             await asyncio.wrap_future(stopped)
 
         async def call(item: Any) -> Any:
@@ -189,9 +192,10 @@ class BatchAsyncMapper(_ConcurrentMapper[T_co]):
                     raise
                 started.set_exception(error)
 
-        threading.Thread(target=work, name="datapipes-async", daemon=True).start()
+        def stop() -> None:
+            with suppress(InvalidStateError):
+                stopped.set_result(None)
+
+        start_daemon("datapipes-async", work, stop)
         loop = started.result()
-        return (
-            lambda item: asyncio.run_coroutine_threadsafe(call(item), loop),
-            lambda: None if stopped.done() else stopped.set_result(None),
-        )
+        return lambda item: asyncio.run_coroutine_threadsafe(call(item), loop), stop

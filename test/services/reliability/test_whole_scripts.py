@@ -94,6 +94,22 @@ def test_a_script_without_shutdown_exits(start, kind):
     assert trainer.exit_code() == 0 and "Traceback" not in trainer.output
 
 
+def test_a_script_exits_with_calls_stuck_on_every_kind_of_thread(start):
+    trainer = start("leaves_calls_stuck")
+    assert trainer.exit_code() == 0 and "Traceback" not in trainer.output
+    assert len(trainer.said("stuck")) == 5
+
+
+@pytest.mark.parametrize("words", [("exits", "anonymous"), ("killed", "anonymous"), ("killed", "named")])
+def test_the_children_of_workers_do_not_outlive_the_script(start, words):
+    assert start("has_grandchildren", *words).exit_code() == (0 if "exits" in words else -signal.SIGKILL)
+
+
+def test_a_child_of_os_fork_reads_the_loader_and_exits_quietly(start):
+    trainer = start("forks_by_hand")
+    assert trainer.result() == [0, True] and "Traceback" not in trainer.output
+
+
 @pytest.mark.parametrize("where", ["plain", "loader", "workers"])
 def test_a_script_that_raises_under_nested_prefetch_exits(start, where):
     trainer = start("raises_under_prefetch", where)

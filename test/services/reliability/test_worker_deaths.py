@@ -174,8 +174,9 @@ def test_a_timeout_names_the_worker_and_shows_its_stack(make, shape):
 @pytest.mark.parametrize("lanes", [None, 2])
 def test_a_slow_head_in_the_training_process_is_not_a_workers_timeout(lanes):
     def slow():
-        time.sleep(0.9)
-        yield from range(20)
+        for item in range(20):
+            time.sleep(0.05)  # longer than the time-out together, and none by itself
+            yield item
 
     with on_processes(dispatched(slow(), lanes).map(abs), timeout=0.7) as loader:
         assert list(loader) == list(range(20))

@@ -4,6 +4,7 @@ Run as a program, this imports torch once, and for each line "name arguments" fo
 a session of its own and ends through the interpreter's ordinary exit.
 """
 
+import asyncio
 import ctypes
 import gc
 import json
@@ -12,6 +13,7 @@ import os
 import queue
 import resource
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -71,6 +73,45 @@ def forgets_shutdown(kind):
     batches = iter(make(pipe, 1, timeout=None))
     kept_to_the_end.extend([batches, next(batches)])
     time.sleep(0.2)
+
+
+def leaves_calls_stuck():
+    async def on_a_thread(item):
+        return await asyncio.to_thread(load, item)
+
+    async def blocks_the_loop(item):
+        await asyncio.sleep(0.05 * item)
+        return load(item)
+
+    load, numbers = stuck_from(1), IterableWrapper(range(2))
+    pooled = numbers.threadpool_map(load)
+    awaited = [numbers.async_map_batches(fn, 2) for fn in (on_a_thread, blocks_the_loop)]
+    for pipe in [pooled, DataLoader2(pooled), *awaited, numbers.map(load).prefetch(2)]:
+        kept_to_the_end.append(items := iter(pipe))
+        next(items)
+    time.sleep(0.2)
+
+
+def has_grandchildren(end, memory):
+    def load(item):
+        subprocess.Popen(["sleep", "100"])
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=[100]).start()
+        return item
+
+    if memory == "named":
+        segments.has_anonymous_memory = lambda: False
+    kept_to_the_end.append(loader := on_processes(SHAPES["items"](1, load), 1))
+    list(loader)
+    if end == "killed":
+        die()
+
+
+def forks_by_hand():
+    loader = on_processes(SHAPES["items"](9, abs))
+    first = list(loader)
+    if (pid := os.fork()) == 0:
+        sys.exit(list(loader) != first)
+    say("result", os.waitpid(pid, 0)[1], list(loader) == first)
 
 
 def raises_under_prefetch(where):
