@@ -7,6 +7,7 @@ from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.group_stage import GroupStage
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.pipe import functional_datapipe
+from datapipes._sources.indexed.source import Source
 from datapipes._util.old_modules import add_old_modules as _add_old_modules
 from datapipes._util.torch_shim import DataChunk
 
@@ -16,6 +17,7 @@ __all__ = [
     "ExpandStage",
     "GroupStage",
     "ItemStage",
+    "Source",
     "functional_datapipe",
     "utils",
 ]

@@ -53,7 +53,7 @@ class Outline:
             if was == now:
                 continue
             if length is not None and was[:-1] == now[:-1] and type(was[-1]) is int:
-                unit = "items" if wrapped_by(stage) is not None else "files"
+                unit = "files" if stage_name(stage) == "list_files" else "items"
                 return f"{label(stage)} had {was[-1]:,} {unit}, and now has {length:,}"
             return f"stage {number} was {_spell(was)}, and is now {_spell(now)}"
         return f"it had {len(saved)} stages, and now has {len(self.stages)}"

@@ -22,7 +22,7 @@ _STEP, _MIX_A, _MIX_B = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 
 _30, _27, _31 = map(np.uint64, (30, 27, 31))
 
 
-def _hash(values: NDArray[np.uint64], key: np.uint64) -> NDArray[np.uint64]:
+def splitmix(values: NDArray[np.uint64], key: np.uint64 | NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Outputs number `values` of the SplitMix64 stream that starts at `key`."""
     x = values * _STEP
     x += key
@@ -36,7 +36,9 @@ def _hash(values: NDArray[np.uint64], key: np.uint64) -> NDArray[np.uint64]:
 
 def shuffled(length: int, key: int) -> Places:
     """All of range(length) in an order that follows from `key`."""
-    return np.argsort(_hash(np.arange(length, dtype=np.uint64), np.uint64(key))).astype(np.int64, copy=False)
+    return np.argsort(splitmix(np.arange(length, dtype=np.uint64), np.uint64(key))).astype(
+        np.int64, copy=False
+    )
 
 
 _table = functools.lru_cache(8)(shuffled)  # all threads of a loader ask for the same one at once
@@ -83,5 +85,5 @@ class Permutation:
 
     def _offset(self, number: int, right: Places, rows: int) -> Places:
         """What round `number` adds to the left half."""
-        mixed = (_hash(right.view(np.uint64), self._round_keys[number]) >> _30).view(np.int64)
+        mixed = (splitmix(right.view(np.uint64), self._round_keys[number]) >> _30).view(np.int64)
         return mixed - mixed // rows * rows  # NumPy's `//` is far quicker than its `%`

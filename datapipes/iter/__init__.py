@@ -2,6 +2,7 @@
 
 from datapipes._core.pipe import IterDataPipe
 from datapipes._sources.huggingface import HuggingFaceHubReader
+from datapipes._sources.indexed.tokens import TokenSource
 from datapipes._sources.listing import FileLister, ShardExpander
 from datapipes._sources.wrappers import IterableWrapper, MapToIterConverter
 from datapipes._stages.batch.batching import Batcher, Collator, UnBatcher
@@ -151,6 +152,7 @@ __all__ = [
     "TFRecordLoader",
     "TarArchiveLoader",
     "ThreadPoolMapper",
+    "TokenSource",
     "UnBatcher",
     "UnZipper",
     "WebDataset",

@@ -27,6 +27,7 @@ from datapipes.iter import (
     IterDataPipe,
     SampleMultiplexer,
     Sampler,
+    TokenSource,
     mix,
     pad_collate,
 )
@@ -730,6 +731,11 @@ def http(at):
 
     with_a_missing_one = urls(FILES + 1).read_from_http(on_error="skip").readlines(return_path=False)
     return with_a_missing_one.concat(urls(4).read_from_remote().read_from_stream())
+
+
+@pinned((*NO_LANES, "moved"))
+def token_source(at):
+    return at.shard(TokenSource("data/txt/*.txt", "uint8", 4, 3).shuffle(chunks=2)).batch(2).collate()
 
 
 # Those whose packages take seconds to load have "slow" in their names. They come last, since

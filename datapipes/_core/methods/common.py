@@ -94,9 +94,11 @@ class CommonMethods(Generic[T_co]):
         """Turn each batch into tensors. See `Collator`."""
         return stages.Collator(self, conversion, collate_fn)
 
-    def shuffle(self, *, buffer_size: int | None = None, unbatch_level: int = 0) -> Shuffler[T_co]:
+    def shuffle(
+        self, *, buffer_size: int | None = None, unbatch_level: int = 0, chunks: int | None = None
+    ) -> Shuffler[T_co]:
         """Give the items in a new order in each epoch. See `Shuffler`."""
-        return stages.Shuffler(self, buffer_size=buffer_size, unbatch_level=unbatch_level)
+        return stages.Shuffler(self, buffer_size=buffer_size, unbatch_level=unbatch_level, chunks=chunks)
 
     def sharding_filter(
         self, sharding_group_filter: Any = None, *, lanes: int | None = None

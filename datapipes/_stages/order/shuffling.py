@@ -25,7 +25,9 @@ from datapipes._core.seeded import Shuffling
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._stages.batch.batching import UnBatcher
+from datapipes._stages.order.chunk_shuffling import chunk_sizes, chunked_sources, warn_if_cache_thrashes
 from datapipes._util.checks import at_least
+from datapipes._util.chunk_order import ChunkOrder
 from datapipes._util.errors import Origin, warn
 from datapipes._util.permutation import Permutation, shuffled
 from datapipes._util.seeds import derive
@@ -44,6 +46,9 @@ class Shuffler(Shuffling, Stage[T_co]):
     With no `buffer_size`, an indexed input is permuted as a whole, in constant memory. Otherwise the
     items are shuffled within windows of `buffer_size`, by default 10,000.
 
+    `chunks=S` is for a `Source` whose chunks, such as remote files or row groups, do not all fit in the
+    machine's cache. It reads S of them at a time, across all ranks, and mixes their items.
+
     >>> sorted(Shuffler(range(5)))
     [0, 1, 2, 3, 4]
     """
@@ -51,11 +56,29 @@ class Shuffler(Shuffling, Stage[T_co]):
     _stage_name = "shuffle"
     _traits = Traits(Kind.GROUP, after_workers=True, scans_index=True)
 
-    def __init__(self, datapipe: Any, *, buffer_size: int | None = None, unbatch_level: int = 0) -> None:
+    chunks: int | None = None
+
+    def __init__(
+        self,
+        datapipe: Any,
+        *,
+        buffer_size: int | None = None,
+        unbatch_level: int = 0,
+        chunks: int | None = None,
+    ) -> None:
         super().__init__(UnBatcher(datapipe, unbatch_level) if unbatch_level else datapipe)
         self.buffer_size = None if buffer_size is None else at_least(1, "buffer_size", buffer_size)
+        if chunks is not None:
+            if buffer_size is not None:
+                raise ValueError(
+                    "shuffle() takes chunks= or buffer_size=, not both. For a source, keep chunks=."
+                )
+            self.chunks = at_least(1, "chunks", chunks)
+            chunked_sources(self.datapipe)
 
     def _detail(self) -> str:
+        if self._enabled and self.chunks is not None:
+            return f"chunks={self.chunks}"
         return "off" if not self._enabled else "" if self.buffer_size is None else str(self.buffer_size)
 
     def _settings(self) -> list[Any]:
@@ -68,6 +91,14 @@ class Shuffler(Shuffling, Stage[T_co]):
         if not self._enabled:
             return ctx.index(self.datapipe, holes=True)
         source = ctx.index(self.datapipe, holes=True) if self.buffer_size is None else None
+        if self.chunks is not None:
+            if source is None:
+                raise ValueError(
+                    f"{label(self)} needs every item of its source, and a stage before it may drop some. "
+                    "Put shuffle() right after the source."
+                )
+            order = ChunkOrder(chunk_sizes(self.datapipe), self.chunks, ctx.key(self))
+            return source.through(source.length, order)
         if source is None or source.length is None:
             return None
         return source.through(source.length, Permutation(source.length, ctx.key(self)))
@@ -76,6 +107,8 @@ class Shuffler(Shuffling, Stage[T_co]):
         if not self._enabled:
             return ctx.open(self.datapipe, at, holes=True)
         if (index := self._indexed(ctx)) is not None:
+            if ctx.plain:
+                warn_if_cache_thrashes(self.datapipe, self.chunks)
             return ctx.scan(self, index, at)
         if ctx.plain:
             self._warn_if_index_is_lost(ctx)
@@ -83,10 +116,12 @@ class Shuffler(Shuffling, Stage[T_co]):
 
     def _prepare(self, consumers: list[IterPipe]) -> None:
         self._warn_if_index_is_lost(ReadContext(Seeds(0)))
+        if self._enabled and self.buffer_size is None:
+            warn_if_cache_thrashes(self.datapipe, self.chunks)
 
     def _warn_if_index_is_lost(self, ctx: ReadContext) -> None:
         """The user may expect a permutation, and get windows because a stage just before drops items."""
-        if not self._enabled or self.buffer_size is not None:
+        if not self._enabled or self.buffer_size is not None or self.chunks is not None:
             return
         earlier: IterPipe = self.datapipe
         dropping = None

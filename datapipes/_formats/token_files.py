@@ -1,0 +1,79 @@
+"""Where the tokens are in a `.npy` file, and the documents in a `.bin` file with Megatron's `.idx`."""
+
+from __future__ import annotations
+
+import io
+import struct
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from datapipes._io.errors import unreadable
+from datapipes._util.permutation import Places
+
+IDX_MAGIC = b"MMIDIDX\0\0"
+# The magic, the version, the dtype's code, and the counts of sequences and of document marks.
+IDX_HEADER = struct.Struct("<9sQBQQ")
+IDX_DTYPES: dict[int, np.dtype[Any]] = {
+    code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()
+}
+# NumPy itself refuses a header of more than 10,000 bytes.
+NPY_HEADER_SIZE = 10_240
+
+
+def npy_layout(name: str, start: bytes, size: int) -> tuple[np.dtype[Any], int] | None:
+    """The dtype and the first token's offset in a file of `size` bytes, or None if it is no `.npy` file."""
+    if not start.startswith(npy.MAGIC_PREFIX):
+        return None
+    stream = io.BytesIO(start)
+    try:
+        read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, by_column, dtype = read(stream)
+    except Exception as error:  # the header is Python source, so many kinds can come
+        raise unreadable(name, f"its .npy header is damaged ({error})") from error
+    if dtype.kind not in "iu":
+        raise ValueError(
+            f"{name} holds {dtype} values, and tokens are integers. Save it with astype('int32')."
+        )
+    if by_column and len(shape) > 1:
+        raise ValueError(f"{name} is stored column by column. Save numpy.ascontiguousarray() of it.")
+    if (expected := stream.tell() + int(np.prod(shape)) * dtype.itemsize) != size:
+        raise unreadable(name, f"its header promises {expected:,} bytes, and it has {size:,}")
+    return dtype, stream.tell()
+
+
+def idx_dtype(name: str, start: bytes) -> np.dtype[Any]:
+    """The dtype of the tokens that an `.idx` file describes, from its first bytes."""
+    if len(start) < IDX_HEADER.size or not start.startswith(IDX_MAGIC):
+        raise unreadable(name, "it is not Megatron's index, which begins with MMIDIDX, or is cut short")
+    _, version, code, _, _ = IDX_HEADER.unpack_from(start)
+    if version != 1:
+        raise unreadable(name, f"it has version {version} of Megatron's format, and only 1 is known")
+    if code not in IDX_DTYPES:
+        raise unreadable(name, f"its dtype code {code} is none of the integer types {sorted(IDX_DTYPES)}")
+    return IDX_DTYPES[code]
+
+
+def document_bounds(name: str, data: bytes, bin_size: int) -> Places:
+    """The number of each document's first token, and last the number of tokens, from a whole `.idx` file."""
+    width = idx_dtype(name, data).itemsize
+    sequences, count = IDX_HEADER.unpack_from(data)[3:]
+    size = IDX_HEADER.size + 12 * sequences + 8 * count
+    if len(data) not in (size, size + sequences):  # a multimodal index ends in one byte for each sequence
+        raise unreadable(name, f"its header promises {size:,} bytes, and it has {len(data):,}")
+    lengths = np.frombuffer(data, "<i4", sequences, IDX_HEADER.size)
+    offsets = np.frombuffer(data, "<i8", sequences, IDX_HEADER.size + 4 * sequences)
+    marks = np.frombuffer(data, "<i8", count, IDX_HEADER.size + 12 * sequences)
+    bounds = np.zeros(sequences + 1, np.int64)
+    np.cumsum(lengths, out=bounds[1:])
+    if lengths.min(initial=0) < 0 or not np.array_equal(offsets, bounds[:-1] * width):
+        raise unreadable(name, "its offsets do not follow from its lengths")
+    if not count or marks[0] != 0 or marks[-1] != sequences or (marks[1:] < marks[:-1]).any():
+        raise unreadable(name, f"its document marks do not rise from 0 to its {sequences:,} sequences")
+    if bounds[-1] * width != bin_size:
+        raise ValueError(
+            f"{name} does not match its .bin file: it describes {bounds[-1] * width:,} bytes of tokens, and "
+            f"that file has {bin_size:,}. Fetch or write both again."
+        )
+    return bounds[marks]

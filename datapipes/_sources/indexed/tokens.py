@@ -1,0 +1,228 @@
+"""Token files as windows or as documents."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+
+from datapipes._core.index import Fetch
+from datapipes._formats.index_file import Arrays
+from datapipes._formats.token_files import IDX_HEADER, NPY_HEADER_SIZE, document_bounds, idx_dtype, npy_layout
+from datapipes._io.chunk_cache import Pieces, entry_name
+from datapipes._io.codecs import codec_by_name, plain_name
+from datapipes._io.data_file import DataFile, data_file, sibling_path
+from datapipes._io.progress import Report
+from datapipes._sources.indexed.catalog import COUNTS, Catalog
+from datapipes._sources.indexed.finding import Found, on_threads
+from datapipes._sources.indexed.open_chunks import OpenChunks
+from datapipes._sources.indexed.spans import SpanSource, read_spans
+from datapipes._util.checks import at_least
+from datapipes._util.errors import Origin
+from datapipes._util.permutation import Places
+
+# A chunk is the items that begin within so many tokens of a file. `shuffle(chunks=)` depends on it for ever.
+CHUNK_TOKENS = 1 << 25
+
+# Gives the tokens of some of the selected items, one after another, in parts of one dtype each.
+_Load = Callable[[int, int], list[NDArray[Any]]]
+
+
+class TokenSource(SpanSource[torch.Tensor]):
+    """Token files, read by index as int64 tensors.
+
+    With `length`, an item is a window of that many tokens of a `.bin` or `.npy` file. A window begins every
+    `stride` tokens, by default `length`, and never crosses the end of a file. Without `length`, an item is a
+    document of a `.bin` file that has Megatron's `.idx` beside it.
+
+    `dtype` is needed only for a file with no header and no `.idx`. `paths` and `storage_options` are as for
+    `datapipes.Source`.
+
+    >>> import numpy, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     numpy.arange(7, dtype="uint16").tofile(f"{folder}/a.bin")
+    ...     list(TokenSource(folder, "uint16", length=4, stride=3))
+    [tensor([0, 1, 2, 3]), tensor([3, 4, 5, 6])]
+    """
+
+    _stage_name = "TokenSource"
+    extensions = (".bin", ".npy")
+
+    def __init__(
+        self,
+        paths: Any,
+        dtype: DTypeLike | torch.dtype | None = None,
+        length: int | None = None,
+        stride: int | None = None,
+        *,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(paths, storage_options=storage_options)
+        self._dtype = None if dtype is None else _integer_dtype(dtype)
+        if length is None and stride is not None:
+            raise ValueError(f"stride={stride!r} is the step between windows. Pass length= too, or neither.")
+        self._length = None if length is None else at_least(1, "length", length)
+        self._stride = self._length if stride is None else at_least(1, "stride", stride)
+
+    def document_lengths(self) -> NDArray[np.int64]:
+        """The number of tokens in each item, as a read-only array. It loads no token.
+
+        The array is mapped from the index, so all processes of a machine share its memory.
+        """
+        catalog = self._catalog()
+        if self._length is not None:
+            return np.broadcast_to(np.int64(self._length), catalog.length)
+        lengths = catalog["lengths"].view()
+        lengths.flags.writeable = False
+        return lengths
+
+    def _settings(self) -> list[Any]:
+        return [] if self._length is None else [self._length, self._stride]
+
+    def _origin(self, catalog: Catalog, place: int) -> Origin:
+        file, number = catalog.in_file(place)
+        return file.name, "document" if self._length is None else "window", number
+
+    def _may_be_empty(self, file: DataFile) -> bool:
+        return plain_name(file.path).endswith(".bin")
+
+    def _find(self) -> Found:
+        files, names = super()._find()
+        return Found(list(on_threads(self._with_idx, files, any(file.is_remote for file in files))), names)
+
+    def _with_idx(self, file: DataFile) -> DataFile:
+        if codec_by_name(file.path) or plain_name(file.path).endswith(".idx"):
+            raise ValueError(f"{file.name} holds no plain tokens. Pass uncompressed .bin or .npy files.")
+        path = sibling_path(file.path, "{stem}.idx")
+        if not plain_name(file.path).endswith(".npy"):
+            with suppress(FileNotFoundError, PermissionError):  # S3 may say the latter of a missing key
+                return dataclasses.replace(file, partner=data_file(path, self._options))
+        if self._length is None:
+            raise FileNotFoundError(
+                f"{file.name} has no .idx file beside it to say where its documents are. Put that there, "
+                "or pass length= for windows of tokens."
+            )
+        return file
+
+    def _index_name(self) -> str | None:
+        if self._length is not None:
+            return None
+        return "documents" if self._dtype is None else f"documents-{self._dtype.name}"
+
+    def _scan(self, file: DataFile, report: Report) -> Arrays:
+        """For each chunk its dtype and its span of bytes; for each document its offset and length."""
+        dtype, offset = self._layout(file)
+        arrays: Arrays = {}
+        if self._length is None or self._stride is None:
+            assert file.partner is not None
+            with file.partner.unchanged(), file.partner.stream() as stream:
+                bounds = document_bounds(file.partner.name, stream.read(), file.size)
+            arrays = {"starts": bounds[:-1] * dtype.itemsize, "lengths": np.diff(bounds)}
+            cuts = bounds[:-1].searchsorted(np.arange(0, bounds[-1] + 1, CHUNK_TOKENS))
+            cuts = np.unique(np.append(cuts, len(bounds) - 1))
+            first, last = bounds[cuts[:-1]], bounds[cuts[1:]]
+        else:
+            tokens = (file.size - offset) // dtype.itemsize
+            windows = max(0, (tokens - self._length) // self._stride + 1)
+            cuts = -(-np.arange(0, tokens + 1, CHUNK_TOKENS) // self._stride)
+            cuts = np.unique(np.append(np.minimum(cuts, windows), windows))
+            first, last = cuts[:-1] * self._stride, (cuts[1:] - 1) * self._stride + self._length
+        return arrays | {
+            COUNTS: np.diff(cuts),
+            "dtypes": np.full(len(first), dtype.str, "S3"),
+            "chunk starts": offset + first * dtype.itemsize,
+            "chunk stops": offset + last * dtype.itemsize,
+        }
+
+    def _layout(self, file: DataFile) -> tuple[np.dtype[Any], int]:
+        """The dtype of a file's tokens, and the offset of the first."""
+        cache = self._known.cache
+        if file.partner is not None:
+            layout = idx_dtype(file.partner.name, file.partner.read(0, IDX_HEADER.size, cache)), 0
+        elif (found := npy_layout(file.name, file.read(0, NPY_HEADER_SIZE, cache), file.size)) is not None:
+            layout = found
+        elif self._dtype is not None:
+            layout = self._dtype, 0
+        else:
+            raise ValueError(
+                f"{file.name} has no header and no .idx file to give the type of its tokens. Pass the one it "
+                "was written with, such as dtype='uint16'."
+            )
+        if self._dtype is not None and self._dtype.name != layout[0].name:
+            raise ValueError(f"{file.name} holds {layout[0].name} tokens, not dtype={self._dtype.name!r}.")
+        if (file.size - layout[1]) % layout[0].itemsize:
+            raise ValueError(
+                f"{file.name} has {file.size:,} bytes, which is no whole number of {layout[0].name} tokens. "
+                "It is cut short, or has another dtype."
+            )
+        return layout
+
+    def _cached_sizes(self, catalog: Catalog) -> Places:
+        remote = catalog.are_remote[catalog.chunk_files]
+        return np.maximum(catalog["chunk stops"] - catalog["chunk starts"], 1) * remote
+
+    def _entry(self, catalog: Catalog, chunk: int) -> tuple[str, Pieces]:
+        file = catalog.file_of(chunk)
+        start, stop = int(catalog["chunk starts"][chunk]), int(catalog["chunk stops"][chunk])
+
+        def pieces() -> Iterator[bytes]:
+            with file.unchanged():
+                yield file.read(start, stop, catalog.cache)
+
+        return entry_name("range", file.key, start, stop), pieces
+
+    def _spans(self, chunks: OpenChunks, places: Places) -> tuple[_Load, list[int]]:
+        """How to load the items at `places`, and their lengths."""
+        catalog = chunks.catalog
+        numbers = catalog.chunks_of(places)
+        codes, chunk_starts = catalog["dtypes"][numbers], catalog["chunk starts"][numbers]
+        widths = codes.view(np.uint8)[2::3].astype(np.int64) - ord("0")  # a code is such as "<u2"
+        if self._length is None or self._stride is None:
+            starts, lengths = catalog["starts"][places], catalog["lengths"][places]
+        else:
+            starts = chunk_starts + (places - catalog.chunk_starts[numbers]) * self._stride * widths
+            lengths = np.full(len(places), self._length)
+        # A local file is opened once, as its first chunk. A remote chunk is a file of its own in the cache.
+        remote = catalog.are_remote[files := catalog.chunk_files[numbers]]
+        opened = np.where(remote, numbers, catalog.first_chunks[files]).tolist()
+        offsets, sizes = (starts - chunk_starts * remote).tolist(), (lengths * widths).tolist()
+        only = np.dtype(codes[0].decode()) if len(codes) and (codes == codes[0]).all() else None
+
+        def load(start: int, stop: int) -> list[NDArray[Any]]:
+            data = read_spans(chunks, opened[start:stop], offsets[start:stop], sizes[start:stop])
+            if only is not None:
+                return [np.frombuffer(b"".join(data), only)]
+            return [np.frombuffer(each, code.decode()) for each, code in zip(data, codes[start:stop])]
+
+        return load, lengths.tolist()
+
+    def _select(self, chunks: OpenChunks, places: Places) -> Fetch:
+        load, lengths = self._spans(chunks, places)
+
+        def fetch(start: int, stop: int) -> list[Any]:
+            if not (wanted := lengths[start:stop]):
+                return []
+            parts = load(start, stop)
+            tokens = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.int64, casting="unsafe")
+            items, end = [], 0
+            for length in wanted:  # each gets memory of its own, so that none keeps the others alive
+                items.append(torch.from_numpy(tokens[end : (end := end + length)].astype(np.int64)))
+            return items
+
+        return fetch
+
+
+def _integer_dtype(given: Any) -> np.dtype[Any]:
+    try:
+        dtype = np.dtype(str(given).removeprefix("torch.") if isinstance(given, torch.dtype) else given)
+    except (TypeError, ValueError):
+        dtype = np.dtype(object)
+    if dtype.kind not in "iu":
+        hint = " For windows of that many tokens, pass length=." * isinstance(given, int)
+        raise ValueError(f"dtype must be an integer type such as 'uint16', got {given!r}.{hint}")
+    return dtype
