@@ -109,7 +109,7 @@ def test_a_read_that_gives_too_few_items_is_an_error(data):
             return opened[:1]
 
     with pytest.raises(TypeError, match="one item for each of its 2 rows"):
-        list(Forgetful(write(data, {"a.txt": "a b"}), on_error="skip"))
+        list(DataLoader2(Forgetful(write(data, {"a.txt": "a b"})).batch(2)))
 
 
 def test_what_open_returns_serves_one_thread_and_is_closed(data):
