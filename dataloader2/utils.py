@@ -8,6 +8,8 @@ from typing import Any
 from torch.utils.data.graph_settings import apply_sharding
 
 from dataloader2.graph import list_dps, set_datapipes_seed, set_graph_random_seed, traverse_dps
+from datapipes._core.graph import clone, walk
+from datapipes._plan.points import idle_after_dispatch
 from datapipes._util.global_rng import seed_all
 from datapipes._util.torch_shim import SHARDING_PRIORITIES
 from datapipes.iter import Prefetcher
@@ -36,6 +38,8 @@ def process_init_fn(
             "There is no dispatching process to give queues to. Use MultiProcessingReadingService, which "
             "reads the head of sharding_round_robin_dispatch() in the training process."
         )
+    if any(idle_after_dispatch(pipe) is not pipe for pipe in walk(datapipe)):  # torch refuses two points
+        datapipe = clone(datapipe, idle_after_dispatch)
     apply_sharding(
         datapipe, worker_info.num_workers, worker_info.worker_id, SHARDING_PRIORITIES.MULTIPROCESSING
     )

@@ -15,6 +15,7 @@ from dataloader2 import (
     SequentialReadingService,
     ThreadedReadingService,
 )
+from dataloader2.utils import WorkerInfo, process_init_fn
 from datapipes.iter import IterableWrapper
 
 SIZE = 12
@@ -106,6 +107,12 @@ def test_a_one_shot_source_is_read_once():
     with DataLoader2(pipe, reading_service=MultiProcessingReadingService(2, "fork")) as loader:
         assert list(loader) == list(range(SIZE))
         assert "idle(sharding_filter())" in loader.explain()
+
+
+def test_workers_of_a_users_own_service_divide_it_once():
+    pipe = numbers().sharding_round_robin_dispatch().map(abs).sharding_filter()
+    shares = [list(process_init_fn(pipe, WorkerInfo(3, worker))) for worker in range(3)]
+    assert shares == [list(range(worker, SIZE, 3)) for worker in range(3)]
 
 
 def test_what_would_repeat_or_lose_samples_is_still_refused():

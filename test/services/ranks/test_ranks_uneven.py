@@ -223,7 +223,7 @@ def test_abandoned_and_interleaved_passes():
             if len(taken) == 10:
                 state = outer.state_dict()
         assert taken == whole[2]
-        assert len(state["position"]) > 4 * control._ROOM
+        assert len(state["position"]) > 4 * control.ROOM
         resumed = load(long_positions())
         resumed.load_state_dict(state)
         assert list(resumed) == whole[2][10:]

@@ -73,7 +73,6 @@ def nccl(monkeypatch):
         "get_backend_config": lambda group: "cuda:nccl",
         "all_gather_object": all_gather_object,
         "broadcast_object_list": lambda *args: used.append(current[-1]),
-        "all_gather": lambda parts, tensor, group: used.append(tensor.device),
     }.items():
         monkeypatch.setattr(dist, name, function)
     monkeypatch.setattr(torch.cuda, "device", device)
