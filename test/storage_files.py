@@ -28,7 +28,7 @@ def zip_bytes(files):
     return file.getvalue()
 
 
-def rar_bytes(files):
+def rar_bytes(files, links=()):
     """A version 3 archive with stored members, which needs no outside program."""
 
     def block(kind, flags, body):
@@ -37,7 +37,8 @@ def rar_bytes(files):
 
     parts = [b"Rar!\x1a\x07\0", block(0x73, 0, bytes(6))]
     for name, data in files.items():
-        fields = (len(data), len(data), 3, zlib.crc32(data), 0x21 << 16, 20, 0x30, len(name), 0o100644)
+        mode = 0o120777 if name in links else 0o100644
+        fields = (len(data), len(data), 3, zlib.crc32(data), 0x21 << 16, 20, 0x30, len(name), mode)
         parts += [block(0x74, 0x8000, struct.pack("<IIBIIBBHI", *fields) + name.encode()), data]
     return b"".join([*parts, block(0x7B, 0, b"")])
 
@@ -49,6 +50,15 @@ def pixels(seed=0):
 def image_bytes(array, kind="PNG"):
     Image.fromarray(array).save(file := io.BytesIO(), kind)
     return file.getvalue()
+
+
+def png_bytes(width, height, bits, colour_type, packed):
+    """A PNG of any header, also one that Pillow cannot write."""
+    header = struct.pack(">IIBB3x", width, height, bits, colour_type)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in (b"IHDR" + header, b"IDAT" + packed, b"IEND")
+    )
 
 
 def contents(pipe):

@@ -6,7 +6,8 @@ given. A resume expands that item again and skips those.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -21,6 +22,16 @@ from datapipes._util.identity import names_digest
 from datapipes._util.rng_streams import NO_STREAM
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+def ending_in_failure(start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    """The items of `start()`, and a `Failure` in place of the rest if they raise."""
+    try:
+        # Not `yield from`: an error in closing the inner generator would be answered by a yield.
+        for item in start():  # noqa: UP028
+            yield item
+    except Exception as error:
+        yield Failure(error)
 
 
 class ExpandStage(FallibleStage[T_co]):
@@ -51,18 +62,15 @@ class ExpandStage(FallibleStage[T_co]):
         rng = ctx.rng_stream(self) if user_code else NO_STREAM
         name: str | None = None
 
-        def outputs(item: Any) -> Iterator[Any]:
-            try:
-                rng.seed(number)
-                yield from self.expand(item)
-            except Exception as error:
-                yield Failure(error)
+        def outputs(item: Any) -> Iterable[Any]:
+            rng.seed(number)
+            return self.expand(item)
 
         def items() -> Iterator[Any]:
             nonlocal mark, number, given, name, check
             for item in source.items:
                 name = name_of(item)
-                group = outputs(item)
+                group = ending_in_failure(partial(outputs, item))
                 if traits.lists_files and not ctx.plain:  # a folder is listed anew, and may have changed
                     group = iter(names := list(group))
                     check = confirmed(self, check, names_digest([n for n in names if type(n) is str]))

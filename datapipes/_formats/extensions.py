@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gzip
 import io
 import json
 import operator
@@ -13,63 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from datapipes._formats.jpeg import quick_jpeg
-from datapipes._util.checks import require
+from datapipes._formats.array_files import read_npy, read_npz
+from datapipes._formats.pillow_images import IMAGE_FORMATS, pillow_module
+from datapipes._io.codecs import compressed
 
 Decoders = dict[str, Callable[[bytes], Any]]
 
-IMAGE_FORMATS = {
-    **dict.fromkeys(["jpg", "jpeg"], "JPEG"),
-    **dict.fromkeys(["ppm", "pgm", "pbm", "pnm"], "PPM"),
-    **dict.fromkeys(["tif", "tiff"], "TIFF"),
-    **{extension: extension.upper() for extension in ("png", "webp", "bmp", "gif")},
-}
 TEXTS = ("txt", "text", "transcript")
 JSONS = ("json", "jsn")
 INTEGERS = ("cls", "cls2", "class", "count", "index", "inx", "id")
-# Files are often misnamed, so the contents choose the format, but never one that starts another program.
-_OPENED = tuple(dict.fromkeys(IMAGE_FORMATS.values()))
-_DEEP_MODES = ("I", "F")
-
-
-@functools.cache
-def _pillow() -> Any:
-    return require("PIL.Image", "images")
-
-
-def _open_image(data: bytes) -> Any:
-    pillow = _pillow()
-    try:
-        image = pillow.open(io.BytesIO(data), formats=_OPENED)
-    except pillow.UnidentifiedImageError:
-        raise ValueError(f"Not an image: its {len(data):,} bytes start with {data[:12]!r}.") from None
-    image.load()
-    return image
-
-
-def read_image(form: str, mode: str | None, data: bytes) -> Any:
-    image = None if form == "pil" else quick_jpeg(_pillow(), data)
-    if image is None:
-        image = _open_image(data)
-    if mode is not None and image.mode != mode:
-        if image.mode.startswith(_DEEP_MODES) and not mode.startswith(_DEEP_MODES):
-            raise ValueError(
-                f"Turning this image of mode {image.mode} into {mode} would clip its values to 255. "
-                "Use decode(mode=None) to keep them."
-            )
-        image = image.convert(mode)
-    if form == "pil":
-        return image
-    if image.mode == "RGB":  # the usual case, without the slow array interface
-        array: Any = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, 3)
-    else:
-        array = np.asarray(image)
-        # Pillow stores True as 255, and some TIFF files are big-endian. torch takes neither.
-        native = array.dtype.newbyteorder("=")
-        array = array.view(np.uint8) > 0 if array.dtype == bool else array.astype(native, copy=False)
-    if form == "array":
-        return array.copy()
-    return torch.from_numpy((array[None] if array.ndim == 2 else array.transpose(2, 0, 1)).copy())
+# The compressions that may end an extension, as in ".txt.gz", and their codecs.
+COMPRESSIONS = {"gz": "gz", "zst": "zst", "zstd": "zst"}
 
 
 def read_text(encoding: str | None, data: bytes) -> str:
@@ -88,24 +41,15 @@ def _read_integer(encoding: str | None, data: bytes) -> int:
     return int(data if data.isdigit() else read_text(encoding, data))
 
 
-def _read_npy(data: bytes) -> Any:
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-
-
-def _read_npz(data: bytes) -> dict[str, Any]:
-    with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as arrays:
-        return dict(arrays)
-
-
-def decoders(image: Callable[[bytes], Any], encoding: str | None) -> Decoders:
+def decoders(image: Callable[[bytes], Any], encoding: str | None, max_size: int) -> Decoders:
     """The function for each extension, which is in lower case and has no dot."""
     return {
         **dict.fromkeys(IMAGE_FORMATS, image),
         **dict.fromkeys(TEXTS, functools.partial(read_text, encoding)),
         **dict.fromkeys(JSONS, functools.partial(_read_json, encoding)),
         **dict.fromkeys(INTEGERS, functools.partial(_read_integer, encoding)),
-        "npy": _read_npy,
-        "npz": _read_npz,
+        "npy": read_npy,
+        "npz": functools.partial(read_npz, max_size),
     }
 
 
@@ -116,7 +60,7 @@ def _image_of(value: Any) -> Any:
         return value
     if value.dtype not in (np.uint8, np.uint16, bool):
         raise TypeError(f"An image must hold uint8 values, not {value.dtype}. Convert it, or use '.npy'.")
-    return _pillow().fromarray(value[..., 0] if value.shape[2:] == (1,) else value)
+    return pillow_module().fromarray(value[..., 0] if value.shape[2:] == (1,) else value)
 
 
 def _plain(value: Any) -> Any:
@@ -137,8 +81,8 @@ def encode(extension: str, value: Any) -> bytes:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     rest, _, kind = extension.lower().rpartition(".")
-    if kind == "gz" and rest:
-        return gzip.compress(encode(rest, value), mtime=0)
+    if kind in COMPRESSIONS and rest:
+        return compressed(encode(rest, value), COMPRESSIONS[kind])
     if kind in JSONS:
         return json.dumps(value, default=_plain).encode()
     if kind in INTEGERS:
@@ -153,7 +97,7 @@ def encode(extension: str, value: Any) -> bytes:
         np.savez(file, **arrays)
     elif kind in IMAGE_FORMATS:
         image = _image_of(value)
-        if not isinstance(image, _pillow().Image):
+        if not isinstance(image, pillow_module().Image):
             raise TypeError(f"Expected an image or its bytes, got {value!r:.100}.")
         image.save(file, IMAGE_FORMATS[kind], **({"quality": 95} if kind in ("jpg", "jpeg", "webp") else {}))
     elif isinstance(value, str):

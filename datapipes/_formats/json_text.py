@@ -8,6 +8,7 @@ from typing import Any
 
 from datapipes._formats.text import Text
 from datapipes._io.errors import too_long
+from datapipes._io.whole import joined
 from datapipes._util.errors import Failure
 
 Decode = Callable[[str], Any]
@@ -23,13 +24,9 @@ def json_decoder(options: dict[str, Any]) -> Decode:
 
 def parse_document(text: Text, decode: Decode, max_size: int) -> Any:
     """The one value in a file of up to `max_size` characters."""
-    name, chunks, size = text.name, [], 0
-    for chunk in text.chunks():
-        chunks.append(chunk)
-        if (size := size + len(chunk)) > max_size:
-            raise too_long("The text", name, max_size)
-    document = "".join(chunks)
-    del chunks
+    name = text.name
+    if (document := joined(text.chunks(), "", max_size)) is None:
+        raise too_long("The text", name, max_size)
     if undecodable := text.undecodable(document, 1):
         raise undecodable
     try:

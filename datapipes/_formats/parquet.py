@@ -13,9 +13,10 @@ _READ_SIZE = 1 << 20
 
 
 @contextmanager
-def open_parquet(name: str, source: Any, footer: Any = None) -> Iterator[Any]:
+def open_parquet(name: str, source: Any, footer: Any = None, **options: Any) -> Iterator[Any]:
     """A `ParquetFile` on a local path or on a stream that can seek. `footer` is its known `metadata`."""
     arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    damage = (arrow.ArrowException, OSError)  # named now: at exit, the module is emptied before we are closed
     local = isinstance(source, str)
     source = arrow.OSFile(source) if local else source
     try:
@@ -25,8 +26,9 @@ def open_parquet(name: str, source: Any, footer: Any = None) -> Iterator[Any]:
             buffer_size=_READ_SIZE,
             pre_buffer=False,
             page_checksum_verification=True,
+            **options,
         )
-    except (arrow.ArrowException, OSError) as error:
+    except damage as error:
         if getattr(error, "errno", None):
             raise
         raise ValueError(f"Cannot read {name} as Parquet: {error}") from error

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from datapipes._io.codecs import codec_by_magic
 from datapipes._io.errors import too_long
 from datapipes._io.items import Opened
 from datapipes._io.local_file import ENCODING_FIX, encoding_of, is_utf8
@@ -44,6 +45,7 @@ class Text:
         self.name = name
         start = read_up_to(source.file, CHUNK)
         self._decoder: Any = None
+        self._compressed = not isinstance(start, str) and codec_by_magic(start) is not None
         is_str = isinstance(start, str)
         theirs = getattr(source.file, "encoding", None) if is_str else source.encoding
         both_stated = not is_utf8(encoding) and (is_str or not is_utf8(theirs))
@@ -97,6 +99,8 @@ class Text:
         before = text[text.rfind("\n", 0, at) + 1 : at].encode(errors="replace")
         line, encoding = first_line + text.count("\n", 0, at), self.encoding.removesuffix("-sig")
         reason = f"line {line} of {self.name} is not {encoding} text. {ENCODING_FIX}, or errors='replace'."
+        if self._compressed:
+            reason = f"{self.name} is compressed. Open it with mode 'b', and put decompress() after that."
         after = text[at + 1 + len(bad) :].partition("\n")[0].encode(errors="replace")
         return UnicodeDecodeError(encoding, before + bad + after, len(before), len(before) + len(bad), reason)
 

@@ -109,6 +109,10 @@ def codec_by_magic(start: bytes) -> str | None:
     return next((key for key, codec in CODECS.items() if start.startswith(codec.magic)), None)
 
 
+class StrayBytesError(OSError):
+    """What follows a whole frame is no frame. It may be one whose first bytes are damaged."""
+
+
 class _Decompressing(io.RawIOBase):
     """Decompresses on demand. Only zeros may stand between frames or after the last."""
 
@@ -143,6 +147,8 @@ class _Decompressing(io.RawIOBase):
                 while not (data := data.lstrip(b"\0")):
                     if not (data := self._take()):
                         return b""
+                if not any(magic.startswith(data[: len(magic)]) for magic in CODECS[self._codec].magic):
+                    raise StrayBytesError(*self._damaged(f"{data[:12]!r} follows a whole frame").args)
                 self._frame = CODECS[self._codec].frame()
             elif self._frame.needs_input and not (data := self._take()):
                 raise self._damaged("it ends early") if self._taken else unreadable(self.name, "it is empty")

@@ -13,3 +13,9 @@ def too_long(what: str, name: Any, max_size: int) -> ValueError:
     return ValueError(
         f"{what} of {name} is longer than max_size={max_size}. If it is right, raise max_size=."
     )
+
+
+def too_large(what: str, limit: int, argument: str = "max_size") -> ValueError:
+    return ValueError(
+        f"{what} takes more than the limit of {limit:,} bytes. If it is right, raise {argument}=."
+    )

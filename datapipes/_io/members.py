@@ -14,6 +14,7 @@ from datapipes._io.errors import unreadable
 from datapipes._io.portable import Portable
 from datapipes._io.reading import CHUNK
 from datapipes._io.streams import StreamWrapper
+from datapipes._io.whole import temporary_space
 
 # A larger member waits in a temporary file, so that memory does not grow with the size of a member.
 IN_MEMORY_UP_TO = 16 * 2**20
@@ -102,8 +103,9 @@ class Members:
             self._spool = _Spool()
         file = self._spool.file
         start = file.tell()
-        self.copy(name, size, read, file.write)
-        file.flush()
+        with temporary_space(path):
+            self.copy(name, size, read, file.write)
+            file.flush()
         # With a stated buffer, since Python 3.14 would give each member 128 KiB.
         return Portable(io.BufferedReader(_Slice(self._spool, start, size), 8192), None, path)
 

@@ -6,11 +6,9 @@ import bz2
 import gzip
 import io
 import lzma
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 from datapipes._io.streams import StreamWrapper
 
@@ -67,7 +65,7 @@ def read_up_to(file: Any, size: int) -> Any:
     parts = [file.read(size)]
     while parts[-1] and (size := size - len(parts[-1])):
         parts.append(file.read(size))
-    return parts[0][:0].join(parts)
+    return parts[0][:0].join(filter(None, parts))
 
 
 def chunks(data: Any) -> Iterator[Any]:
@@ -82,20 +80,6 @@ def chunks(data: Any) -> Iterator[Any]:
         yield from data
     else:
         raise TypeError(f"Only bytes, text or a stream can be saved, got {data!r:.100}. Encode it first.")
-
-
-def temporary_copy(stream: Any) -> IO[bytes]:
-    """A nameless file with the rest of `stream`, which is then closed."""
-    with closing(stream):
-        copy = tempfile.TemporaryFile()  # noqa: SIM115
-        shutil.copyfileobj(stream, copy, CHUNK)
-    copy.seek(0)
-    return copy
-
-
-def seekable(stream: Any) -> Any:
-    """`stream` if it can seek, or else a temporary copy."""
-    return stream if can_seek(stream) else temporary_copy(stream)
 
 
 class Prefixed(io.RawIOBase):

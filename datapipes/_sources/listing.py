@@ -217,6 +217,12 @@ class _PipedLister(FileLister):
     _traits = Traits(Kind.EXPAND, lists_files=True)
 
 
+def only_root(pipe: Any) -> str | None:
+    """The path that `pipe` lists, if it is a `FileLister` of exactly one."""
+    roots = pipe._roots if isinstance(pipe, FileLister) else None
+    return roots[0] if roots and len(roots) == 1 else None
+
+
 class ShardExpander(ExpandStage[str]):
     """Expand each `{low..high}` in a name, both ends included. Leading zeros set the width.
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # The defaults that the stages share with their method forms. They are here because this module loads first.
 MAX_SIZE = 1 << 26  # of a line or row; a longer one is almost surely a file of another format
 MAX_RECORD = 1 << 28  # a TFRecord may hold a whole video
-MAX_DOCUMENT = 1 << 30  # a JSON file is held whole, and takes several times its size once parsed
+MAX_CONTENTS = 1 << 30  # of what is held whole, and may take several times its size once it is parsed
 
 
 def join_lines(lines: list[Any]) -> Any:
@@ -64,10 +64,10 @@ class ReaderMethods:
         return stages.FileOpener(self, mode, encoding, length, on_error=on_error, retries=retries)
 
     def read_from_stream(
-        self, chunk: int | None = None, *, on_error: OnError = "raise"
+        self, chunk: int | None = None, *, max_size: int = MAX_CONTENTS, on_error: OnError = "raise"
     ) -> IterDataPipe[tuple[str, Any]]:
         """Read each stream whole, or in pieces of `chunk`. See `StreamReader`."""
-        return stages.StreamReader(self, chunk, on_error=on_error)
+        return stages.StreamReader(self, chunk, max_size=max_size, on_error=on_error)
 
     def check_hash(
         self,
@@ -106,10 +106,10 @@ class ReaderMethods:
         )
 
     def lines_to_paragraphs(
-        self, joiner: Callable[[list[Any]], Any] = join_lines
+        self, joiner: Callable[[list[Any]], Any] = join_lines, *, max_size: int = MAX_SIZE
     ) -> IterDataPipe[tuple[str, Any]]:
         """Join the lines between empty ones. See `ParagraphAggregator`."""
-        return stages.ParagraphAggregator(self, joiner)
+        return stages.ParagraphAggregator(self, joiner, max_size=max_size)
 
     def parse_csv(
         self,
@@ -176,7 +176,7 @@ class ReaderMethods:
         *,
         encoding: str = "utf-8",
         errors: str = "strict",
-        max_size: int = MAX_DOCUMENT,
+        max_size: int = MAX_CONTENTS,
         on_error: OnError = "raise",
         **kwargs: Any,
     ) -> IterDataPipe[tuple[str, Any]]:
@@ -228,10 +228,14 @@ class ReaderMethods:
         columns: Sequence[str] | None = None,
         *,
         batch_size: int | None = None,
+        partitions: bool | Mapping[str, Any] = True,
+        max_size: int = MAX_CONTENTS,
         on_error: OnError = "raise",
     ) -> IterDataPipe[Any]:
         """Yield the rows or record batches of Parquet files. See `ParquetReader`."""
-        return stages.ParquetReader(self, columns, batch_size=batch_size, on_error=on_error)
+        return stages.ParquetReader(
+            self, columns, batch_size=batch_size, partitions=partitions, max_size=max_size, on_error=on_error
+        )
 
     def dataframe(self, *args: Any, **kwargs: Any) -> IterDataPipe[Any]:
         """Retired. Use batch(n).map(pyarrow.RecordBatch.from_pylist)."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from datapipes._core.methods.late import stages
+from datapipes._core.methods.readers import MAX_CONTENTS
 
 if TYPE_CHECKING:
     from datapipes._core.skips import OnError
@@ -77,9 +78,11 @@ class StorageMethods:
         """Another name for `decompress`. See `Extractor`."""
         return stages.Extractor(self, file_type, on_error=on_error)
 
-    def webdataset(self, *, lowercase: bool = False) -> IterDataPipe[dict[str, Any]]:
+    def webdataset(
+        self, *, lowercase: bool = False, on_error: OnError = "raise"
+    ) -> IterDataPipe[dict[str, Any]]:
         """Group the files that share a name into samples. See `WebDataset`."""
-        return stages.WebDataset(self, lowercase=lowercase)
+        return stages.WebDataset(self, lowercase=lowercase, on_error=on_error)
 
     def decode(
         self,
@@ -88,6 +91,7 @@ class StorageMethods:
         mode: str | None = "RGB",
         decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
         encoding: str | None = None,
+        max_size: int = MAX_CONTENTS,
         max_member_bytes: int = MAX_MEMBER_BYTES,
         on_error: OnError = "raise",
     ) -> IterDataPipe[dict[str, Any]]:
@@ -98,6 +102,7 @@ class StorageMethods:
             mode=mode,
             decoders=decoders,
             encoding=encoding,
+            max_size=max_size,
             max_member_bytes=max_member_bytes,
             on_error=on_error,
         )
@@ -106,6 +111,7 @@ class StorageMethods:
         self,
         *handlers: Callable[[Any, Any], Any],
         key_fn: Callable[[str], Any] | None = None,
+        max_size: int = MAX_CONTENTS,
         on_error: OnError = "raise",
     ) -> RoutedDecoder:
         """Decode each file with the first handler that takes it. See `RoutedDecoder`."""
@@ -113,6 +119,7 @@ class StorageMethods:
             self,
             *handlers,
             key_fn=key_fn or extension_extract_fn,
+            max_size=max_size,
             on_error=on_error,
         )
 

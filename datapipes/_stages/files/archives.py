@@ -7,6 +7,7 @@ import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from datapipes._core.base import unknown_length
@@ -15,11 +16,14 @@ from datapipes._core.methods.storage import MAX_MEMBER_BYTES
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._formats import tar
+from datapipes._formats import zip as zip_format
+from datapipes._formats.tar_sparse import SparseMap
 from datapipes._io.errors import unreadable
 from datapipes._io.items import binary, named_stream
 from datapipes._io.members import Members
-from datapipes._io.reading import close, seekable, unwrapped
+from datapipes._io.reading import close, unwrapped
 from datapipes._io.streams import StreamWrapper
+from datapipes._io.whole import seekable
 from datapipes._util.checks import at_least, require
 from datapipes._util.errors import Failure, warn
 
@@ -33,6 +37,10 @@ def naming(archive: str, what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise unreadable(archive, f"{what} ({type(error).__name__}: {error})") from error
+
+
+def _warn_of_links(archive: str, name: str, command: str) -> None:
+    warn(f"The links in {archive!r}, such as {name!r}, are left out. To keep them, pack it with {command}.")
 
 
 class ArchiveLoader(ExpandStage[tuple[str, StreamWrapper]]):
@@ -105,22 +113,20 @@ class TarArchiveLoader(ArchiveLoader):
             stream.seek(0)
         read = tar.open_tar(archive, binary(archive, stream), codec)
         warned = False
-        for kind, name, size in tar.headers(archive, read):
-            if kind is tar.FILE:
+        for kind, name, stored in tar.headers(archive, read, sparse=True):
+            if kind is tar.FILE or isinstance(kind, SparseMap):
+                size, whole = (stored, read) if isinstance(kind, str) else (kind.size, kind.expanding(read))
                 try:
                     path = members.path(name, size)
                 except ValueError as error:
                     yield Failure(error)
                 else:
-                    yield path, members.contents(path, name, size, read)
+                    yield path, members.contents(path, name, size, whole)
                     continue
             elif kind is tar.LINK and not warned:
                 warned = True
-                warn(
-                    f"The links in {archive!r}, such as {name!r}, are left out. To keep them, pack it with "
-                    "tar --dereference --hard-dereference."
-                )
-            members.copy(name, size, read, len)
+                _warn_of_links(archive, name, "tar --dereference --hard-dereference")
+            members.copy(name, stored, read, len)
 
 
 def _listed(members: Members, infos: list[Any], open_member: Callable[[Any], Any]) -> Iterator[Any]:
@@ -131,7 +137,8 @@ def _listed(members: Members, infos: list[Any], open_member: Callable[[Any], Any
             path = members.path(name, size)
             with naming(members.archive, f"the member {name!r} failed"), open_member(info) as member:
                 contents = members.contents(path, name, size, member.read)
-                member.read(1)  # the checksum is compared at the end
+                if member.read(1):  # the checksum is compared at the end
+                    raise ValueError("it is longer than the archive says")
         except (OSError, ValueError) as error:
             yield Failure(error)
         else:
@@ -156,11 +163,13 @@ class ZipArchiveLoader(ArchiveLoader):
         archive = unwrapped(stream)
         try:
             if not isinstance(archive, zipfile.ZipFile):  # decompress() has opened it already
-                stream = seekable(binary(members.archive, stream))
+                stream = seekable(members.archive, binary(members.archive, stream))
                 with naming(members.archive, "it is not a zip archive, or is cut short"):
                     archive = zipfile.ZipFile(stream)
-            files = [info for info in archive.infolist() if not info.filename.endswith("/")]
-            yield from _listed(members, files, archive.open)
+            if link := next(filter(zip_format.is_link, archive.infolist()), None):
+                _warn_of_links(members.archive, link.filename, "zip, without --symlinks")
+            files = list(filter(zip_format.is_file, archive.infolist()))
+            yield from _listed(members, files, partial(zip_format.open_member, archive))
         finally:
             close(stream)
 
@@ -189,11 +198,13 @@ class RarArchiveLoader(ArchiveLoader):
 
     def _members(self, members: Members, stream: Any) -> Iterator[Any]:
         rarfile, name = require("rarfile", "rar"), members.archive
-        stream = seekable(binary(name, stream))
+        stream = seekable(name, binary(name, stream))
         blocks: list[Any] = []
         try:
             with naming(name, "it is not a rar archive, or is cut short"):
                 archive = rarfile.RarFile(stream, info_callback=blocks.append, errors="strict")
+            if link := next((info for info in archive.infolist() if info.is_symlink()), None):
+                _warn_of_links(name, link.filename, "rar, without -ol")
             yield from _listed(members, [info for info in archive.infolist() if info.is_file()], archive.open)
             if not any(block.type == rarfile.RAR_BLOCK_ENDARC for block in blocks):
                 raise unreadable(name, "it is cut short or encrypted; its end marker is missing")

@@ -5,16 +5,19 @@ from __future__ import annotations
 import enum
 import tarfile
 import zipfile
+from functools import partial
 from typing import Any, ClassVar
 
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.codecs import decompressed, plain_name
+from datapipes._formats import tar
+from datapipes._io.codecs import CODECS, decompressed, plain_name
 from datapipes._io.items import binary, named_stream
 from datapipes._io.portable import Portable
-from datapipes._io.reading import seekable
+from datapipes._io.reading import read_up_to
 from datapipes._io.streams import StreamWrapper
+from datapipes._io.whole import seekable
 from datapipes._stages.files.archives import naming
 from datapipes._util.checks import at_least
 
@@ -25,25 +28,44 @@ class CompressionType(enum.Enum):
     TAR = "tar"
     ZIP = "zip"
     BZIP2 = "bz2"
+    ZSTD = "zstd"
 
 
-# The first ending that fits decides.
+_CODECS = {
+    CompressionType.GZIP: "gz",
+    CompressionType.LZMA: "xz",
+    CompressionType.BZIP2: "bz2",
+    CompressionType.ZSTD: "zst",
+}
+# The first ending that fits decides. As in torchdata 0.9, ".tar.bz2" is only decompressed.
 _ENDINGS = {
-    (".tar", ".tar.gz", ".tar.xz", ".tgz", ".txz", ".tbz2"): CompressionType.TAR,
-    (".gz",): CompressionType.GZIP,
-    (".xz", ".lzma"): CompressionType.LZMA,
-    (".bz2",): CompressionType.BZIP2,
+    (".tar", ".tar.gz", ".tar.xz", ".tar.zst", ".tar.zstd"): CompressionType.TAR,
+    **{codec.tar_suffixes: CompressionType.TAR for codec in CODECS.values()},
+    **{CODECS[codec].suffixes: kind for kind, codec in _CODECS.items()},
     (".zip",): CompressionType.ZIP,
 }
-_CODECS = {CompressionType.GZIP: "gz", CompressionType.LZMA: "xz", CompressionType.BZIP2: "bz2"}
 _CHOICES = ", ".join(repr(kind.value) for kind in CompressionType)
+
+
+def _opened_tar(path: str, stream: Any) -> tarfile.TarFile:
+    """On our decompressor, since `tarfile`'s own may lack zstd, and stop at padding between two frames."""
+    first = stream.tell()
+    codec = tar.codec_of(read_up_to(stream, tarfile.BLOCKSIZE))
+    stream.seek(first)
+    if codec:
+        stream, first = decompressed(path, stream, codec), 0
+    # `tarfile` would read an extended header of any size.
+    next(tar.headers(path, partial(read_up_to, stream), sparse=True), None)
+    stream.seek(first)
+    with naming(path, "it is not a tar archive, or is cut short"):
+        return tarfile.open(fileobj=stream, mode="r:")
 
 
 class Decompressor(ItemStage[tuple[str, StreamWrapper]]):
     """Turn `(path, stream)` into `(path, decompressed stream)`, by the extension or by `file_type`.
 
-    A tar or zip file gives the opened archive, for `load_from_tar` or `load_from_zip`. Data is decompressed
-    as it is read, so damage raises in the stage that reads it.
+    It knows gzip, bzip2, xz and zstd. A tar or zip file gives the opened archive, for `load_from_tar` or
+    `load_from_zip`. Data is decompressed as it is read, so damage raises in the stage that reads it.
 
     >>> import gzip
     >>> [(path, stream.read()) for path, stream in Decompressor([("a.GZ", gzip.compress(b"hi"))])]
@@ -78,11 +100,11 @@ class Decompressor(ItemStage[tuple[str, StreamWrapper]]):
             raise ValueError(f"The name {path!r} shows no compression. Pass file_type=, one of {_CHOICES}.")
         if kind in _CODECS:
             return path, Portable(decompressed(path, stream, _CODECS[kind]), name=path)
-        stream = seekable(stream)
-        with naming(path, f"it is not a {kind.value} archive, or is cut short"):
-            if kind is CompressionType.ZIP:
-                return path, StreamWrapper(zipfile.ZipFile(stream), name=path)
-            return path, StreamWrapper(tarfile.open(fileobj=stream), name=path)
+        stream = seekable(path, stream)
+        if kind is CompressionType.TAR:
+            return path, StreamWrapper(_opened_tar(path, stream), name=path)
+        with naming(path, "it is not a zip archive, or is cut short"):
+            return path, StreamWrapper(zipfile.ZipFile(stream), name=path)
 
 
 class Extractor(Decompressor):

@@ -11,23 +11,30 @@ from typing import Any, Literal
 import torch
 
 from datapipes._core.item_stage import ItemStage
+from datapipes._core.methods.readers import MAX_CONTENTS
 from datapipes._core.methods.storage import MAX_MEMBER_BYTES, extension_extract_fn
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._formats import extensions
+from datapipes._formats.array_files import read_tensors
+from datapipes._formats.pillow_images import read_image
 from datapipes._io.codecs import decompressed
+from datapipes._io.errors import too_large
 from datapipes._io.items import pair
-from datapipes._io.reading import chunks, close
+from datapipes._io.reading import close
+from datapipes._io.whole import read_whole
 from datapipes._util.checks import at_least, check_callable
 from datapipes._util.errors import add_note
 
 
-def _contents(value: Any) -> Any:
+def _contents(value: Any, limit: int, what: str = "It", argument: str = "max_size") -> Any:
     """The rest of a stream, which is then closed. Other values stay as they are."""
     if not hasattr(value, "read"):
         return value
     try:
-        return value.read()
+        if (contents := read_whole(value, limit)) is None:
+            raise too_large(what, limit, argument)
+        return contents
     finally:
         close(value)
 
@@ -35,14 +42,16 @@ def _contents(value: Any) -> Any:
 class SampleDecoder(ItemStage[dict[str, Any]]):
     """Decode the files of each WebDataset sample by their extension, in any case. It never unpickles.
 
-    Images, text, JSON, class numbers, `.npy` and `.npz` are known, also inside `.gz`. The rest stays bytes.
+    Images, text, JSON, class numbers, `.npy` and `.npz` are known, also inside `.gz` and `.zst`. The rest
+    stays bytes.
 
     Args:
         image: "tensor" (channels first), "array" (channels last) or "pil". Values are not scaled.
         mode: the Pillow mode that images are converted to, or None to keep each file's own.
         decoders: your own functions of bytes, by extension. The longest extension that fits wins.
         encoding: of text and JSON. The default is UTF-8, or UTF-16 after a byte order mark.
-        max_member_bytes: how large a `.gz` file may become.
+        max_size: the most bytes that a file may take once it is read, decompressed or turned into pixels.
+        max_member_bytes: if given, it takes the place of `max_size` for what `.gz` and `.zst` files hold.
 
     >>> list(SampleDecoder([{"__key__": "a", ".cls": b"7", ".JSON": b"[1]", ".pkl": b"..."}]))
     [{'__key__': 'a', '.cls': 7, '.JSON': [1], '.pkl': b'...'}]
@@ -58,6 +67,7 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
         mode: str | None = "RGB",
         decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
         encoding: str | None = None,
+        max_size: int = MAX_CONTENTS,
         max_member_bytes: int = MAX_MEMBER_BYTES,
         on_error: OnError = "raise",
     ) -> None:
@@ -71,7 +81,10 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
         if encoding is not None:
             codecs.lookup(encoding)
         self.max_member_bytes = at_least(0, "max_member_bytes", max_member_bytes)
-        self._decoders = extensions.decoders(functools.partial(extensions.read_image, image, mode), encoding)
+        self.max_size = at_least(1, "max_size", max_size)
+        self._decoders = extensions.decoders(
+            functools.partial(read_image, image, mode, max_size), encoding, max_size
+        )
         for extension, function in (decoders or {}).items():
             self._decoders[extension.lstrip(".").lower()] = check_callable(
                 f"decoders[{extension!r}]", function
@@ -87,7 +100,7 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
         for key, value in item.items():
             if isinstance(key, str) and not key.startswith("__"):
                 try:
-                    value = _contents(value)
+                    value = _contents(value, self.max_size)
                     if isinstance(value, bytes):
                         value = self._value(key.lstrip(".").lower(), value)
                 except Exception as error:
@@ -102,42 +115,37 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
             if (function := self._decoders.get(ending)) is not None:
                 return function(data)
             ending = ending.partition(".")[2]
-        if extension.endswith(".gz"):
-            return self._value(extension[:-3], self._gunzip(extension, data))
+        rest, _, last = extension.rpartition(".")
+        if rest and last in extensions.COMPRESSIONS:
+            plain = decompressed("." + extension, io.BytesIO(data), extensions.COMPRESSIONS[last])
+            argument = "max_size" if self.max_member_bytes == MAX_MEMBER_BYTES else "max_member_bytes"
+            return self._value(rest, _contents(plain, getattr(self, argument), "Decompressed, it", argument))
         return data
 
-    def _gunzip(self, extension: str, data: bytes) -> bytes:
-        plain = io.BytesIO()
-        for piece in chunks(decompressed("." + extension, io.BytesIO(data), "gz")):
-            plain.write(piece)
-            if plain.tell() > self.max_member_bytes:
-                raise ValueError(
-                    f"It holds more than {self.max_member_bytes:,} bytes. If so, raise max_member_bytes=."
-                )
-        return plain.getvalue()
+
+def _float_image(max_size: int, data: bytes) -> Any:
+    image = read_image("tensor", "RGB", max_size, data)
+    if image.numel() * torch.get_default_dtype().itemsize > max_size:
+        raise too_large("As floats, this image", max_size)
+    return image / 255
 
 
-def _float_image(data: bytes) -> Any:
-    return extensions.read_image("tensor", "RGB", data) / 255
+class _DefaultHandler:
+    def __init__(self, max_size: int) -> None:
+        self._routes = extensions.decoders(functools.partial(_float_image, max_size), None, max_size)
+        self._routes["pt"] = functools.partial(read_tensors, max_size)
 
-
-def _tensors(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), weights_only=True)
-
-
-_ROUTES = {**extensions.decoders(_float_image, None), "pt": _tensors}
-
-
-def _default_handler(key: str, data: bytes) -> Any:
-    function = _ROUTES.get(key.lower())
-    return None if function is None else function(data)
+    def __call__(self, key: str, data: bytes) -> Any:
+        function = self._routes.get(key.lower())
+        return None if function is None else function(data)
 
 
 class RoutedDecoder(ItemStage[tuple[str, Any]]):
     """Turn `(path, stream)` into `(path, value)` with the first `handler(key_fn(path), data)` not None.
 
     Without handlers it knows the formats of `decode`, gives images as floats from 0 to 1, and loads `.pt`
-    files with `weights_only=True`. Pickles, and all else that no handler takes, stay bytes.
+    files with `weights_only=True`. Pickles, and all else that no handler takes, stay bytes. `max_size` is as
+    in `decode`.
 
     >>> list(RoutedDecoder([("a.json", b"[1]"), ("b.pickle", b"...")]))
     [('a.json', [1]), ('b.pickle', b'...')]
@@ -150,12 +158,14 @@ class RoutedDecoder(ItemStage[tuple[str, Any]]):
         datapipe: Any,
         *handlers: Callable[[Any, Any], Any],
         key_fn: Callable[[str], Any] = extension_extract_fn,
+        max_size: int = MAX_CONTENTS,
         on_error: OnError = "raise",
     ) -> None:
         super().__init__(datapipe, on_error=on_error)
         self.key_fn = check_callable("key_fn", key_fn)
+        self.max_size = at_least(1, "max_size", max_size)
         self.handlers: tuple[Callable[[Any, Any], Any], ...] = ()
-        self.add_handler(*handlers or [_default_handler])
+        self.add_handler(*handlers or [_DefaultHandler(max_size)])
 
     def add_handler(self, *handler: Callable[[Any, Any], Any]) -> None:
         """Put handlers ahead of the present ones."""
@@ -163,9 +173,9 @@ class RoutedDecoder(ItemStage[tuple[str, Any]]):
 
     def process(self, item: Any) -> tuple[str, Any]:
         path, data = pair(item, '(path, stream) pairs, as open_files("b") gives')
-        key, data = self.key_fn(path), _contents(data)
+        key, data = self.key_fn(path), _contents(data, self.max_size, str(path))
         for handler in self.handlers:
-            if handler is _default_handler and not isinstance(data, bytes):
+            if isinstance(handler, _DefaultHandler) and not isinstance(data, bytes):
                 raise TypeError(f'{path!r} gave a {type(data).__name__}, not bytes. Use open_files("b").')
             if (value := handler(key, data)) is not None:
                 return path, value

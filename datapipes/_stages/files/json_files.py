@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from datapipes._core.item_stage import ItemStage
-from datapipes._core.methods.readers import MAX_DOCUMENT, MAX_SIZE
+from datapipes._core.methods.readers import MAX_CONTENTS, MAX_SIZE
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._formats.json_text import json_decoder, parse_document, parse_lines
@@ -33,7 +33,7 @@ class JsonParser(ItemStage[tuple[str, Any]]):
         *,
         encoding: str = "utf-8",
         errors: str = "strict",
-        max_size: int = MAX_DOCUMENT,
+        max_size: int = MAX_CONTENTS,
         on_error: OnError = "raise",
         **kwargs: Any,
     ) -> None:

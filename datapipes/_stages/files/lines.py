@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice, repeat
 from operator import length_hint
 from typing import Any, TypeVar
@@ -10,13 +11,14 @@ from typing import Any, TypeVar
 from datapipes._core.base import changed_data, confirmed, holes_of, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END, HOLE, Cursor
-from datapipes._core.expand_stage import ExpandStage
+from datapipes._core.expand_stage import ExpandStage, ending_in_failure
 from datapipes._core.group_stage import Feed, GroupStage
 from datapipes._core.methods.readers import MAX_SIZE, join_lines
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._formats.text import Text, check_text_options
+from datapipes._io.errors import too_long
 from datapipes._io.items import named_stream, opened
 from datapipes._util.checks import at_least, check_callable
 from datapipes._util.errors import Failure, Origin, blame, name_of
@@ -96,15 +98,12 @@ class LineReader(TextStage[Any]):
         self._decodes = decode
 
     def _blocks(self, item: Any) -> Iterator[list[Any] | Failure]:
-        try:
-            name, stream = named_stream(item)
-            with opened(stream) as source:
-                text = Text(name, source, self.encoding, self.errors, self._decodes)
-                for block in text.lines(self.skip_lines, self.max_size, not self.strip_newline):
-                    named = self.return_path and not isinstance(block, Failure)
-                    yield list(zip(repeat(name), block)) if named else block
-        except Exception as error:
-            yield Failure(error)
+        name, stream = named_stream(item)
+        with opened(stream) as source:
+            text = Text(name, source, self.encoding, self.errors, self._decodes)
+            for block in text.lines(self.skip_lines, self.max_size, not self.strip_newline):
+                named = self.return_path and not isinstance(block, Failure)
+                yield list(zip(repeat(name), block)) if named else block
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         """As for any `ExpandStage`, but with no Python code per line: a list's iterator does the counting."""
@@ -122,7 +121,7 @@ class LineReader(TextStage[Any]):
                 name, seen = name_of(item), 0
                 if not number:
                     check = confirmed(self, check, checksum(source.position()))
-                for block in self._blocks(item):
+                for block in ending_in_failure(partial(self._blocks, item)):
                     if isinstance(block, Failure):
                         if seen >= resume_at:
                             meter.failed(self.on_error, block.error, source.origin(), item)
@@ -166,21 +165,32 @@ class LineReader(TextStage[Any]):
 class ParagraphAggregator(GroupStage[tuple[str, Any]]):
     r"""Join `(name, line)` items into `(name, paragraph)`. An empty line or another name ends a paragraph.
 
+    A paragraph that is longer than `max_size` is an error.
+
     >>> list(ParagraphAggregator([("a", "one"), ("a", "two"), ("a", ""), ("a", "three")]))
     [('a', 'one\ntwo'), ('a', 'three')]
     """
 
     _stage_name = "lines_to_paragraphs"
 
-    def __init__(self, source_datapipe: Any, joiner: Callable[[list[Any]], Any] = join_lines) -> None:
+    def __init__(
+        self,
+        source_datapipe: Any,
+        joiner: Callable[[list[Any]], Any] = join_lines,
+        *,
+        max_size: int = MAX_SIZE,
+    ) -> None:
         super().__init__(source_datapipe)
         self.joiner = check_callable("joiner", joiner)
+        self.max_size = at_least(1, "max_size", max_size)
         self._traits = Traits(Kind.GROUP, user_code=joiner is not join_lines)
 
     def group(self, feed: Feed) -> Iterator[tuple[str, Any]]:
-        name, lines = _named(feed.peek())[0], []
+        name, lines, size = _named(feed.peek())[0], [], -1
         while (item := feed.peek(END)) is not END and _named(item)[0] == name and (line := next(feed)[1]):
             lines.append(line)
+            if (size := size + length_hint(line) + 1) > self.max_size:
+                raise too_long("A paragraph", name, self.max_size)
         if lines:
             yield name, self.joiner(lines)
 

@@ -6,19 +6,21 @@ import copy
 import hashlib
 import io
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.item_stage import ItemStage
+from datapipes._core.methods.readers import MAX_CONTENTS
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._formats.text import check_text_options
+from datapipes._io.errors import too_large
 from datapipes._io.items import named_stream, opened
 from datapipes._io.local_file import LocalFile
 from datapipes._io.reading import CHUNK, bytes_under, can_seek, closing, read_up_to
 from datapipes._io.streams import StreamWrapper
+from datapipes._io.whole import read_whole, temporary_copy
 from datapipes._sources.listing import as_path
 from datapipes._util.checks import at_least
 
@@ -73,7 +75,7 @@ class FileOpener(ItemStage[tuple[str, StreamWrapper]]):
 class StreamReader(ExpandStage[tuple[str, Any]]):
     """Turn each `(name, stream)` into `(name, contents)`, or into pieces of at most `chunk`.
 
-    An empty file gives nothing.
+    An empty file gives nothing. Without `chunk`, a file that is longer than `max_size` is an error.
 
     >>> import io
     >>> list(StreamReader([("a", io.BytesIO(b"abc"))], 2))
@@ -84,9 +86,17 @@ class StreamReader(ExpandStage[tuple[str, Any]]):
     _traits = Traits(Kind.EXPAND)
     _unit = "piece"
 
-    def __init__(self, datapipe: Any, chunk: int | None = None, *, on_error: OnError = "raise") -> None:
+    def __init__(
+        self,
+        datapipe: Any,
+        chunk: int | None = None,
+        *,
+        max_size: int = MAX_CONTENTS,
+        on_error: OnError = "raise",
+    ) -> None:
         super().__init__(datapipe, on_error=on_error)
         self.chunk = None if chunk in (None, -1) else at_least(1, "chunk", chunk)
+        self.max_size = at_least(1, "max_size", max_size)
 
     def _settings(self) -> list[Any]:
         return [self.chunk]
@@ -96,8 +106,13 @@ class StreamReader(ExpandStage[tuple[str, Any]]):
         if isinstance(stream, LocalFile) and stream.untouched:
             stream = copy.copy(stream)  # leaves the original to the other branches of a fork
         with closing(stream):
-            # Whole pieces, so that a resume finds the same ones however a connection cuts the data.
-            while data := stream.read() if self.chunk is None else read_up_to(stream, self.chunk):
+            if self.chunk is not None:
+                # Whole pieces, so that a resume finds the same ones however a connection cuts the data.
+                while data := read_up_to(stream, self.chunk):
+                    yield name, data
+            elif (data := read_whole(stream, self.max_size)) is None:
+                raise ValueError(f"{too_large(str(name), self.max_size)} To read it in pieces, pass chunk=.")
+            elif data:
                 yield name, data
 
 
@@ -137,7 +152,7 @@ class HashChecker(ItemStage[tuple[str, Any]]):
         if (expected := self.hash_dict.get(_key(name))) is None:
             raise RuntimeError(f"Unspecified hash for file {name}. Add that exact name to hash_dict.")
         hasher = hashlib.new(self.hash_type, usedforsecurity=False)
-        result = self._consume(stream, hasher)
+        result = self._consume(name, stream, hasher)
         if hasher.hexdigest() != expected.strip().lower():
             raise RuntimeError(
                 f"The {self.hash_type} hash {hasher.hexdigest()} of {name} does not match the expected hash "
@@ -145,7 +160,7 @@ class HashChecker(ItemStage[tuple[str, Any]]):
             )
         return name, result if stream is item[1] else item[1]
 
-    def _consume(self, stream: Any, hasher: Any) -> StreamWrapper:
+    def _consume(self, name: Any, stream: Any, hasher: Any) -> StreamWrapper:
         """Feed the stream's bytes to `hasher`, and return the stream to pass on."""
         if isinstance(stream, LocalFile) and stream.untouched:
             with opened(stream) as source:
@@ -161,9 +176,8 @@ class HashChecker(ItemStage[tuple[str, Any]]):
             file.seek(start)
         else:
             with closing(stream):
-                spool: Any = tempfile.TemporaryFile()  # noqa: SIM115
-                is_str = _feed(file, hasher, spool)
-                spool.seek(0)
+                is_str = isinstance(file.read(0), str)
+                spool: Any = temporary_copy(name, _hashed(file, hasher))
                 if is_str or buffer is not None:
                     spool = io.TextIOWrapper(spool, "utf-8" if is_str else stream.encoding)
                 return StreamWrapper(spool)
@@ -174,11 +188,13 @@ def _key(name: Any) -> Any:
     return os.fspath(name) if isinstance(name, os.PathLike) else name
 
 
-def _feed(file: Any, hasher: Any, spool: Any = None) -> bool:
-    """Hash the rest of `file`, copying it to `spool`. Returns whether it gave text, hashed as UTF-8."""
+def _hashed(file: Any, hasher: Any) -> Iterator[bytes]:
+    """The rest of `file` in pieces, which `hasher` sees first. Text is taken as UTF-8."""
     while chunk := file.read(CHUNK):
-        data = chunk.encode() if isinstance(chunk, str) else chunk
-        hasher.update(data)
-        if spool is not None:
-            spool.write(data)
-    return isinstance(chunk, str)
+        hasher.update(data := chunk.encode() if isinstance(chunk, str) else chunk)
+        yield data
+
+
+def _feed(file: Any, hasher: Any) -> None:
+    for _ in _hashed(file, hasher):
+        pass

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from datapipes._core.base import kind_of
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import Cursor
 from datapipes._core.expand_stage import ExpandStage
+from datapipes._core.graph import walk
+from datapipes._core.methods.readers import MAX_CONTENTS
+from datapipes._core.position import Position
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
+from datapipes._formats.hive import Partitions, with_partitions
 from datapipes._formats.parquet import check_columns, open_parquet
+from datapipes._formats.parquet_batches import read_batches
 from datapipes._io.items import named_stream
 from datapipes._io.local_file import LocalFile
-from datapipes._io.reading import bytes_under, can_seek, closing, temporary_copy
+from datapipes._io.reading import bytes_under, can_seek, closing
 from datapipes._io.streams import StreamWrapper
-from datapipes._sources.listing import as_path
+from datapipes._io.whole import temporary_copy
+from datapipes._sources.listing import as_path, only_root
 from datapipes._stages.files.opening import FileOpener
 from datapipes._stages.order.shuffling import Shuffler
 from datapipes._stages.shard.sharding import ShardingFilter
@@ -46,6 +54,8 @@ def _source(item: Any) -> tuple[str, Any]:
     if isinstance(item, str | os.PathLike):
         if "://" in (path := as_path(item)):
             raise ValueError(f"{path} is no local path. Put open_files_by_fsspec('rb') before this stage.")
+        if os.path.isdir(path):
+            raise ValueError(f"{path} is a folder. Use FileLister({path!r}, '*.parquet', recursive=True).")
         return path, path
     name, stream = named_stream(item)
     if isinstance(stream, LocalFile):
@@ -54,7 +64,7 @@ def _source(item: Any) -> tuple[str, Any]:
     if buffer is None and can_seek(stream):
         return name, stream
     with closing(stream):  # the footer is at the end
-        return name, StreamWrapper(temporary_copy(stream if buffer is None else buffer))
+        return name, StreamWrapper(temporary_copy(name, stream if buffer is None else buffer))
 
 
 def _row_groups(item: Any) -> list[RowGroup]:
@@ -127,6 +137,9 @@ class ParquetReader(ExpandStage[Any]):
     With `batch_size`, yield `pyarrow.RecordBatch` objects of up to that many rows. A `sharding_filter()` just
     before or just after this stage divides row groups, so one file feeds every worker and is read once.
 
+    Folders such as `label=a/` add a column, as in pyarrow. `partitions` may map such columns to pyarrow
+    types, or be False to leave them out. A row or a batch of more than `max_size` bytes is an error.
+
     >>> import io, pyarrow, pyarrow.parquet
     >>> pyarrow.parquet.write_table(pyarrow.table({"x": [1, 2], "y": [3, 4]}), file := io.BytesIO())
     >>> list(ParquetReader([("a.parquet", file)], columns=["y"]))
@@ -135,6 +148,7 @@ class ParquetReader(ExpandStage[Any]):
 
     _stage_name = "read_parquet"
     _traits = Traits(Kind.EXPAND)
+    _hive: Partitions | None = None
 
     def __init__(
         self,
@@ -142,6 +156,8 @@ class ParquetReader(ExpandStage[Any]):
         columns: Sequence[str] | None = None,
         *,
         batch_size: int | None = None,
+        partitions: bool | Mapping[str, Any] = True,
+        max_size: int = MAX_CONTENTS,
         on_error: OnError = "raise",
     ) -> None:
         require("pyarrow.parquet", "parquet")
@@ -150,6 +166,10 @@ class ParquetReader(ExpandStage[Any]):
         if isinstance(columns, str) or self.columns == []:
             raise ValueError(f"columns must be a list of names, or None for all, got {columns!r}.")
         self.batch_size = None if batch_size is None else at_least(1, "batch_size", batch_size)
+        if not isinstance(partitions, bool | Mapping):
+            raise TypeError(f"partitions must be True, False or a dict of pyarrow types, got {partitions!r}.")
+        self.partitions = partitions
+        self.max_size = at_least(1, "max_size", max_size)
         self._unit = "row" if batch_size is None else "batch"
         if (rewritten := _sharding_row_groups(self.datapipe, on_error)) is not None:
             self.datapipe = rewritten
@@ -165,10 +185,32 @@ class ParquetReader(ExpandStage[Any]):
     def _settings(self) -> list[Any]:
         return [self.batch_size]
 
+    def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
+        self._hive = None  # each pass lists the partition folders anew
+        return super()._cursor(ctx, at)
+
+    def _partition_columns(self, group: RowGroup) -> dict[str, Any]:
+        if self.partitions is False:
+            return {}
+        if (hive := self._hive) is None:
+            roots = {root for pipe in walk(self) if (root := only_root(pipe)) is not None}
+            types = {} if self.partitions is True else self.partitions
+            hive = self._hive = Partitions(types, roots.pop() if len(roots) == 1 else None)
+        path = group.file.source if isinstance(group.file.source, str) else str(group.path)
+        return hive.of(path, local=os.path.exists(path))
+
     def expand(self, item: Any) -> Iterator[Any]:
+        as_dicts = self.batch_size is None
         for group in _row_groups(item):
             with open_parquet(group.path, *group.file) as reader:
-                check_columns(group.path, reader.schema_arrow.names, self.columns, not self.batch_size)
-                size = self.batch_size or _ROWS_AT_ONCE
-                for batch in reader.iter_batches(size, [group.number], self.columns, use_threads=False):
-                    yield from [batch] if self.batch_size else batch.to_pylist()
+                names = reader.schema_arrow.names
+            added = {key: value for key, value in self._partition_columns(group).items() if key not in names}
+            check_columns(group.path, [*names, *added], self.columns, as_dicts)
+            stored = self.columns and [column for column in self.columns if column not in added]
+            rows = self.batch_size or _ROWS_AT_ONCE
+            for batch in read_batches(
+                group.path, *group.file, group.number, stored, rows, self.max_size, not as_dicts
+            ):
+                if added:
+                    batch = with_partitions(batch, added, self.columns)
+                yield from batch.to_pylist() if as_dicts else [batch]

@@ -7,12 +7,14 @@ import os
 import posixpath
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._formats.extensions import encode
 from datapipes._io.atomic import atomic, local_path
+from datapipes._io.codecs import CODECS, codec_by_name
 from datapipes._io.items import pair
 from datapipes._io.reading import chunks
 from datapipes._util.checks import at_least, check_callable
@@ -116,7 +118,8 @@ def write_tar_shards(
     """Write samples into WebDataset shards named `pattern % 0`, `pattern % 1`, ..., and return the paths.
 
     A sample is a dict by extension, encoded as `decode` reads it; without a `__key__` it gets its number.
-    A shard holds at least one sample, and appears whole or not at all. A name in `.gz` is compressed.
+    A shard holds at least one sample, and appears whole or not at all. A name that ends in `.gz`,
+    `.zst`, `.xz` or `.bz2` is compressed.
 
     >>> import os, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -133,13 +136,17 @@ def write_tar_shards(
         raise ValueError(f"pattern needs one number, as in 'train-%06d.tar', got {pattern!r}.") from None
     if "://" in pattern:
         raise ValueError(f"pattern must be a local path, got {pattern!r}. Upload shards with save_by_fsspec.")
-    mode: Any = "w|gz" if pattern.lower().endswith((".gz", ".tgz")) else "w"
+    compressing = CODECS[codec].writer if (codec := codec_by_name(pattern)) else nullcontext
     paths: list[str] = []
     remaining = _files(samples)
     files = next(remaining, None)
     while files is not None:
         paths.append(pattern % len(paths))
-        with atomic(paths[-1]) as file, tarfile.open(fileobj=file, mode=mode, encoding="utf-8") as tar:
+        with (
+            atomic(paths[-1]) as file,
+            compressing(file) as plain,
+            tarfile.open(fileobj=plain, mode="w", encoding="utf-8") as tar,
+        ):
             for _ in range(max_samples):
                 for name, data in files.items():
                     header = tarfile.TarInfo(name)
