@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from dataloader2 import DataLoader2
 from datapipes._core.context import ReadContext, Reader, Seeds
 from datapipes._core.graph import clone
 from datapipes._plan.stage_plans import plan_stages
@@ -48,3 +49,12 @@ class Planned:
         finally:
             turn.release()
             run.close()
+
+
+def read(pipe, epochs=1):
+    with DataLoader2(pipe, seed=0) as loader:
+        return [list(loader) for _ in range(epochs)]
+
+
+def in_two_lanes(count):
+    return IterableWrapper(range(count)).sharding_filter(lanes=2)

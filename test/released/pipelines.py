@@ -1,6 +1,7 @@
 """Small pipelines that together use every stage. Add new ones; never change one that has fixtures.
 
 The names of the users' classes here are in the stored states, so they stay too.
+The pipeline of a new stage also needs a model of the same name: see test/stages/stage_models.py.
 """
 
 import hashlib

@@ -4,31 +4,14 @@
 """
 
 import functools
-import importlib
-import pkgutil
 
 import pytest
+from all_stages import stages_missing_from
 
-import dataloader2
-import datapipes
-import reading_service
-from dataloader2.graph import list_dps, traverse_dps
-from datapipes.iter import IterDataPipe
-from datapipes.map import MapDataPipe
 from released import inputs, running
 from released.running import CASES, SETUPS, fixtures
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(330)]
-
-PACKAGES = (datapipes, reading_service, dataloader2)
-# Stages that run in the pinned pipelines, but that no pipeline's graph shows.
-UNSEEN = {
-    "idle": "a plan puts it in place of a sharding point after a dispatch",
-    "on_disk_cache": "end_caching takes it out of the graph; disk_cache uses it",
-    "read_from_gdrive": "it is retired, and raises at its first item",
-    "reading_service": "every built-in service adds it",
-    "wait": "every loader puts it before the tail",
-}
 
 
 @pytest.fixture(scope="module")
@@ -95,34 +78,5 @@ def test_pipelines_and_lines_match():
     assert set(fixtures()) - set(CASES) == set(), "A pinned pipeline or set-up was removed."
 
 
-def descendants(cls):
-    return {found for child in cls.__subclasses__() for found in (child, *descendants(child))}
-
-
-def is_retired(cls):
-    try:
-        cls(*[None] * (cls.__init__.__code__.co_argcount - 1))
-    except NotImplementedError as error:
-        return "retired" in str(error)
-    except Exception:
-        pass
-    return False
-
-
 def test_every_stage_is_pinned(place):
-    for package in PACKAGES:
-        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            importlib.import_module(module.name)
-    ours = {
-        cls
-        for cls in descendants(IterDataPipe) | descendants(MapDataPipe)
-        if cls.__module__.partition(".")[0] in [package.__name__ for package in PACKAGES]
-    }
-    pipes = [running.build(name, place) for name in {name for _, name in RECORDED}]
-    used = {type(stage) for pipe in pipes for stage in list_dps(traverse_dps(pipe))}
-    # Map-style stages have no name of their own, so the exported classes count as well.
-    exported = [getattr(each, name) for each in (datapipes.iter, datapipes.map) for name in each.__all__]
-    stages = {cls for cls in ours if "_stage_name" in vars(cls) or cls in exported}
-    assert len(stages) >= 90
-    missing = [cls for cls in stages - used if vars(cls).get("_stage_name") not in UNSEEN]
-    assert sorted(f"{cls.__module__}.{cls.__name__}" for cls in missing if not is_retired(cls)) == []
+    assert stages_missing_from(running.build(name, place) for name in {name for _, name in RECORDED}) == []

@@ -1,0 +1,83 @@
+"""Every stage gives what a model in plain Python gives, on every service and after every resume."""
+
+import collections
+
+import file_models  # noqa: F401 (it adds to MODELS)
+import numpy as np
+import pytest
+import torch
+from all_stages import stages_missing_from
+from conformance import SERVICES, check_promises
+from released import inputs, running
+from released.pipelines import PIPELINES
+from stage_models import MODELS, in_turns
+
+from dataloader2 import DataLoader2
+from dataloader2.adapter import Shuffle
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+NAMES = [name for name in PIPELINES if name in MODELS]
+
+
+@pytest.fixture(scope="module")
+def place():
+    with inputs.prepared() as place:
+        yield place
+
+
+def plain(value, place):
+    """`value` with lists for all sequences, and without the names that change from run to run."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {key: plain(each, place) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each, place) for each in value]
+    return (
+        value.replace(f"{place.folder}/", "").replace(place.url, "URL") if isinstance(value, str) else value
+    )
+
+
+def seen(model, outputs, place):
+    return plain([model.view(output) for output in plain(outputs, place)], place)
+
+
+def wanted(model, lanes, place):
+    lanes = lanes if model.sharded else 1
+    outputs = [model.lane(lambda items, lane=lane: items[lane::lanes]) for lane in range(lanes)]
+    return plain(model.merged(in_turns(*outputs)), place)
+
+
+def values_in(value):
+    """How often each number and string occurs, wherever it stands."""
+    if isinstance(value, list | dict):
+        return sum(
+            map(values_in, value.values() if isinstance(value, dict) else value), collections.Counter()
+        )
+    return collections.Counter([value])
+
+
+def test_every_stage_has_a_model(place):
+    assert sorted(MODELS) == sorted(NAMES), "A model needs a pipeline of its name in released/pipelines.py."
+    missing = stages_missing_from(running.build(name, place) for name in NAMES)
+    assert missing == [], "Add a model of a pipeline that uses these to stage_models.py or file_models.py."
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize("name", NAMES)
+def test_without_shuffles_it_gives_what_the_model_gives(name, lanes, place):
+    model = MODELS[name]
+    with DataLoader2(running.build(name, place, lanes), Shuffle(False), seed=0) as loader:
+        got = seen(model, list(loader), place)
+    arranged = list if model.ordered else sorted
+    assert arranged(got) == arranged(wanted(model, lanes, place))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_with_shuffles_it_keeps_the_promises(name, place):
+    model = MODELS[name]
+    services = {key: SERVICES[key] for key in ["3 processes", *["2 threads"] * model.threads]}
+    for outputs in check_promises(lambda: running.build(name, place, lanes=2), services):
+        assert len(outputs) >= 2
+        if model.same_values:
+            assert values_in(seen(model, outputs, place)) == values_in(wanted(model, 2, place))
