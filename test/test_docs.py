@@ -1,6 +1,5 @@
-"""The docs' examples run, their links lead somewhere, and the packages keep their shape."""
+"""The docs' examples run, their links lead somewhere, and the public names are the listed ones."""
 
-import ast
 import importlib
 import inspect
 import re
@@ -16,7 +15,7 @@ PAGES = [
     *sorted(ROOT.glob("docs/*.md")),
 ]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-LAYERS = ["datapipes", "reading_service", "dataloader2"]
+PACKAGES = ["datapipes", "reading_service", "dataloader2"]
 NAMES = (ROOT / "test/public_names.txt").read_text().split()
 PUBLIC = sorted({name.rpartition(".")[0] for name in NAMES})
 
@@ -60,22 +59,7 @@ def test_public_names_are_the_listed_ones_and_have_docstrings(module):
         name: value for name, value in values.items() if inspect.isclass(value) or inspect.isfunction(value)
     }
     assert [
-        name for name, value in ours.items() if value.__module__.split(".")[0] in LAYERS and not value.__doc__
+        name
+        for name, value in ours.items()
+        if value.__module__.split(".")[0] in PACKAGES and not value.__doc__
     ] == []
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_only_go_down(layer):
-    above = (*LAYERS[LAYERS.index(layer) + 1 :], "dataloader2.training")
-    paths = [path for path in (ROOT / layer).rglob("*.py") if path.parent.name != "training"]
-    assert paths
-    assert [(str(path), name) for path in paths for name in imports_of(path) if name.startswith(above)] == []

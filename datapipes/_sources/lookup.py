@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from datapipes._core.context import ReadContext, Seeds
 from datapipes._core.datasets import CONTAINERS
@@ -28,6 +28,12 @@ class SequenceWrapper(MapStage[T_co]):
     >>> SequenceWrapper({"a": 1})["a"], list(SequenceWrapper("xy"))
     (1, ['x', 'y'])
     """
+
+    @overload
+    def __init__(self, sequence: Sequence[T_co] | Mapping[Any, T_co], deepcopy: bool = ...) -> None: ...
+
+    @overload
+    def __init__(self: SequenceWrapper[Any], sequence: object, deepcopy: bool = ...) -> None: ...
 
     def __init__(self, sequence: Any, deepcopy: bool = True) -> None:
         self.datapipe = check_lookup(sequence)

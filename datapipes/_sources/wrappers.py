@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set, Sized
 from operator import length_hint
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, overload
 
 from datapipes._core.base import has_method, label, unknown_length
 from datapipes._core.context import ReadContext
@@ -68,6 +68,21 @@ class IterableWrapper(IterDataPipe[T_co]):
     _stage_name = "IterableWrapper"
     _input_names: ClassVar[tuple[str, ...]] = ("iterable",)
     _traits = Traits(Kind.SOURCE)
+
+    @overload
+    def __init__(
+        self, iterable: Iterable[T_co], deepcopy: bool = ..., *, sharded: bool = ..., stateful: bool = ...
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: IterableWrapper[Any],
+        iterable: object,
+        deepcopy: bool = ...,
+        *,
+        sharded: bool = ...,
+        stateful: bool = ...,
+    ) -> None: ...
 
     def __init__(
         self, iterable: Any, deepcopy: bool = True, *, sharded: bool = False, stateful: bool = False
