@@ -2,10 +2,10 @@
 
 import functools
 import multiprocessing
-import time
 
 import pytest
 from conformance import check_promises
+from idle_workers import wait_until_idle
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
 from datapipes.iter import IterableWrapper
@@ -43,11 +43,11 @@ def test_the_next_epoch_starts_early_from_the_second_pass_on(service):
     source, reference = Counted(), loader_of(Counted())
     with loader_of(source, service()) as loader:
         assert list(loader) == list(reference)
-        time.sleep(0.1)
+        wait_until_idle(loader)
         assert source.loads.value == 8
         assert list(loader) == list(reference)
-        while source.loads.value == 16:  # the test's time-out ends this
-            time.sleep(0.01)
+        wait_until_idle(loader)
+        assert source.loads.value > 16
         assert list(loader) == list(reference)
         for each in loader, reference:
             each.set_epoch(9)
@@ -63,7 +63,7 @@ def test_threads_see_changes_between_epochs_by_default():
     with loader_of(source, ThreadedReadingService(2, timeout=30)) as loader:
         for source.offset in 0, 100, 200, 300:
             assert sorted(item - source.offset for batch in loader for item in batch) == list(range(8))
-            time.sleep(0.05)
+            wait_until_idle(loader)
     assert source.loads.value == 32
 
 
@@ -73,7 +73,7 @@ def test_a_source_with_set_epoch_is_never_read_early(service):
     with loader_of(source, service()) as loader:
         for epoch in range(4):
             assert sorted(item - 100 * epoch for batch in loader for item in batch) == list(range(8))
-            time.sleep(0.05)
+            wait_until_idle(loader)
     assert source.loads.value == 32
 
 
@@ -82,7 +82,7 @@ def test_threads_forget_early_work_on_a_list_that_changed():
     with loader_of(source, EAGER_THREADS()) as loader:
         for epoch in range(4):
             assert sorted(item for batch in loader for item in batch) == sorted(source)
-            time.sleep(0.05)
+            wait_until_idle(loader)
             source[:] = [item + 100 for item in source] + [-1] * (epoch % 2)
 
 
@@ -105,7 +105,7 @@ def test_a_source_that_keeps_its_place_loses_nothing_when_each_epoch_is_seeded(s
         for epoch in range(4):
             loader.seed(epoch)
             assert list(loader) == list(range(1, 5001))
-            time.sleep(0.05)
+            wait_until_idle(loader)
 
 
 PIPES = {

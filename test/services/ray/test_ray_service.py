@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import psutil
 import pytest
 import torch
 from conformance import assert_same, check_promises, spoil
+from idle_workers import wait_until_idle
 from ranks import run_ranks
 
 from dataloader2 import (
@@ -98,7 +98,7 @@ def test_prefetch_is_bounded_and_shutdown_ends_the_actor(tmp_path):
         batches = iter(loader)
         for taken in range(1, 31):
             _, pid = next(batches)
-            time.sleep(0.02)  # a slow trainer
+            wait_until_idle(loader)
             assert len(os.listdir(tmp_path)) <= taken + 5
     assert_ended([pid])
 

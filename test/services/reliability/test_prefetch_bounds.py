@@ -1,9 +1,9 @@
 """How far workers run ahead of a caller that has stopped taking batches."""
 
-import time
 
 import numpy as np
 import pytest
+from idle_workers import wait_until_idle
 from reliability_helpers import SHAPES, on_processes, on_threads, shared_counts
 
 MEGABYTE = 1 << 20
@@ -20,10 +20,8 @@ def ahead_after(steps, make, shape, size_of, **options):
         batches = iter(loader)
         for item in range(steps):
             assert next(batches)[-1] == item % 251
-        before = None
-        while before != made[0]:
-            before = made[0]
-            time.sleep(0.15)
+        wait_until_idle(loader)
+        before = made[0]
         assert [batch[-1] for batch, _ in zip(batches, range(30))] == [(steps + k) % 251 for k in range(30)]
     return before - steps
 

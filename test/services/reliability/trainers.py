@@ -22,7 +22,16 @@ from dataclasses import dataclass
 
 import psutil
 import torch
-from reliability_helpers import SHAPES, alone, die, notes, on_processes, on_threads, until_error
+from reliability_helpers import (
+    SHAPES,
+    alone,
+    die,
+    notes,
+    on_processes,
+    on_threads,
+    shared_counts,
+    until_error,
+)
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService
 from datapipes.iter import IterableWrapper
@@ -61,18 +70,25 @@ def stuck_from(place, how=time.sleep):
 
 
 def forgets_shutdown(kind):
+    stuck = shared_counts()
+
+    def hang(seconds):
+        stuck[0] = 1
+        time.sleep(seconds)
+
     def source():
         yield from range(40)
-        time.sleep(100)
+        hang(100)
 
     make = on_threads if kind == "threads" else on_processes
-    pipe = SHAPES["items"](99, stuck_from(2))
+    pipe = SHAPES["items"](99, stuck_from(2, hang))
     if kind in ("stuck-head", "stuck-lane-head"):
         pipe = IterableWrapper(source()).sharding_round_robin_dispatch().map(large)
         pipe = (pipe.flatmap(alone) if kind == "stuck-lane-head" else pipe).prefetch(100)
     batches = iter(make(pipe, 1, timeout=None))
     kept_to_the_end.extend([batches, next(batches)])
-    time.sleep(0.2)
+    while not stuck[0]:  # the test's time-out ends this
+        time.sleep(0.01)
 
 
 def leaves_calls_stuck():
