@@ -1,9 +1,13 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
+from ranks import fork_server
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -17,3 +21,45 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true")
 # Nor may it use, or fill, this machine's cache of chunks and indexes.
 os.environ["DATAPIPES_CACHE_DIR"] = tempfile.mkdtemp(prefix="datapipes-test-")
 atexit.register(shutil.rmtree, os.environ["DATAPIPES_CACHE_DIR"], ignore_errors=True)
+
+TESTS = Path(__file__).parent
+# What `make quick` runs, without the tests that are marked `slow`.
+QUICK = ("core", "util", "plan", "sources", "stages", "loader", "services/engine")
+# These take longest. They start first, so that no process is left alone with one of them at the end.
+FIRST = ("test_examples.py", "services/ray", "released", "services/reliability", "services/ranks", "training")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the core, without the tests marked `slow`")
+
+
+def is_under(path, place):
+    return path.is_relative_to(TESTS / place)
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and collection_path.is_file():
+        return not any(is_under(collection_path, place) for place in QUICK) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    paths = {item.path for item in items}
+    ranks = {path: [is_under(path, place) for place in FIRST] for path in paths}
+    items.sort(key=lambda item: ranks[item.path], reverse=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Hide what exists so far from the collector, which would walk all of torch in each full collection."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def shared_fork_server(request):
+    """A process has one fork server. If a test started a bare one, each later rank would import torch."""
+    if "forkserver" in request.node.name:
+        fork_server()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import sys
@@ -14,13 +16,12 @@ from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import cloudpickle
 
 T = TypeVar("T")
 
-# Each costs a second or more, so the fork server imports them once. Optimizers and DDP pull in dynamo.
-_PRELOAD = ["torch", "torch._dynamo", "torch.distributed.checkpoint", "cloudpickle", "pytest"]
 # How long a rank that has answered may take to close its workers and exit.
 _EXIT_SECONDS = 10.0
 # A process that a rank forked keeps the rank's pipe open, so only a look at the rank shows its death.
@@ -31,6 +32,17 @@ class RankTraceback(Exception):
     """The traceback of a failed rank, attached as the cause of the exception it raised."""
 
 
+@functools.cache
+def fork_server() -> Any:
+    """The multiprocessing context whose processes start with all of preloaded.py imported."""
+    here = Path(__file__).resolve().parent
+    multiprocessing.set_forkserver_preload(["preloaded"])
+    # Before Python 3.12.8 the server does not get `sys.path`, and would find another checkout or none.
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(map(str, [here.parent, here]))):
+        multiprocessing.forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
+
+
 def run_ranks(fn: Callable[..., T], world_size: int, *args: Any, timeout: float = 60) -> list[T]:
     """Return ``[fn(0, *args), fn(1, *args), ...]``, each computed in a process of one gloo group.
 
@@ -38,8 +50,7 @@ def run_ranks(fn: Callable[..., T], world_size: int, *args: Any, timeout: float 
     ``LOCAL_WORLD_SIZE`` are set as torchrun sets them on one node. The first failure ends all ranks
     and is raised here with its own type. After ``timeout`` seconds, ``TimeoutError`` is.
     """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOAD)
+    context = fork_server()
     job = cloudpickle.dumps((fn, args))
     processes: list[Any] = []
     pipes: list[Connection] = []

@@ -203,8 +203,9 @@ def test_tables_score_each_row_once(tmp_path):
     assert figures("mean error", output)[-1] < 0.1
 
 
-def test_replica_groups():
-    output = run("replica_groups", ranks=4)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_replica_groups(ranks):
+    output = run("replica_groups", ranks=ranks)
     losses = figures("16 of 32 samples here, loss", output)
     assert len(losses) == 3 and losses[-1] < losses[0] / 2
 

@@ -29,7 +29,12 @@ TASKS = {
     "Batches": ["datapipes._stages.batch", "datapipes.DataChunk"],
     "Joining, mixing and branching": ["datapipes._stages.combine"],
     "Tokens": ["datapipes._stages.tokens"],
-    "Files and storage": ["datapipes._stages.files", "datapipes._formats", "datapipes._io", "datapipes.iter.TFRecordExample"],
+    "Files and storage": [
+        "datapipes._stages.files",
+        "datapipes._formats",
+        "datapipes._io",
+        "datapipes.iter.TFRecordExample",
+    ],
     "Caches": ["datapipes._stages.cache"],
     "Devices and reading ahead": ["datapipes._stages.device", "datapipes.utils.pin_memory_fn"],
     "Map-style pipes": [name for name in NAMES if name.startswith("datapipes.map.")],

@@ -194,6 +194,7 @@ def test_threads_read_a_head_that_draws_once():
         check_promises(lambda: IterableWrapper(Reshuffled()).sharding_filter(lanes=lanes).batch(4), SERVICES)  # noqa: B023
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_other_start_methods(method):
     def make():

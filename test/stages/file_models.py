@@ -63,7 +63,9 @@ def rows_by_row_group(share, column):
     from pyarrow.parquet import ParquetFile
 
     files = [ParquetFile(path) for path in sorted(Path("data/parquet").iterdir())]
-    groups = [file.read_row_group(number, [column]) for file in files for number in range(file.num_row_groups)]
+    groups = [
+        file.read_row_group(number, [column]) for file in files for number in range(file.num_row_groups)
+    ]
     return flat(group.to_pylist() for group in share(groups))
 
 

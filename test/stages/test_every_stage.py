@@ -17,6 +17,7 @@ from dataloader2.adapter import Shuffle
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 NAMES = [name for name in PIPELINES if name in MODELS]
+CASES = [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("slow")) for name in NAMES]
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +58,7 @@ def values_in(value):
     return collections.Counter([value])
 
 
+@pytest.mark.slow
 def test_every_stage_has_a_model(place):
     assert sorted(MODELS) == sorted(NAMES), "A model needs a pipeline of its name in released/pipelines.py."
     missing = stages_missing_from(running.build(name, place) for name in NAMES)
@@ -64,7 +66,7 @@ def test_every_stage_has_a_model(place):
 
 
 @pytest.mark.parametrize("lanes", [1, 2])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", CASES)
 def test_without_shuffles_it_gives_what_the_model_gives(name, lanes, place):
     model = MODELS[name]
     with DataLoader2(running.build(name, place, lanes), Shuffle(False), seed=0) as loader:
@@ -73,7 +75,7 @@ def test_without_shuffles_it_gives_what_the_model_gives(name, lanes, place):
     assert arranged(got) == arranged(wanted(model, lanes, place))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", CASES)
 def test_with_shuffles_it_keeps_the_promises(name, place):
     model = MODELS[name]
     services = {key: SERVICES[key] for key in ["3 processes", *["2 threads"] * model.threads]}

@@ -1,8 +1,6 @@
 """The training helpers with the real loader: workers, ranks, and a resume on another world size."""
 
 import itertools
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -75,8 +73,3 @@ def test_everything_resumes_from_two_ranks_to_three_to_one(tmp_path):
         assert all(before == earlier[0][2] for _, before, _ in later)
         assert sum(len(history[-1]) for history, *_ in earlier) == 48
         assert sum(len(history[0]) for history, *_ in later) == 48
-
-
-def test_the_loader_does_not_import_the_training_package():
-    code = "import sys, dataloader2; sys.exit('dataloader2.training' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -66,10 +66,3 @@ def test_a_failed_rank_exits_though_its_last_message_has_no_answer(tmp_path):
             rank.kill()
     assert "ZeroDivisionError" in errors[1]
     assert [rank.returncode for rank in ranks] == [1, 1]
-
-
-def test_the_replica_groups_example():
-    done = torchrun(2, ROOT / "examples" / "replica_groups.py")
-    assert done.returncode == 0, done.stderr
-    losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if "16 of 32 samples" in line]
-    assert len(losses) == 3 and losses[-1] < losses[0] / 2

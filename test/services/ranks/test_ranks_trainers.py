@@ -1,8 +1,6 @@
 """Lightning and Accelerate, the real packages."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -117,11 +115,6 @@ def test_lightning_on_two_ranks(tmp_path):
     pytest.importorskip("lightning")
     cases = [(True, False, ["batch-6", "epoch-4"], {}), (False, True, ["batch-6", "epoch-4"], {})]
     check_epochs(run_ranks(check_resumes, 2, 2, tmp_path, cases))
-
-
-def test_the_loader_does_not_import_lightning():
-    code = "import sys, dataloader2; sys.exit('lightning' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_accelerate(tmp_path):

@@ -1,6 +1,5 @@
 """How far workers run ahead of a caller that has stopped taking batches."""
 
-
 import numpy as np
 import pytest
 from idle_workers import wait_until_idle
