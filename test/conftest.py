@@ -26,7 +26,7 @@ TESTS = Path(__file__).parent
 # What `make quick` runs, without the tests that are marked `slow`.
 QUICK = ("core", "util", "plan", "sources", "stages", "loader", "services/engine")
 # These take longest. They start first, so that no process is left alone with one of them at the end.
-FIRST = ("test_examples.py", "services/ray", "released", "services/reliability", "services/ranks", "training")
+FIRST = ("test_examples.py", "plan", "released", "services/reliability", "services/ray", "services/ranks")
 
 
 def pytest_addoption(parser):
