@@ -13,7 +13,7 @@ validation:
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.indexes, navigation.sections]
+  features: [content.code.copy, navigation.sections]
 markdown_extensions:
   - attr_list
   - pymdownx.highlight

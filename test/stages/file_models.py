@@ -139,6 +139,13 @@ def http(share):
 
 
 @model()
+def token_source(share):
+    texts = [Path(path).read_bytes() for path in paths("txt")]
+    windows = [list(text[start : start + 4]) for text in texts for start in range(0, len(text) - 3, 3)]
+    return chunks(share(windows), 2)
+
+
+@model()
 def slow_s3(share):
     return [
         (f"s3://bucket/{Path(path).name}", line.encode())
