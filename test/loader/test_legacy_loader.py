@@ -195,6 +195,7 @@ def test_a_loader_is_a_node():
     assert [list(second), list(second)] == [epochs[0][1:], epochs[1]] and epochs[0] != epochs[1]
 
 
+@pytest.mark.slow
 def test_compat_and_imports_in_a_fresh_interpreter():
     program = """
 import sys

@@ -152,6 +152,7 @@ def test_stats_count_every_stage_and_name_the_slow_one(service):
     )
 
 
+@pytest.mark.slow
 def test_waiting_shows_in_the_profiler():
     with torch.profiler.profile() as profile:
         list(DataLoader2(range(3)))
