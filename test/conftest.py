@@ -22,6 +22,8 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true")
 os.environ["DATAPIPES_CACHE_DIR"] = tempfile.mkdtemp(prefix="datapipes-test-")
 atexit.register(shutil.rmtree, os.environ["DATAPIPES_CACHE_DIR"], ignore_errors=True)
 
+collect_ignore = ["preloaded.py", "typed"]  # the search for doctests would import them
+
 TESTS = Path(__file__).parent
 # What `make quick` runs, without the tests that are marked `slow`.
 QUICK = ("core", "util", "plan", "sources", "stages", "loader", "services/engine")

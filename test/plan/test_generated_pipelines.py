@@ -107,6 +107,7 @@ def compare(epochs, expected, stages):
             assert batches == expected
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.sampled_from(list(SOURCES)),
@@ -127,6 +128,7 @@ def test_item_pipelines(source, length, head, point, body, size):
     assert [len(batch) for batch in epochs[0]] == [len(batch) for batch in chunks(items, size)]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.sampled_from(list(SOURCES)),

@@ -83,6 +83,7 @@ def test_each_item_comes_once_on_any_workers(name):
         assert sorted(epoch_and_rests(GRAPHS[name], service)) == list(range(SIZE))
 
 
+@pytest.mark.slow
 def test_each_item_comes_once_on_ranks_and_after_their_number_changes():
     def job(rank):
         def service(workers):
