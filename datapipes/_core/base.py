@@ -18,6 +18,7 @@ from datapipes._core.position import Position
 from datapipes._core.traits import UNPLANNED, Kind, Level, StagePlan, Traits
 from datapipes._util.errors import ChangedDataError
 from datapipes._util.identity import Identity
+from datapipes._util.masking import mask
 from datapipes._util.torch_shim import SHARDING_PRIORITIES, AnyPipe, DataChunk, IterPipe, TorchIterDataPipe
 
 if TYPE_CHECKING:
@@ -178,7 +179,7 @@ def stage_name(pipe: AnyPipe) -> str:
 
 def label(pipe: AnyPipe) -> str:
     """The stage as messages show it, such as `map(load)`."""
-    return f"{stage_name(pipe)}({pipe._detail() if is_stage(pipe) else ''})"
+    return f"{stage_name(pipe)}({mask(pipe._detail()) if is_stage(pipe) else ''})"
 
 
 def function_name(function: object) -> str:

@@ -73,7 +73,7 @@ class ExpandStage(FallibleStage[T_co]):
                 group = ending_in_failure(partial(outputs, item))
                 if traits.lists_files and not ctx.plain:  # a folder is listed anew, and may have changed
                     group = iter(names := list(group))
-                    check = confirmed(self, check, names_digest([n for n in names if type(n) is str]))
+                    check = confirmed(self, check, names_digest([n for n in names if isinstance(n, str)]))
                 elif not number:
                     check = confirmed(self, check, checksum(source.position()))
                 if given:

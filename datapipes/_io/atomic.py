@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
+
+from datapipes._util.masking import mask
+
+# Earlier versions kept the file's extension at the end.
+_PARTIAL = re.compile(r"\.[0-9a-f]{16}\.part(\.[^.]*)?")
 
 
 def partial_name(tag: str | None = None) -> str:
@@ -15,9 +21,14 @@ def partial_name(tag: str | None = None) -> str:
     return f".{tag or secrets.token_hex(8)}.part"
 
 
+def is_partial(name: str) -> bool:
+    """Whether a file with this name is still being written, or was left by a writer that was killed."""
+    return _PARTIAL.fullmatch(name) is not None
+
+
 def local_path(path: Any) -> str:
     if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
-        raise ValueError(f"Expected a local path, got {path!r:.200}. Make one from it with filepath_fn=.")
+        raise ValueError(f"Expected a local path, got {mask(repr(path)):.200}. Make one with filepath_fn=.")
     return str(os.fspath(path))
 
 

@@ -7,6 +7,8 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
+from datapipes._util.masking import mask
+
 # Deeper than any real sample; it also ends the search in a container that holds itself.
 _DEEPEST = 10
 # A copy or a pickle must be of the wrapper. Other special names, such as NumPy's `__array__`, are the file's.
@@ -114,7 +116,7 @@ class StreamWrapper:
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f"{self.name},"
-        return f"StreamWrapper<{name}{self.file_obj!r}>"
+        return f"StreamWrapper<{name}{mask(repr(self.file_obj))}>"
 
 
 def validate_pathname_binary_tuple(data: Any) -> None:

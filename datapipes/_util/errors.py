@@ -7,6 +7,8 @@ import sys
 import warnings
 from typing import Any, NamedTuple
 
+from datapipes._util.masking import mask, mask_error
+
 # Where an item came from: a file or source, a unit ("line", "index"; "" for none) and a number.
 Origin = tuple[str, str, int] | None
 
@@ -27,12 +29,13 @@ class ChangedDataError(RuntimeError):
 
 def add_note(error: BaseException, note: str) -> None:
     """`error.add_note(note)`, also on Python 3.10."""
-    vars(error).setdefault("__notes__", []).append(note)
+    vars(error).setdefault("__notes__", []).append(mask(note))
 
 
 def blame(error: Exception, stage: str, origin: Origin = None, item: Any = None) -> Exception:
     """Return `error` with a note on its stage and sample. The first, innermost note is the one that stays.
 
+    The secrets of URLs are masked in it.
     A `StopIteration` comes back as a `RuntimeError`, so that no loop takes it for the end of the data.
     """
     if isinstance(error, StopIteration):
@@ -43,6 +46,7 @@ def blame(error: Exception, stage: str, origin: Origin = None, item: Any = None)
         if (name := name_of(item)) and not (origin and origin[0] == name):
             places.append(repr(name))
         add_note(error, _STAGE_NOTE + stage + (f", on {': '.join(places)}" if places else "") + ".")
+    mask_error(error)
     return error
 
 
@@ -57,7 +61,7 @@ def name_of(item: Any) -> str | None:
         item = item.get("__key__")
     elif isinstance(item, tuple) and len(item) == 2:
         item = item[0]
-    return str(item)[:300] if isinstance(item, str | os.PathLike) else None
+    return mask(str(item))[:300] if isinstance(item, str | os.PathLike) else None
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -65,4 +69,4 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_OURS):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(mask(message), category, stacklevel=level)

@@ -18,6 +18,7 @@ from datapipes._core.base import label
 from datapipes._core.graph import input_fields, walk_all
 from datapipes._util.copying import IMMUTABLE
 from datapipes._util.errors import add_note
+from datapipes._util.masking import MaskedName
 from datapipes._util.torch_shim import IterPipe
 from reading_service._protocol import local_classes
 
@@ -71,8 +72,8 @@ class QuickPickler:
     """Uses the standard pickler, and cloudpickle only where that fails."""
 
     def __init__(self, reducers: Reducers) -> None:
-        self._reducers = reducers
-        self._table = {**copyreg.dispatch_table, **reducers}
+        self._reducers = {MaskedName: MaskedName.with_secrets, **reducers}
+        self._table = {**copyreg.dispatch_table, **self._reducers}
 
     def dumps(self, value: Any) -> bytes:
         buffer = io.BytesIO()

@@ -22,12 +22,12 @@ from datapipes._core.position import Position
 from datapipes._core.skips import OnError
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.atomic import atomic, local_path
+from datapipes._io.atomic import atomic
 from datapipes._io.cache_entry import Entry
 from datapipes._io.items import pair
 from datapipes._io.reading import chunks
 from datapipes._sources.wrappers import IterableWrapper
-from datapipes._stages.files.saving import check_write_mode
+from datapipes._stages.files.saving import check_write_mode, path_for
 from datapipes._util.checks import check_callable, require
 from datapipes._util.copying import shallow_copy
 from datapipes._util.torch_shim import IterPipe
@@ -204,7 +204,7 @@ class EndOnDiskCacheHolder(ExpandStage[str]):
 
     def expand(self, item: Any) -> Iterator[str]:
         rules = self._entries
-        entry = Entry(local_path(item if rules.filepath_fn is None else rules.filepath_fn(item)))
+        entry = Entry(path_for(item, rules.filepath_fn))
         paths = rules.hit(entry)
         if paths is None:
             # Nothing is yielded under the lock, so a slow consumer never keeps others waiting.
@@ -218,7 +218,7 @@ class EndOnDiskCacheHolder(ExpandStage[str]):
         try:
             for output in ctx.open(self._section.over(item)):
                 name, data = pair(output, "(name, data) pairs before end_caching()")
-                path = local_path(name if self.filepath_fn is None else self.filepath_fn(name))
+                path = path_for(name, self.filepath_fn)
                 if path in paths:
                     raise ValueError(
                         f"{paths[path]!r} and {name!r} would both be cached as {path!r}. Filter one out, or "

@@ -23,6 +23,7 @@ from datapipes._io.streams import StreamWrapper
 from datapipes._io.whole import read_whole, temporary_copy
 from datapipes._sources.listing import as_path
 from datapipes._util.checks import at_least
+from datapipes._util.masking import revealed
 
 
 class FileOpener(ItemStage[tuple[str, StreamWrapper]]):
@@ -149,7 +150,7 @@ class HashChecker(ItemStage[tuple[str, Any]]):
 
     def process(self, item: Any) -> tuple[str, Any]:
         name, stream = named_stream(item)
-        if (expected := self.hash_dict.get(_key(name))) is None:
+        if (expected := self.hash_dict.get(revealed(name), self.hash_dict.get(_key(name)))) is None:
             raise RuntimeError(f"Unspecified hash for file {name}. Add that exact name to hash_dict.")
         hasher = hashlib.new(self.hash_type, usedforsecurity=False)
         result = self._consume(name, stream, hasher)

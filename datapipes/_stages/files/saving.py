@@ -19,6 +19,7 @@ from datapipes._io.items import pair
 from datapipes._io.reading import chunks
 from datapipes._util.checks import at_least, check_callable
 from datapipes._util.errors import add_note, warn
+from datapipes._util.masking import mask, revealed
 
 
 def check_write_mode(mode: Any) -> str:
@@ -34,6 +35,18 @@ def pieces_for(mode: str, data: Any) -> Iterator[Any]:
             fix = "w" if "b" in mode else "wb"
             raise TypeError(f"mode={mode!r} cannot write {type(piece).__name__} data. Pass mode={fix!r}.")
         yield piece
+
+
+def path_for(name: Any, filepath_fn: Callable[[Any], Any] | None) -> str:
+    """The local path for `name`. The function sees the real URL, so that stored files keep their names."""
+    real = revealed(name)
+    path = local_path(real if filepath_fn is None else filepath_fn(real))
+    if isinstance(real, str) and "://" in real and mask(path) != path:
+        warn(
+            "filepath_fn puts the signature or token of a URL into a file's path, where it cannot be masked. "
+            "Leave out the query, as url.partition('?')[0] does."
+        )
+    return path
 
 
 class Saver(ItemStage[str]):
@@ -64,7 +77,7 @@ class Saver(ItemStage[str]):
 
     def process(self, item: Any) -> str:
         name, data = pair(item, "(name, data) pairs")
-        path = local_path(name if self.fn is None else self.fn(name))
+        path = path_for(name, self.fn)
         with atomic(path) as file:
             for piece in pieces_for(self.mode, data):
                 file.write(piece.encode() if isinstance(piece, str) else piece)
@@ -130,12 +143,12 @@ def write_tar_shards(
     at_least(1, "max_samples", max_samples)
     at_least(1, "max_bytes", max_bytes)
     pattern = os.fspath(pattern)
+    if "://" in pattern:
+        raise ValueError(f"pattern must be a local path, got {mask(pattern)!r}. Upload with save_by_fsspec.")
     try:
         pattern % 0
     except (TypeError, ValueError):
         raise ValueError(f"pattern needs one number, as in 'train-%06d.tar', got {pattern!r}.") from None
-    if "://" in pattern:
-        raise ValueError(f"pattern must be a local path, got {pattern!r}. Upload shards with save_by_fsspec.")
     compressing = CODECS[codec].writer if (codec := codec_by_name(pattern)) else nullcontext
     paths: list[str] = []
     remaining = _files(samples)
