@@ -101,7 +101,7 @@ def test_it_continues_with_the_users_headers(server):
         ([{"cut": 1000}, {"cut": 0}], "cut short at byte 1,000"),
         ([{"cut": 1000}, {"etag": '"2"'}], "changed"),
         ([{"cut": 1000}, {"body": BODY + b"!"}], "changed"),
-        ([{"cut": 300_000, "chunked": True, "etag": "", "ranges": False}], "same file"),
+        ([{"cut": 300_000, "chunked": True, "etag": "", "ranges": False}], "cut short at byte 300,000"),
         ([{"status": 503}], "503"),
     ],
 )

@@ -18,6 +18,7 @@ from datapipes._io.download import Download
 from datapipes._io.portable import Portable
 from datapipes._io.streams import StreamWrapper
 from datapipes._util.checks import at_least, require
+from datapipes._util.masking import mask
 
 # Seconds of silence after which a connection counts as broken, so that a dead server is no hang.
 _SILENCE = 60
@@ -30,7 +31,8 @@ class HttpReader(ItemStage[tuple[str, StreamWrapper]]):
 
     A broken download continues where it stopped. It fails after `retries` retries in a row without
     progress, each of which waits `timeout` seconds (by default 60) for the server. A status such as 404 is
-    not retried. `skip_on_error=True` is `on_error="skip"`.
+    not retried. `skip_on_error=True` is `on_error="skip"`. A password, signature or token is masked in
+    the `url` that comes out.
 
     >>> lines = HttpReader(["https://example.com/a.txt"], timeout=10).readlines()
     """
@@ -61,10 +63,10 @@ class HttpReader(ItemStage[tuple[str, StreamWrapper]]):
 
     def process(self, item: Any) -> tuple[str, StreamWrapper]:
         if not isinstance(item, str):
-            raise TypeError(f"Expected a URL, got {item!r:.100}.")
+            raise TypeError(f"Expected a URL, got {mask(repr(item)):.100}.")
         download = Download(item, self._retries, self._options)
         download.start()
-        return item, Portable(io.BufferedReader(download), name=item)
+        return download.name, Portable(io.BufferedReader(download), name=download.name)
 
     def _function(self, ctx: ReadContext) -> Callable[..., Any]:
         recent: deque[weakref.ref[Download]] = deque()
