@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from itertools import islice, product
+from itertools import islice
 from typing import Any
 from zlib import crc32
 
@@ -20,10 +21,13 @@ from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.index import Fetch, Index
 from datapipes._core.position import Position
 from datapipes._core.traits import Kind, Traits
+from datapipes._io.atomic import is_partial
+from datapipes._io.cache_entry import FOLDER
 from datapipes._util.checks import at_least
 from datapipes._util.digest import digest
 from datapipes._util.errors import blame, warn
 from datapipes._util.identity import Identity, names_digest, sizes_identity
+from datapipes._util.masking import MaskedName, mask, masked, revealed
 from datapipes._util.permutation import Places
 from datapipes._util.torch_shim import PIPES
 
@@ -59,15 +63,41 @@ def matches(name: str, masks: Masks) -> bool:
     )
 
 
-def matching(root: str, paths: Iterable[str], masks: Masks) -> Iterator[str]:
-    """The `paths` of one folder or prefix whose last part fits `masks`. Warns if there is none."""
-    found = False
-    for path in paths:
-        if matches(os.path.basename(path), masks):
-            found = True
-            yield path
+def is_ours(relative: str) -> bool:
+    """Whether the file at this path below a listed folder is an unfinished one or the cache's bookkeeping."""
+    parts = relative.split("/")
+    return is_partial(parts[-1]) or FOLDER in parts
+
+
+def matching(
+    root: str, files: Iterable[tuple[str, str]], masks: Masks, include_hidden: bool | None = None
+) -> Iterator[str]:
+    """The paths to list, of `files` that are given as (path below `root`, whole path). Warns if none is.
+
+    A file is hidden if a part of its path below `root` starts with a dot.
+    """
+    found, warns = False, include_hidden is None
+    for relative, path in files:
+        if not matches(relative.rpartition("/")[2], masks):
+            continue
+        if "/." in "/" + relative:
+            if is_ours(relative) or not (include_hidden or include_hidden is None):
+                continue
+            if warns:
+                warns = False
+                warn(
+                    f"The listing of {root!r} has hidden files, such as {relative!r}. Pass "
+                    "include_hidden=False to leave them out, or include_hidden=True to keep them."
+                )
+        found = True
+        yield path
     if not found:
         warn_no_match(root, masks)
+
+
+def named_file(path: str, name: str, masks: Masks) -> Iterator[str]:
+    """The listing of a root that is itself a file, called `name`. It was asked for, so it may be hidden."""
+    return matching(path, [(name, path)], masks, include_hidden=True)
 
 
 def warn_no_match(root: str, masks: Masks) -> None:
@@ -81,12 +111,37 @@ def warn_no_match(root: str, masks: Masks) -> None:
 def as_path(path: Any) -> str:
     """`path` as a string, or an error that shows what came in its place."""
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"Expected a path, got {path!r:.100}. Pick the path out with map() first.")
+        raise TypeError(f"Expected a path, got {mask(repr(path)):.100}. Pick the path out with map() first.")
     return os.fsdecode(path)
 
 
 def _raise(error: OSError) -> None:
     raise error
+
+
+def local_files(root: str, recursive: bool, follow_symlinks: bool | None = None) -> Iterator[tuple[str, str]]:
+    """The files in the folder `root`, in sorted order and as `matching` takes them."""
+    # For each folder, its path below `root`, and the real paths of the folders on the way to it.
+    inside = {root: ("", [os.path.realpath(root)])}
+    warns = follow_symlinks is None
+    for folder, folders, names in os.walk(root, onerror=_raise, followlinks=True):
+        below, parents = inside.pop(folder)
+        yield from ((below + name, os.path.join(folder, name)) for name in sorted(names))
+        found, folders[:] = sorted(folders) if recursive else [], []
+        for name in found:
+            linked = os.path.islink(path := os.path.join(folder, name))
+            if linked and not follow_symlinks:
+                if warns:
+                    warns = False
+                    warn(
+                        f"The listing of {root!r} leaves out linked folders, such as {path!r}. Pass "
+                        "follow_symlinks=True to list their files, or False to leave them out."
+                    )
+                continue
+            real = os.path.realpath(path) if linked else os.path.join(parents[-1], name)
+            if real not in parents:  # or the walk would go round in a circle
+                folders.append(name)
+                inside[path] = f"{below}{name}/", [*parents, real]
 
 
 class _Listing:
@@ -115,6 +170,9 @@ class FileLister(ExpandStage[str]):
     A plain loop lists the folder on each pass, a loader once. Unless `root` is a pipe the listing is indexed,
     so `shuffle()` permutes all of it. It is sorted even with `non_deterministic`, since workers must agree.
 
+    Hidden files are listed, and linked folders are left out of a `recursive` listing. Either gets a warning
+    unless `include_hidden` or `follow_symlinks` makes the choice.
+
     >>> import os
     >>> [os.path.basename(path) for path in FileLister(os.path.dirname(__file__), "list*.PY")]
     ['listing.py']
@@ -138,6 +196,8 @@ class FileLister(ExpandStage[str]):
         abspath: bool = False,
         non_deterministic: bool = False,
         length: int = -1,
+        include_hidden: bool | None = None,
+        follow_symlinks: bool | None = None,
     ) -> None:
         if isinstance(root, PIPES):
             super().__init__(root)
@@ -151,6 +211,8 @@ class FileLister(ExpandStage[str]):
         self.abspath = abspath
         self.non_deterministic = non_deterministic
         self.length = at_least(-1, "length", length)
+        self.include_hidden = include_hidden
+        self.follow_symlinks = follow_symlinks
 
     def expand(self, item: Any) -> Iterator[str]:
         root = as_path(item)
@@ -159,15 +221,11 @@ class FileLister(ExpandStage[str]):
                 f"{root!r} does not exist. Give the folder and the pattern apart, as in "
                 "FileLister('data', '*.csv'), with recursive=True for the folders below it."
             )
-        return matching(root, self._files(os.path.abspath(root) if self.abspath else root), self.masks)
-
-    def _files(self, root: str) -> Iterator[str]:
-        if os.path.isfile(root):
-            yield root
-            return
-        for folder, folders, names in os.walk(root, onerror=_raise):
-            folders[:] = sorted(folders) if self.recursive else []
-            yield from (os.path.join(folder, name) for name in sorted(names))
+        place = os.path.abspath(root) if self.abspath else root
+        if os.path.isfile(place):
+            return named_file(place, os.path.basename(place), self.masks)
+        files = local_files(place, self.recursive, self.follow_symlinks)
+        return matching(root, files, self.masks, self.include_hidden)
 
     def _listing(self) -> _Listing:
         try:
@@ -226,6 +284,8 @@ def only_root(pipe: Any) -> str | None:
 class ShardExpander(ExpandStage[str]):
     """Expand each `{low..high}` in a name, both ends included. Leading zeros set the width.
 
+    The names are made as they are read, so a range may have any size.
+
     >>> list(ShardExpander(["train-{08..10}.tar"]))
     ['train-08.tar', 'train-09.tar', 'train-10.tar']
     """
@@ -238,13 +298,21 @@ class ShardExpander(ExpandStage[str]):
         super().__init__(source_datapipe)
 
     def expand(self, item: Any) -> Iterator[str]:
-        parts = _RANGE.split(name := as_path(item))
-        choices = [[parts[0]]]
+        parts = _RANGE.split(revealed(name := as_path(item)))
+        ranges = []
         for low, high, text in zip(parts[1::3], parts[2::3], parts[3::3]):
             if int(low) > int(high):
                 raise ValueError(f"The range {{{low}..{high}}} in {name!r} runs backwards. Swap its ends.")
             padded = any(len(end) > 1 and end.startswith("0") for end in (low, high))
             if padded and len(low) != len(high):
                 raise ValueError(f"Give both ends of {{{low}..{high}}} in {name!r} as many digits.")
-            choices.append([str(n).zfill(len(low)) + text for n in range(int(low), int(high) + 1)])
-        return map("".join, product(*choices))
+            ranges.append((int(low), int(high) - int(low) + 1, len(low), text))
+
+        def numbered(number: int) -> str:
+            end = ""
+            for first, count, width, text in reversed(ranges):  # the last range runs fastest
+                number, step = divmod(number, count)
+                end = str(first + step).zfill(width) + text + end
+            return masked(parts[0] + end, to_open=True) if isinstance(name, MaskedName) else parts[0] + end
+
+        return map(numbered, range(math.prod(count for _, count, _, _ in ranges)))

@@ -36,6 +36,8 @@ class ReaderMethods:
         abspath: bool = False,
         non_deterministic: bool = False,
         length: int = -1,
+        include_hidden: bool | None = None,
+        follow_symlinks: bool | None = None,
     ) -> IterDataPipe[str]:
         """Yield the files in each folder whose names fit `masks`. See `FileLister`."""
         return stages.FileLister(
@@ -45,6 +47,8 @@ class ReaderMethods:
             abspath=abspath,
             non_deterministic=non_deterministic,
             length=length,
+            include_hidden=include_hidden,
+            follow_symlinks=follow_symlinks,
         )
 
     def shard_expand(self) -> IterDataPipe[str]:

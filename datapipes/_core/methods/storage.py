@@ -150,10 +150,18 @@ class StorageMethods:
         )
 
     def list_files_by_fsspec(
-        self, masks: Masks = "", *, on_error: OnError = "raise", retries: int = 0, **kwargs: Any
+        self,
+        masks: Masks = "",
+        *,
+        include_hidden: bool | None = None,
+        on_error: OnError = "raise",
+        retries: int = 0,
+        **kwargs: Any,
     ) -> IterDataPipe[str]:
         """Yield the URLs in each remote folder. See `FSSpecFileLister`."""
-        return stages.FSSpecFileLister(self, masks, on_error=on_error, retries=retries, **kwargs)
+        return stages.FSSpecFileLister(
+            self, masks, include_hidden=include_hidden, on_error=on_error, retries=retries, **kwargs
+        )
 
     def open_files_by_fsspec(
         self,
@@ -197,6 +205,7 @@ class StorageMethods:
         region: str = "",
         masks: Masks = "",
         *,
+        include_hidden: bool | None = None,
         storage_options: dict[str, Any] | None = None,
         on_error: OnError = "raise",
         retries: int = 0,
@@ -208,6 +217,7 @@ class StorageMethods:
             request_timeout_ms,
             region,
             masks,
+            include_hidden=include_hidden,
             storage_options=storage_options,
             on_error=on_error,
             retries=retries,

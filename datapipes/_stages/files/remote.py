@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import posixpath
+import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 from datapipes._core.base import unknown_length
@@ -13,19 +12,14 @@ from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.atomic import partial_name
+from datapipes._io.filesystems import RemoteFile, first_link, locate, write
 from datapipes._io.items import pair
-from datapipes._io.portable import Portable
 from datapipes._io.streams import StreamWrapper
-from datapipes._sources.listing import Masks, as_path, check_masks, matching
+from datapipes._sources.listing import Masks, as_path, check_masks, matching, named_file
 from datapipes._stages.files.saving import pieces_for
 from datapipes._util.checks import at_least, check_callable, require
+from datapipes._util.masking import mask, masked, masking_errors, revealed, url_to_open
 from datapipes._util.retry import retry, unless_refused
-
-
-def _locate(url: str, options: dict[str, Any]) -> tuple[Any, str]:
-    filesystem, path = require("fsspec.core", "fsspec").url_to_fs(url, **options)
-    return filesystem, path
 
 
 def _open_options(mode: str, given: dict[str, Any] | None) -> dict[str, Any]:
@@ -35,8 +29,8 @@ def _open_options(mode: str, given: dict[str, Any] | None) -> dict[str, Any]:
 class FSSpecFileLister(ExpandStage[str]):
     """Yield, in sorted order, the URLs that fit `masks` in `root`: a URL, or a list or pipe of them.
 
-    As in torchdata, the folders directly in `root` are listed too. Other keyword arguments go to the file
-    system.
+    As in torchdata, the folders directly in `root` are listed too. `include_hidden` is as in `FileLister`.
+    Other keyword arguments go to the file system. A password is masked in the URLs, and they still open.
 
     >>> list(FSSpecSaver([("memory://listed/a.txt", "hi")]))
     ['memory://listed/a.txt']
@@ -49,33 +43,49 @@ class FSSpecFileLister(ExpandStage[str]):
     _unit = "file"
 
     def __init__(
-        self, root: Any, masks: Masks = "", *, on_error: OnError = "raise", retries: int = 0, **kwargs: Any
+        self,
+        root: Any,
+        masks: Masks = "",
+        *,
+        include_hidden: bool | None = None,
+        on_error: OnError = "raise",
+        retries: int = 0,
+        **kwargs: Any,
     ) -> None:
         require("fsspec", "fsspec")
         super().__init__([root] if isinstance(root, str | os.PathLike) else root, on_error=on_error)
         self.masks = check_masks(masks)
+        self.include_hidden = include_hidden
         self.retries = at_least(0, "retries", retries)
         self.kwargs_for_connection = kwargs
 
     def expand(self, item: Any) -> Iterator[str]:
-        root = as_path(item)
-        urls = retry(lambda: self._list(root), self.retries, unless_refused)
-        return matching(root, sorted(urls), self.masks)
+        root = url_to_open(as_path(item))
+        with masking_errors():
+            files = retry(lambda: self._list(root), self.retries, unless_refused)
+        if files is None:
+            urls = named_file(root, os.path.basename(first_link(root)[0]), self.masks)
+        else:
+            urls = matching(root, sorted(files, key=lambda file: file[1]), self.masks, self.include_hidden)
+        return (masked(url, to_open=True) for url in urls)
 
-    def _list(self, root: str) -> list[str]:
-        filesystem, path = _locate(root, self.kwargs_for_connection)
+    def _list(self, root: str) -> list[tuple[str, str]] | None:
+        """Each file's path below `root` and its URL, or None if `root` is a file."""
+        filesystem, path = locate(root, self.kwargs_for_connection)
         filesystem.invalidate_cache(path)  # or each process would keep the listing that it saw first
         if filesystem.isfile(path):
-            return [root]
-        names = filesystem.ls(path, detail=False)
-        if "://" not in root:
-            return list(names)
-        first, chained, rest = root.partition("::")
+            return None
+        first, chain = first_link(root)
         protocol, _, place = first.partition("://")
         # Some file systems, such as SFTP, leave the host out of their paths.
         before = place.rstrip("/").removesuffix(path.rstrip("/"))
         host = before if path.startswith("/") and before != path.strip("/") else ""
-        return [name if "://" in name else f"{protocol}://{host}{name}{chained}{rest}" for name in names]
+
+        def url(name: str) -> str:
+            whole = "://" not in root or re.match(r"[\w+.-]+://", name)
+            return name if whole else f"{protocol}://{host}{name}{chain}"
+
+        return [(os.path.basename(name), url(name)) for name in filesystem.ls(path, detail=False)]
 
 
 class FSSpecFileOpener(ItemStage[tuple[str, StreamWrapper]]):
@@ -111,10 +121,7 @@ class FSSpecFileOpener(ItemStage[tuple[str, StreamWrapper]]):
 
     def process(self, item: Any) -> tuple[str, StreamWrapper]:
         url = as_path(item)
-        filesystem, path = _locate(url, self.kwargs_for_connection)
-        stream = Portable(filesystem.open(path, self.mode, **self.kwargs_for_open), name=url)
-        vars(stream)["_filesystem"] = filesystem  # some, such as zip, close their files when collected
-        return url, stream
+        return masked(url), RemoteFile(url, self.mode, self.kwargs_for_open, self.kwargs_for_connection)
 
 
 class FSSpecSaver(ItemStage[str]):
@@ -154,30 +161,13 @@ class FSSpecSaver(ItemStage[str]):
 
     def process(self, item: Any) -> str:
         name, data = pair(item, "(name, data) pairs")
-        url = as_path(name if self.filepath_fn is None else self.filepath_fn(name))
-        pieces = list(pieces_for(self.mode, data))  # closing a file publishes it, even after an error
-        retry(lambda: self._write(url, pieces), self._retries)
-        return url
-
-    def _write(self, url: str, pieces: list[Any]) -> None:
-        filesystem, path = _locate(url, self.kwargs_for_connection)
-        folder, name = posixpath.split(path)
-        target = path
-        if not filesystem.async_impl:  # object stores have no folders, and publish an upload at its end
-            filesystem.makedirs(folder, exist_ok=True)
-            if "w" in self.mode:  # with the same extension, for compression="infer"
-                target = posixpath.join(folder, partial_name() + posixpath.splitext(name)[1])
-        try:
-            with filesystem.open(target, self.mode, **self.kwargs_for_open) as file:
-                for piece in pieces:
-                    file.write(piece)
-            if target != path:
-                filesystem.mv(target, path)
-        except BaseException:
-            if target != path:
-                with suppress(Exception):
-                    filesystem.rm_file(target)
-            raise
+        url = as_path(name if self.filepath_fn is None else self.filepath_fn(revealed(name)))
+        pieces = list(pieces_for(self.mode, data))  # kept for a retry
+        retry(
+            lambda: write(url, self.mode, pieces, self.kwargs_for_open, self.kwargs_for_connection),
+            self._retries,
+        )
+        return masked(url, to_open=True)
 
 
 def _s3_options(timeout_ms: int, region: str, given: dict[str, Any] | None) -> dict[str, Any]:
@@ -195,14 +185,15 @@ def _s3_options(timeout_ms: int, region: str, given: dict[str, Any] | None) -> d
 
 def _s3_url(item: Any) -> str:
     if not isinstance(item, str) or not item.startswith(("s3://", "s3a://")):
-        raise ValueError(f"Expected a URL such as 's3://bucket/key', got {item!r:.100}.")
+        raise ValueError(f"Expected a URL such as 's3://bucket/key', got {mask(repr(item)):.100}.")
     return item
 
 
 class S3FileLister(FSSpecFileLister):
     """Yield, in sorted order, the URLs of all objects whose key starts with each prefix, at any depth.
 
-    `storage_options` go to `s3fs.S3FileSystem`, which also reads the usual AWS settings.
+    `storage_options` go to `s3fs.S3FileSystem`, which also reads the usual AWS settings. An access point's
+    ARN may stand for the bucket. `include_hidden` is as in `FileLister`.
 
     >>> urls = S3FileLister(["s3://bucket/train-"], masks="*.tar")
     """
@@ -217,11 +208,14 @@ class S3FileLister(FSSpecFileLister):
         region: str = "",
         masks: Masks = "",
         *,
+        include_hidden: bool | None = None,
         storage_options: dict[str, Any] | None = None,
         on_error: OnError = "raise",
         retries: int = 0,
     ) -> None:
-        super().__init__(source_datapipe, masks, on_error=on_error, retries=retries)
+        super().__init__(
+            source_datapipe, masks, include_hidden=include_hidden, on_error=on_error, retries=retries
+        )
         self.kwargs_for_connection = _s3_options(request_timeout_ms, region, storage_options)
         self.length = at_least(-1, "length", length)
 
@@ -230,16 +224,19 @@ class S3FileLister(FSSpecFileLister):
             raise unknown_length(self)
         return self.length
 
-    def _list(self, root: str) -> list[str]:
-        filesystem, _ = _locate(_s3_url(root), self.kwargs_for_connection)
-        bucket, _, prefix = root.partition("://")[2].partition("/")
+    def _list(self, root: str) -> list[tuple[str, str]]:
+        filesystem, _ = locate(_s3_url(root), self.kwargs_for_connection)
+        # With a name at its end, since s3fs tidies the slashes at the end of a path.
+        bucket, key, _ = filesystem.split_path(root + "/x")
+        prefix = key[:-2]
         keys: list[str] = []
         more: dict[str, str] = {}
         while True:
             page = filesystem.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **more)
             keys += [entry["Key"] for entry in page.get("Contents", ())]
             if not page.get("IsTruncated"):
-                return [f"s3://{bucket}/{key}" for key in keys if not key.endswith("/")]
+                below = prefix.rfind("/") + 1
+                return [(key[below:], f"s3://{bucket}/{key}") for key in keys if not key.endswith("/")]
             more = {"ContinuationToken": page["NextContinuationToken"]}
 
 

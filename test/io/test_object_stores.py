@@ -1,0 +1,116 @@
+"""Saving through fsspec, and the names that S3 allows, against a local stand-in for S3."""
+
+import bz2
+import gzip
+import os
+import random
+
+import fsspec
+import pytest
+import requests
+from s3fs import S3FileSystem
+from storage_files import contents
+
+from datapipes.iter import FSSpecFileLister, IterableWrapper
+
+PART = 5 * 2**20  # the least that S3 takes
+
+
+@pytest.fixture(scope="module")
+def s3():
+    from moto.server import ThreadedMotoServer
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setattr("datapipes._util.retry.FIRST_PAUSE", 0)
+        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        requests.put(f"{endpoint}/store", timeout=30).raise_for_status()
+        yield {"key": "dummy", "secret": "dummy", "endpoint_url": endpoint}
+        server.stop()
+
+
+def save(url, data, mode="wb", **options):
+    return list(IterableWrapper([(url, data)]).save_by_fsspec(mode, **options))
+
+
+@pytest.mark.parametrize(
+    "mode, compression, call, error",
+    [
+        ("wb", None, 2, OSError),
+        ("wb", None, 2, KeyboardInterrupt),
+        ("w", None, 2, OSError),
+        ("ab", None, 2, OSError),
+        ("wb", "gzip", 1, OSError),
+    ],
+)
+def test_a_failed_upload_leaves_the_old_object(s3, monkeypatch, mode, compression, call, error):
+    save("s3://store/kept", b"old", **s3)
+    real, parts = fsspec.filesystem("s3", **s3).call_s3, []
+
+    def failing(method, *arguments, **options):
+        if method == "upload_part" and parts.append(1) is None and len(parts) == call:
+            raise error("The part is lost.")
+        return real(method, *arguments, **options)
+
+    monkeypatch.setattr(fsspec.filesystem("s3", **s3), "call_s3", failing)
+    piece = random.Random(0).randbytes(PART) if "b" in mode else "x" * PART
+    options = {"block_size": PART, "compression": compression}
+    monkeypatch.setattr(fsspec.filesystem("s3", **s3), "fixed_upload_size", True)
+    with pytest.raises(error, match="lost"):
+        save("s3://store/kept", [piece] * (call + 1), mode, kwargs_for_open=options, **s3)
+    assert contents(IterableWrapper(["s3://store/kept"]).open_files_by_fsspec("rb", **s3))[0][1] == b"old"
+    assert not real("list_multipart_uploads", Bucket="store").get("Uploads")
+
+
+def test_text_that_cannot_be_encoded_leaves_the_old_file(s3, tmp_path):
+    for url, options in [
+        ("s3://store/text", s3),
+        (f"{tmp_path}/text", {}),
+        ("simplecache::s3://store/b", {"s3": s3}),
+    ]:
+        save(url, "old", "w", **options)
+        with pytest.raises(UnicodeEncodeError):
+            save(url, ["new", "é"], "w", kwargs_for_open={"encoding": "ascii"}, **options)
+        assert contents(IterableWrapper([url]).open_files_by_fsspec(**options)) == [(url, "old")]
+    assert os.listdir(tmp_path) == ["text"]
+
+
+def test_compression_and_appending_give_what_python_reads(tmp_path):
+    for name, module in [("a.gz", gzip), ("a.bz2", bz2)]:
+        for mode in "wa":
+            save(tmp_path / name, "é\n", mode, kwargs_for_open={"compression": "infer", "newline": "\r\n"})
+        assert module.decompress((tmp_path / name).read_bytes()) == "é\r\n".encode() * 2
+    for _ in range(2):
+        save(tmp_path / "b", "é", "a", kwargs_for_open={"encoding": "utf-16"})
+    assert (tmp_path / "b").read_text("utf-16") == "éé"
+
+
+def test_every_listed_key_opens(s3, tmp_path):
+    names = ["a::b", "a::s3", "b?c#d", "c [1]*", "d::e/f::g"]
+    urls = [f"s3://store/odd/{name}" for name in names]
+    for url in [*urls, "s3://store/odd/.0123456789abcdef.part", "s3://store/odd/x/.hidden"]:
+        save(url, url.encode(), **s3)
+    listed = IterableWrapper(["s3://store/odd/"]).list_files_by_s3(include_hidden=False, storage_options=s3)
+    assert contents(listed.load_files_by_s3(storage_options=s3)) == [(url, url.encode()) for url in urls]
+    assert list(FSSpecFileLister("s3://store/odd/d::e", **s3)) == urls[-1:]
+    save(tmp_path / "a::b", b"local")
+    assert contents(FSSpecFileLister(tmp_path).open_files_by_fsspec()) == [(f"{tmp_path}/a::b", "local")]
+
+
+@pytest.mark.parametrize("rest, prefix", [("", ""), ("/", ""), ("/train", "train"), ("/train/", "train/")])
+def test_an_access_point_stands_for_the_bucket(s3, monkeypatch, rest, prefix):
+    """The call is replaced, since a client would send it to a host that is named after the access point."""
+    point, calls = "arn:aws:s3:us-east-1:123456789012:accesspoint/name", []
+
+    def answer(method, **arguments):
+        calls.append(arguments)
+        return {"Contents": [{"Key": "train/a"}]}
+
+    monkeypatch.setattr(fsspec.filesystem("s3", **s3), "call_s3", answer)
+    monkeypatch.setattr(S3FileSystem, "set_session", lambda *_, **__: pytest.fail("A request was made."))
+    listed = IterableWrapper([f"s3://{point}{rest}"]).list_files_by_s3(storage_options=s3)
+    assert list(listed) == [f"s3://{point}/train/a"]
+    assert calls == [{"Bucket": point, "Prefix": prefix}]
