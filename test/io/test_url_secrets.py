@@ -140,9 +140,10 @@ def test_errors_and_skips_have_no_secret(server, caplog, service, opener, fault)
     }
     server.answer = lambda request: answers["forbidden" if "elsewhere" in request["target"] else fault]
     urls = IterableWrapper(server.urls[:1]).sharding_filter()
-    with DataLoader2(opener(urls).load_from_tar(), reading_service=service()) as loader:
-        caught = pytest.raises(Exception, list, loader)
-    assert "/0.tar" in told(caught.value) and SECRET not in told(caught.value)
+    loader = DataLoader2(opener(urls).load_from_tar(), reading_service=service())
+    with loader, pytest.raises(Exception, match=r"/0\.tar") as caught:
+        list(loader)
+    assert SECRET not in told(caught.value)
     assert not list(opener(urls, on_error="skip").load_from_tar(on_error="skip"))
     assert "Skipped" in caplog.text and SECRET not in caplog.text
 
