@@ -2,6 +2,7 @@
 
 from dataloader2 import adapter, graph, utils
 from dataloader2 import random as random
+from dataloader2._drop_in.loader import DataLoader
 from dataloader2.adapter import ShuffleSpec
 from dataloader2.dataloader2 import DataLoader2, DataLoader2Iterator, PauseIteration
 from datapipes._util.old_modules import add_old_modules as _add_old_modules
@@ -20,6 +21,7 @@ from reading_service.multi_processing import PrototypeMultiProcessingReadingServ
 # Without `random`, with which `import *` would replace Python's own.
 __all__ = [
     "CheckpointableReadingServiceInterface",
+    "DataLoader",
     "DataLoader2",
     "DataLoader2Iterator",
     "DistributedReadingService",

@@ -48,27 +48,28 @@ class State:
     epoch: int
     progress: Progress | None  # None before the epoch's first batch
     service: bytes | None
+    step: int  # batches received in the epoch; 0 in format 1
 
 
-def _sealed(text: str) -> str:
+def sealed(text: str) -> str:
     return f"{crc32(text.encode()):08x}:{text}"
 
 
-def _seal(value: Any) -> str:
-    return _sealed(_to_json(value))
+def seal(value: Any) -> str:
+    return sealed(_to_json(value))
 
 
-_NOTHING = _seal(None)
+_NOTHING = seal(None)
 
 
-def _unseal(state: Mapping[str, Any], key: str) -> Any:
+def unseal(state: Mapping[str, Any], key: str) -> Any:
     checksum, _, text = state[key].partition(":") if isinstance(state[key], str) else ("", "", "")
     if checksum != f"{crc32(text.encode(errors='replace')):08x}":
-        raise _damaged(f"its {key!r} does not match its checksum")
+        raise damaged(f"its {key!r} does not match its checksum")
     return json.loads(text)
 
 
-def _damaged(why: str) -> ValueError:
+def damaged(why: str) -> ValueError:
     return ValueError(f"The loader state is damaged: {why}. Load an earlier checkpoint.")
 
 
@@ -78,7 +79,7 @@ class Encoder:
     def __init__(self, pipeline: Stages, seed: int, epoch: int, start: Progress | None) -> None:
         self.made_from = pipeline, seed, epoch, start
         randomness = {"seed": seed, "epoch": epoch}
-        self._pipeline, self._randomness = _seal(pipeline), _seal(randomness)
+        self._pipeline, self._randomness = seal(pipeline), seal(randomness)
         self._rest = ""  # of the position, after its positions
         if start is not None:
             fields = {key: getattr(start, name) for name, key in _PROGRESS_KEYS.items()}
@@ -88,19 +89,19 @@ class Encoder:
             if start.signature is not None:
                 stored["plan"] = start.signature.to_json()
             # It repeats what it depends on, so that keys from two different states do not pass as one.
-            self._rest = _to_json({**stored, "of": _seal([randomness, pipeline])[:8]})[1:]
+            self._rest = _to_json({**stored, "of": seal([randomness, pipeline])[:8]})[1:]
 
-    def encode(self, positions: list[Position] | None, service: bytes | None) -> dict[str, Any]:
+    def encode(self, positions: list[Position] | None, step: int, service: bytes | None) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             SERIALIZED_DATAPIPE_KEY_NAME: self._pipeline,
             READING_SERVICE_STATE_KEY_NAME: _NOTHING
             if service is None
-            else _seal(base64.b64encode(service).decode()),
+            else seal(base64.b64encode(service).decode()),
             RANDOMNESS_STATE_KEY_NAME: self._randomness,
             "position": _NOTHING
             if positions is None
-            else _sealed(f'{{"positions":{_to_json(positions)},{self._rest}'),
+            else sealed(f'{{"positions":{_to_json(positions)},"step":{step},{self._rest}'),
         }
 
 
@@ -109,7 +110,7 @@ def _progress(stored: dict[str, Any]) -> Progress:
     signature = Signature.from_json(stored.pop("plan")) if "plan" in stored else None
     fields = {name: stored.pop(key) for name, key in _PROGRESS_KEYS.items() if key in stored}
     if list(stored) != ["positions"]:
-        raise _damaged(f"its position has the fields {list(stored)!r:.300}")
+        raise damaged(f"its position has the fields {list(stored)!r:.300}")
     return Progress(stored["positions"], signature=signature, **fields)
 
 
@@ -128,15 +129,17 @@ def decode(state: Any) -> State:
             "Upgrade dataloader2."
         )
     if set(state) != {"format_version", *_SEALED} or type(version) is not int or version < 1:
-        raise _damaged(f"it has the keys {list(state)!r:.300} and format version {version!r:.20}")
+        raise damaged(f"it has the keys {list(state)!r:.300} and format version {version!r:.20}")
     try:
-        pipeline, service, randomness, position = (_unseal(state, key) for key in _SEALED)
+        pipeline, service, randomness, position = (unseal(state, key) for key in _SEALED)
         seed, epoch = randomness["seed"], randomness["epoch"]
         if type(seed) is not int or type(epoch) is not int or epoch < 0:
-            raise _damaged(f"its seed and epoch are {seed!r:.30} and {epoch!r:.30}")
-        if position is not None and position.pop("of") != _seal([randomness, pipeline])[:8]:
-            raise _damaged("its keys come from different states")
+            raise damaged(f"its seed and epoch are {seed!r:.30} and {epoch!r:.30}")
+        if position is not None and position.pop("of") != seal([randomness, pipeline])[:8]:
+            raise damaged("its keys come from different states")
+        step = 0 if position is None else position.pop("step", 0)
         progress = None if position is None else _progress(position)
-        return State(pipeline, seed, epoch, progress, None if service is None else base64.b64decode(service))
+        service = None if service is None else base64.b64decode(service)
+        return State(pipeline, seed, epoch, progress, service, step)
     except (TypeError, KeyError, AttributeError, json.JSONDecodeError) as error:
-        raise _damaged(f"a part has the wrong shape ({error!r})") from error
+        raise damaged(f"a part has the wrong shape ({error!r})") from error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from time import perf_counter
@@ -12,6 +13,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from dataloader2 import _state
+from dataloader2._attributes import batching_at_end, samples_of
 from dataloader2._passes import Passes
 from dataloader2._state import (
     RANDOMNESS_STATE_KEY_NAME,
@@ -19,7 +21,7 @@ from dataloader2._state import (
     SERIALIZED_DATAPIPE_KEY_NAME,
 )
 from dataloader2.adapter import Adapter
-from dataloader2.statistics import Stats
+from dataloader2.statistics import LoopTimes, Stats
 from datapipes._core.graph import clone
 from datapipes._core.pipe import as_pipe
 from datapipes._util.checks import at_least
@@ -28,7 +30,7 @@ from datapipes._util.torch_shim import profiler_enabled
 from reading_service import InProcessReadingService, ReadingServiceInterface
 from reading_service._engine.engine import EpochPass
 from reading_service._ranks.progress import Progress
-from reading_service.interface import check_service, checkpoint_of
+from reading_service.interface import check_service, checkpoint_of, members_of
 from reading_service.seed_generator import check_seed
 
 __all__ = [
@@ -97,8 +99,7 @@ class DataLoader2(Generic[T_co]):
         self._reached_before: tuple[Progress, Any] | None = None  # one batch earlier
         self._encoder: _state.Encoder | None = None
         self._iterator_id = 0
-        self._waited, self._steps = 0.0, 0
-        self._busy, self._last_step = 0.0, 0.0
+        self._step, self._times = 0, LoopTimes()
         self.is_padding = False
         """Whether the last batch only repeats an earlier one, under `uneven="pad"`."""
         self._passes = Passes(self.datapipe, service)
@@ -108,6 +109,35 @@ class DataLoader2(Generic[T_co]):
     def epoch(self) -> int:
         """The number of the current pass, or of the coming one."""
         return self._epoch
+
+    @property
+    def step(self) -> int:
+        """How many batches of that epoch are behind. After a resume, a progress bar starts here."""
+        return self._step
+
+    # What training code reads of torch's loader. They can be set, which changes nothing but them.
+
+    @functools.cached_property
+    def dataset(self) -> Any:
+        """The dataset or container that the samples come from, or else the pipe that gives them."""
+        return samples_of(self.datapipe)
+
+    @functools.cached_property
+    def batch_size(self) -> int | None:
+        """The size given to the last `batch`, or None if batches are made in another way or not at all."""
+        batching = batching_at_end(self.datapipe)
+        return None if batching is None else batching.size
+
+    @functools.cached_property
+    def drop_last(self) -> bool:
+        """Whether that `batch` drops a short last batch."""
+        batching = batching_at_end(self.datapipe)
+        return batching is not None and batching.drop_last
+
+    @functools.cached_property
+    def num_workers(self) -> int:
+        """How many workers the reading service asks for."""
+        return sum(getattr(each, "num_workers", 0) for each in members_of(self.reading_service))
 
     @property
     def initial_seed(self) -> int:
@@ -137,7 +167,7 @@ class DataLoader2(Generic[T_co]):
             self._iterator_id += 1
         self._close_pass()
         self._epoch, self._restored, self._reached = epoch, None, None
-        self._reached_before = None
+        self._reached_before, self._step = None, 0
         self._begun = self._just_loaded = False
 
     def _close_pass(self) -> None:
@@ -162,7 +192,7 @@ class DataLoader2(Generic[T_co]):
         self._iterator_id += 1
         self._pass = self._passes.begin(self._seed, self._seed_given, self._epoch, self._restored)
         self._seed, self._begun, self._just_loaded = self._pass.seed, True, False
-        self._last_step = 0.0
+        self._times.start_pass()
         return self._iterator_id
 
     def _leave_begun_pass(self) -> None:
@@ -182,10 +212,8 @@ class DataLoader2(Generic[T_co]):
         finally:
             this.release()
         self._reached_before, self._reached = self._reached, (this.start, positions)
-        self._busy += start - (self._last_step or start)
-        self._last_step = now = perf_counter()
-        self._waited += now - start
-        self._steps += 1
+        self._step += 1
+        self._times.delivered(start)
         return output
 
     def __len__(self) -> int:
@@ -204,7 +232,8 @@ class DataLoader2(Generic[T_co]):
 
     def stats(self) -> Stats:
         """What this rank's stages and workers have done so far. Prints as a table."""
-        return Stats.of(self._passes.engine(), self._steps, self._waited, self._busy)
+        times = self._times
+        return Stats.of(self._passes.engine(), times.batches, times.waited, times.worked, times.starting)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received, for all ranks. It neither communicates nor reads."""
@@ -218,8 +247,9 @@ class DataLoader2(Generic[T_co]):
         if self._encoder is None or not all(map(operator.is_, parts, self._encoder.made_from)):
             self._encoder = _state.Encoder(*parts)
         service = self._passes.service_state
+        step = self._step - (reached is not self._reached)
         return self._encoder.encode(
-            positions, checkpoint_of(self.reading_service) if service is None else service
+            positions, step, checkpoint_of(self.reading_service) if service is None else service
         )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -236,7 +266,7 @@ class DataLoader2(Generic[T_co]):
             state.progress,
             True,
         )
-        self._passes.outline = outline
+        self._passes.outline, self._step = outline, state.step
         self._passes.restore_service(state.service)
 
     @classmethod

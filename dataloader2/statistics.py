@@ -1,11 +1,14 @@
-"""What `DataLoader2.stats()` returns."""
+"""What a loader's `stats()` returns."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from time import perf_counter
 
 from datapipes._core.base import kind_of, label, plan_of
 from datapipes._core.graph import inputs
+from datapipes._core.meters import Count
 from datapipes._core.traits import Kind
 from datapipes._plan.explain import parts
 from reading_service._engine.engine import Engine
@@ -13,9 +16,47 @@ from reading_service._engine.engine import Engine
 __all__ = ["StageStats", "Stats"]
 
 # Waiting for less than this share of the loop's time is not worth a change.
-_NEGLIGIBLE = 0.05
+_NEGLIGIBLE = 0.1
 # Workers that are busy for less of the time than this are not what holds the loop up.
 _BUSY = 0.5
+_HANDING_OVER = (
+    "starting workers or handing batches over, not a stage. Try larger batches, as tensors or arrays."
+)
+
+
+@dataclass(slots=True)
+class LoopTimes:
+    """How long the training loop has waited for batches, and worked between them."""
+
+    batches: int = 0
+    waited: float = 0.0
+    worked: float = 0.0
+    starting: float = 0.0  # the part of `waited` that was for the first batches of passes
+    _last: float = 0.0
+
+    def start_pass(self) -> None:
+        self._last = 0.0
+
+    def delivered(self, asked_at: float) -> None:
+        now = perf_counter()
+        if self._last:
+            self.worked += asked_at - self._last
+        else:
+            self.starting += now - asked_at
+        self.waited += now - asked_at
+        self.batches, self._last = self.batches + 1, now
+
+    def verdict(self, blame: Callable[[], str]) -> str:
+        """What holds the loop up. `blame` says which part of the loader, if it is the loader."""
+        if not self.batches:
+            return "none yet; read some batches."
+        steady = self.waited - self.starting
+        if steady >= _NEGLIGIBLE * (steady + self.worked):
+            return blame()
+        keeps_up = "the training loop. The loader keeps up, so it is not the limit."
+        if self.starting < _NEGLIGIBLE * self.worked:
+            return keeps_up
+        return f"{keeps_up} Only the starts of epochs took time: {self.starting:.3f} s."
 
 
 @dataclass(frozen=True)
@@ -56,7 +97,7 @@ class Stats:
     bottleneck: str
 
     @classmethod
-    def of(cls, engine: Engine, batches: int, waited: float, busy: float) -> Stats:
+    def of(cls, engine: Engine, batches: int, waited: float, busy: float, starting: float = 0.0) -> Stats:
         plan, out = engine.plan, dict[int, int]()
         for stage in plan.pipes:
             node = plan_of(stage).node
@@ -81,11 +122,8 @@ class Stats:
             elsewhere.append(engine.worker_count > 0 and part != "tail" and not read_here)
         skipped, dropped = sum(row.skipped for row in stages), sum(row.dropped for row in stages)
         dropped += engine.uneven.dropped
-        verdict = (
-            _bottleneck(engine, stages, elsewhere, waited, busy)
-            if batches
-            else "none yet; read some batches."
-        )
+        times = LoopTimes(batches, waited, busy, starting)
+        verdict = times.verdict(lambda: _bottleneck(engine, stages, elsewhere, waited))
         return cls(
             tuple(stages),
             batches,
@@ -115,11 +153,25 @@ class Stats:
         return "\n".join(lines)
 
 
-def _bottleneck(
-    engine: Engine, stages: list[StageStats], elsewhere: list[bool], waited: float, busy: float
-) -> str:
-    if waited < _NEGLIGIBLE * (waited + busy):
-        return "the training loop. The loader keeps up, so there is nothing to tune here."
+def dataset_stats(counts: dict[str, Count], times: LoopTimes, workers: int, restarts: int) -> Stats:
+    """For `DataLoader`, whose stages are its dataset and its `collate_fn`."""
+    taken = [0, *(count.items for count in counts.values())]
+    stages = [
+        StageStats(name, "body", items_in, count.items, count.seconds, 0, 0)
+        for (name, count), items_in in zip(counts.items(), taken)
+    ]
+
+    def blame() -> str:
+        slowest = max(stages, key=lambda stage: stage.seconds).name
+        if workers and sum(stage.seconds for stage in stages) < _BUSY * workers * times.waited:
+            return _HANDING_OVER
+        return f"{slowest}. Try more than num_workers={workers}, or make it cheaper."
+
+    verdict = times.verdict(blame)
+    return Stats(tuple(stages), times.batches, times.waited, times.worked, 0, 0, 0, restarts, verdict)
+
+
+def _bottleneck(engine: Engine, stages: list[StageStats], elsewhere: list[bool], waited: float) -> str:
     workers = max(1, engine.worker_count)
     row, remote = max(zip(stages, elsewhere), key=lambda pair: pair[0].seconds / (workers if pair[1] else 1))
     if not engine.worker_count:
@@ -130,9 +182,7 @@ def _bottleneck(
         move = "Move it before the first stage of the tail" if row.part == "tail" else "Shard before it"
         return f"{row.name}, in the training process. {move}, so that the workers share it."
     if sum(stage.seconds for stage, far in zip(stages, elsewhere) if far) < _BUSY * workers * waited:
-        return (
-            "starting workers or handing batches over, not a stage. Try larger batches, as tensors or arrays."
-        )
+        return _HANDING_OVER
     if row.part == "head" and not engine.plan.body.indexed:
         return f"{row.name}, which every worker repeats. Put sharding_filter() before it."
     return f"{row.name}, in the workers. Try more than {workers} of them, or make it cheaper."

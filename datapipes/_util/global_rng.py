@@ -55,6 +55,7 @@ class PublicState:
         cuda_rng.seed()
 
     def save(self) -> Any:
+        """The states of Python's, NumPy's, torch's and the CUDA generators, in that order."""
         return random.getstate(), np.random.get_state(legacy=False), _TORCH.get_state(), cuda_rng.save()
 
     def load(self, state: Any) -> None:
@@ -90,11 +91,11 @@ class _RawState(PublicState):
     def save(self) -> Any:
         a, b, c = self._views
         cuda = cuda_rng.save() if _CUDA else None
-        return a.tobytes(), b.tobytes(), c.tobytes(), _PYTHON.gauss_next, _TORCH.get_state(), cuda
+        return (a.tobytes(), _PYTHON.gauss_next), (b.tobytes(), c.tobytes()), _TORCH.get_state(), cuda
 
     def load(self, state: Any) -> None:
         a, b, c = self._views
-        a[:], b[:], c[:], _PYTHON.gauss_next, torch_state, cuda = state
+        (a[:], _PYTHON.gauss_next), (b[:], c[:]), torch_state, cuda = state
         _TORCH.set_state(torch_state)
         if _CUDA:
             cuda_rng.load(cuda)

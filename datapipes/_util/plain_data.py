@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+_SCALARS = {int, float, str}
 
 
 def dumps(value: Any) -> str:
@@ -37,7 +38,7 @@ def _encode(value: Any) -> Any:
         return ["array", [value.dtype.str, value.shape, _encode(value.tobytes())]]
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
-            return [name, [_encode(part) for part in value]]
+            return [name, list(value if set(map(type, value)) <= _SCALARS else map(_encode, value))]
     raise TypeError(
         f"A stateful source's state_dict() holds a {type(value).__name__}, which cannot be saved without a "
         "pickle. Return numbers, strings, bytes, arrays and containers of them, or drop stateful=True."

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, cast
 
+import numpy as np
 import torch
-from torch.utils.data import DataChunk, Dataset, IterableDataset
+from torch.utils.data import DataChunk, Dataset, IterableDataset, graph_settings
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import collate as collate_with
 from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.pin_memory import pin_memory as pin_as_torch
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 T_co = TypeVar("T_co", covariant=True)
@@ -38,6 +41,7 @@ __all__ = [
     "TorchMapDataPipe",
     "collate_with",
     "default_collate_fn_map",
+    "pin_as_torch",
 ]
 
 PIPES = (TorchIterDataPipe, TorchMapDataPipe)
@@ -65,6 +69,25 @@ def make_worker_info(index: int, count: int, seed: int, dataset: Any) -> Any:
 def process_worker_info() -> Any:
     """The worker info that torch's own loader has set for this process, or None."""
     return _worker._worker_info
+
+
+def become_torch_worker(index: int, count: int, base_seed: int, dataset: Any) -> None:
+    """Give this process the seeds and the worker info that a worker of torch's loader starts with."""
+    random.seed(base_seed + index)
+    torch.manual_seed(base_seed + index)
+    np.random.seed(_worker._generate_state(base_seed, index))
+    _worker._worker_info = make_worker_info(index, count, base_seed + index, dataset)
+
+
+def seed_pipe(pipe: Any, seed: int) -> None:
+    """Seed a pipe's shuffles as torch's loader does."""
+    graph_settings.apply_random_seed(pipe, torch.Generator().manual_seed(seed))
+
+
+def shard_pipe(dataset: Any, count: int, index: int) -> None:
+    """If `dataset` is a pipe, shard it as torch's loader does."""
+    if isinstance(dataset, PIPES):
+        graph_settings.apply_sharding(dataset, count, index)  # type: ignore[arg-type]
 
 
 def redirect_get_worker_info(answer: Callable[[], Any]) -> None:

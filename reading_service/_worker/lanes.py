@@ -53,6 +53,10 @@ class BodyReader:
     def lane(self, job: Job, lane: int, ctx: ReadContext) -> Iterator[tuple[Any, Position]]:
         return read_lane(self.setup.body.root, job, lane, ctx)
 
+    def answer(self, job: Job, items: list[Any], ctx: ReadContext) -> Iterator[Any]:
+        """For a lane whose requests bring their own items: a record, as `lane` gives them, for each."""
+        raise NotImplementedError
+
 
 def head_opener(
     job_id: int,

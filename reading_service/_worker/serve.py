@@ -65,6 +65,8 @@ class _Reading:
                 request.size,
                 None if request.items is None else map(self._loaded, request.items),
             )
+        if request.items is not None:
+            return self._body.answer(self._job, request.items, self.ctx)
         if request.lane not in self._lanes:
             self._lanes[request.lane] = self._body.lane(self._job, request.lane, self.ctx)
         return islice(self._lanes[request.lane], request.size)
