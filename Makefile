@@ -1,0 +1,50 @@
+# Each target builds the virtual environment that it needs.
+PYTHON ?= python3
+PIP = -m pip install --quiet --constraint constraints.txt
+
+# A file's tests share fixtures, so each file stays in one process. test/conftest.py puts the slow ones first.
+JOBS ?= logical
+PYTEST = .venv/bin/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# The tests start many interpreters. With this set, each would compile the library again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo quick test lint docs benchmark
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/train_loop.py
+
+quick: .venv/installed
+	$(PYTEST) --quick $(ARGS)
+
+test: .venv/installed
+	$(PYTEST) $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# mkdocstrings looks for ruff on the path, to format signatures.
+docs: .venv/installed
+	PATH="$(CURDIR)/.venv/bin:$$PATH" NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build --strict
+
+benchmark: .venv/installed .venv-legacy/installed
+	.venv/bin/python $(PIP) --editable '.[benchmark]'
+	.venv/bin/python -m benchmarks --legacy-python .venv-legacy/bin/python $(ARGS)
+
+.venv-demo/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable .
+	touch $@
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable '.[test,lint,docs]'
+	touch $@
+
+# torchdata 0.9 cannot share an environment with the torchdata that we depend on.
+.venv-legacy/installed: constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) torch torchdata==0.9.0 numpy dill pillow psutil
+	touch $@
