@@ -60,6 +60,7 @@ class ExpandStage(FallibleStage[T_co]):
         source, meter, traits = ctx.open(self.datapipe, mark), ctx.meter(self), self._declare()
         user_code, skips = traits.user_code, traits.skips
         rng = ctx.rng_stream(self) if user_code else NO_STREAM
+        lists = traits.lists_files and not ctx.plain
         name: str | None = None
 
         def outputs(item: Any) -> Iterable[Any]:
@@ -71,9 +72,9 @@ class ExpandStage(FallibleStage[T_co]):
             for item in source.items:
                 name = name_of(item)
                 group = ending_in_failure(partial(outputs, item))
-                if traits.lists_files and not ctx.plain:  # a folder is listed anew, and may have changed
+                if lists:
                     group = iter(names := list(group))
-                    check = confirmed(self, check, names_digest([n for n in names if isinstance(n, str)]))
+                    check = self._listed(check, names)
                 elif not number:
                     check = confirmed(self, check, checksum(source.position()))
                 if given:
@@ -88,7 +89,8 @@ class ExpandStage(FallibleStage[T_co]):
                     yield output
                     if user_code:
                         rng.enter()
-                mark, number, given, check = source.position(), number + 1, 0, None
+                mark, number, given = source.position(), number + 1, 0
+                check = (check[1], None) if lists else None
             if given:
                 raise changed_data(self)
 
@@ -96,6 +98,12 @@ class ExpandStage(FallibleStage[T_co]):
             return (name, self._unit, self._first + given - 1) if name else source.origin()
 
         return Cursor(items(), lambda: with_check((mark, number, given), check), origin, holes_of(self))
+
+    def _listed(self, check: Position, names: list[Any]) -> Position:
+        """A folder may have changed, so a lister's check is a digest of all names before it, and with it."""
+        before, saved = check or (0, None)
+        own = names_digest([name for name in names if isinstance(name, str)])
+        return before, confirmed(self, saved, checksum((before, own)))
 
     def _skip(self, group: Iterator[Any], count: int, source: Cursor, item: Any) -> None:
         for output in islice(group, count):

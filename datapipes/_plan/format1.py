@@ -55,6 +55,14 @@ def _candidates(regular: Plan) -> Iterator[Plan]:
             for bare in (False, True)
         ]
     yield from plans
+    for number in regular.decisions.fused:  # a `prefetch` came before it
+        fused = [other for other in regular.decisions.fused if other != number]
+        yield Plan(
+            regular.output,
+            regular.setting,
+            regular.per_worker,
+            replace(regular.decisions, fused=tuple(fused)),
+        )
     for stage in reversed(
         regular.trunk[(regular.start or 1) - 1 : regular.end - 1]
     ):  # a device stage followed it

@@ -188,7 +188,10 @@ def _changed(saved: dict[str, dict[str, Any]], now: dict[str, dict[str, Any]], k
     was, present = saved.get(key, {}), now.get(key, {})
     for name in sorted(was.keys() | present.keys()):
         if was.get(name) != present.get(name):
-            return f"had {name}={was.get(name)!r:.200}, which is now {present.get(name)!r:.200}"
+            before, after = (
+                f"{name}={each[name]!r:.200}" if name in each else f"no {name}" for each in (was, present)
+            )
+            return f"had {before}, and now has {after}"
     return None
 
 

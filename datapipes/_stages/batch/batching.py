@@ -56,7 +56,7 @@ class Batcher(Stage[Any]):
         )
 
     def _tunables(self) -> dict[str, Any]:
-        return {"drop_last": True} if self.drop_last else {}
+        return {"drop_last": True} if self.drop_last else {}  # most states are spared the entry
 
     def __len__(self) -> int:
         return batching_of(self).count(length_of(self.datapipe))
