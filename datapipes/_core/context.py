@@ -164,8 +164,12 @@ class ReadContext:
             return None
         if self.plain or index.only_moves or kind_of(pipe) is Kind.ITEM:
             return index
-        meter, select = self.meter(pipe), index.select
-        return replace(index, select=lambda places: meter.timed(select(places), len))
+        meter, select, gather = self.meter(pipe), index.select, index.gather
+        return replace(
+            index,
+            select=lambda places: meter.timed(select(places), len),
+            gather=gather and (lambda places: meter.timed_batches(gather(places))),
+        )
 
     def scan(self, pipe: IterPipe, index: Index, at: Position) -> Cursor:
         """A cursor over `index`, for the `_cursor` of a pipe that has one. The position is a count."""

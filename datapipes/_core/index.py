@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from datapipes._core.cursor import Holes
+from datapipes._util.collate import Allocate
 from datapipes._util.errors import Origin
+from datapipes._util.gathering import Gatherer, from_parts
 from datapipes._util.permutation import Places
 
+T = TypeVar("T")
 Fetch = Callable[[int, int], list[Any]]
+FetchBatch = Callable[[int, int, Allocate | None], Any]
 
 # Places whose arithmetic is done together: enough to hide the fixed cost of NumPy's calls.
 BLOCK = 4096
@@ -25,6 +29,9 @@ class Index:
     `select(places)` does the arithmetic for many item numbers at once and returns `fetch`; `fetch(a, b)`
     then loads the items at `places[a:b]`. A `length` of None is endless. `user_code` says that fetching may
     be slow or draw random numbers.
+
+    `gather`, if there is one, is like `select` for whole batches: its `fetch(a, b, allocate)` gives what
+    default collation makes of those items, or None if they must be loaded one by one.
     """
 
     length: int | None
@@ -33,9 +40,11 @@ class Index:
     user_code: bool
     holes: Holes = Holes.NONE
     only_moves: bool = False  # its `fetch` is another index's, so there is nothing to time
+    gather: Callable[[Places], FetchBatch] | None = None
 
     def through(self, length: int | None, move: Callable[[Places], Places]) -> Index:
         """The index whose item p is this one's item `move(p)`."""
+        gather = self.gather
         return Index(
             length,
             lambda places: self.select(move(places)),
@@ -43,7 +52,15 @@ class Index:
             self.user_code,
             self.holes,
             only_moves=True,
+            gather=gather and (lambda places: gather(move(places))),
         )
+
+
+def gathering(gatherer: Gatherer | None) -> Callable[[Places], FetchBatch] | None:
+    """The `gather` of a source's index."""
+    if gatherer is None:
+        return None
+    return lambda places: lambda start, stop, allocate: gatherer(places[start:stop], allocate)
 
 
 def joined(
@@ -54,14 +71,30 @@ def joined(
 ) -> Index:
     """An index made of parts that are `like` these. `locate` gives each item's part and its place in it."""
 
-    def select(places: Places) -> Fetch:
+    def divided(places: Places, prepare: Callable[[Index, Places], T]) -> tuple[Places, Places, dict[int, T]]:
+        """Each item's part, its turn among the items of that part, and what each part makes of its own."""
         which, local = locate(places)
-        fetches: dict[int, Fetch] = {}
-        turns = np.empty(len(places), np.int64)
+        prepared, turns = {}, np.empty(len(places), np.int64)
         for number in np.unique(which).tolist():
             mine = np.flatnonzero(which == number)
-            fetches[number] = part(number).select(local[mine])
+            prepared[number] = prepare(part(number), local[mine])
             turns[mine] = np.arange(len(mine))
+        return which, turns, prepared
+
+    def gather(places: Places) -> FetchBatch:
+        which, turns, fetches = divided(places, lambda index, local: index.gather and index.gather(local))
+
+        def fetch(start: int, stop: int, allocate: Allocate | None) -> Any:
+            def of_part(number: int, mine: Places, memory: Allocate | None) -> Any:
+                first, own = int(turns[start + mine[0]]), fetches[number]
+                return own and own(first, first + len(mine), memory)
+
+            return from_parts(which[start:stop], of_part, allocate)
+
+        return fetch
+
+    def select(places: Places) -> Fetch:
+        which, turns, fetches = divided(places, lambda index, local: index.select(local))
         numbers, offsets = which.tolist(), turns.tolist()
 
         def fetch(start: int, stop: int) -> list[Any]:
@@ -77,6 +110,7 @@ def joined(
         which, local = locate(np.array([place], np.int64))
         return part(int(which[0])).origin(int(local[0]))
 
+    user_code, holes = any(each.user_code for each in like), max(each.holes for each in like)
     return Index(
-        length, select, origin, any(each.user_code for each in like), max(each.holes for each in like)
+        length, select, origin, user_code, holes, gather=gather if all(each.gather for each in like) else None
     )

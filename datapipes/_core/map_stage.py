@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
-
-from torch.utils.data import IterableDataset
 
 from datapipes._core.datasets import View
 from datapipes._core.pipe import MapDataPipe
+from datapipes._util.gathering import Gatherer
 
 T_co = TypeVar("T_co", covariant=True)
-
-
-def check_lookup(source: Any) -> Any:
-    """Return `source`, or raise if it cannot be looked up by index."""
-    if isinstance(source, IterableDataset) or not hasattr(type(source), "__getitem__"):
-        raise TypeError(
-            f"A map-style stage needs an input with __getitem__, got {type(source).__name__}. "
-            "Use the stages of datapipes.iter, or to_map_datapipe()."
-        )
-    return source
 
 
 def look_up(source: Any, indices: Sequence[Any]) -> list[Any]:
@@ -63,6 +52,10 @@ class MapStage(View, MapDataPipe[T_co]):
 
     def __len__(self) -> int:
         return len(self.datapipe)
+
+    def _gatherer(self, of: Callable[[Any], Gatherer | None]) -> Gatherer | None:
+        """How to take whole batches, given how to take them `of` an input. None for most stages."""
+        return None
 
     def _parts(self) -> Sequence[object]:
         return self.datapipes or [self.datapipe]

@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 
 from datapipes._core.base import label, plan_of
 from datapipes._core.cursor import HOLE
+from datapipes._core.index import FetchBatch
 from datapipes._core.skips import OnError, Skips
 from datapipes._core.traits import UNPLANNED
+from datapipes._util.collate import Allocate
 from datapipes._util.errors import Origin, blame
 from datapipes._util.torch_shim import IterPipe
 
@@ -85,13 +87,23 @@ class Meter:
         """`function`, with its own time and the `size` of its results charged to the stage."""
         clock, charge = self._clock, self.charge
 
-        def timed(*args: int) -> T:
+        def timed(*args: Any) -> T:
             start = perf_counter() - clock.charged
             result = function(*args)
             charge(perf_counter() - clock.charged - start, size(result))
             return result
 
         return timed
+
+    def timed_batches(self, fetch: FetchBatch) -> FetchBatch:
+        timed = self.timed(fetch, lambda batch: 0)
+
+        def counted(start: int, stop: int, allocate: Allocate | None) -> Any:
+            if (batch := timed(start, stop, allocate)) is not None:
+                self.count.items += stop - start
+            return batch
+
+        return counted
 
     def timed_items(self, items: Iterator[Any], in_blocks: bool = False) -> Iterator[Any]:
         """The same for a stream, whose errors also get the stage's name."""

@@ -7,21 +7,35 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
+from torch.utils.data import IterableDataset
+
 from datapipes._core.context import ReadContext, Seeds
 from datapipes._core.datasets import CONTAINERS
 from datapipes._core.graph import clone
-from datapipes._core.map_stage import MapStage, check_lookup, look_up
+from datapipes._core.map_stage import MapStage, look_up
 from datapipes._core.pipe import MapDataPipe, as_pipe
 from datapipes._plan.stage_plans import plan_stages
+from datapipes._sources.tables import TableRows, as_rows
 from datapipes._util.checks import check_callable
 from datapipes._util.copying import copy_item, copy_items
 from datapipes._util.errors import warn
+from datapipes._util.gathering import Gatherer
 
 T_co = TypeVar("T_co", covariant=True)
 
 
+def check_lookup(source: Any) -> Any:
+    """Return `source`, a table as its rows, or raise if it cannot be looked up by index."""
+    if isinstance(source, IterableDataset) or not hasattr(type(source), "__getitem__"):
+        raise TypeError(
+            f"A map-style stage needs an input with __getitem__, got {type(source).__name__}. "
+            "Use the stages of datapipes.iter, or to_map_datapipe()."
+        )
+    return as_rows(source)
+
+
 class SequenceWrapper(MapStage[T_co]):
-    """A map-style pipe over a sequence, a dict or a dataset.
+    """A map-style pipe over a sequence, a dict, a dataset, or the rows of a table.
 
     With `deepcopy`, a container's mutable items are copied as they are fetched.
 
@@ -41,7 +55,10 @@ class SequenceWrapper(MapStage[T_co]):
 
     @property
     def sequence(self) -> Any:
-        return self.datapipe
+        return self.datapipe.table if isinstance(self.datapipe, TableRows) else self.datapipe
+
+    def _gatherer(self, of: Callable[[Any], Gatherer | None]) -> Gatherer | None:
+        return of(self.datapipe)
 
     def _items(self, indices: Sequence[Any]) -> list[T_co]:
         items = look_up(self.datapipe, indices)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set, Sized
+from dataclasses import replace
 from operator import length_hint
 from typing import Any, ClassVar, TypeVar, overload
 
@@ -12,13 +13,15 @@ from datapipes._core.base import has_method, label, unknown_length
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.datasets import CONTAINERS, View, has_index, identity_of, sample_digest, type_name
-from datapipes._core.index import Fetch, Index
+from datapipes._core.index import Fetch, Index, gathering
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.traits import Kind, Level, Traits
+from datapipes._sources.gatherers import gatherer_of
 from datapipes._sources.one_shot import OneShot
 from datapipes._sources.self_managed import open_stateful, own_copy, split_by_itself, with_own_lists
+from datapipes._sources.tables import TableRows, as_rows, is_instance
 from datapipes._util.copying import copy_item, copy_items
 from datapipes._util.errors import add_note, blame
 from datapipes._util.identity import Identity
@@ -28,20 +31,14 @@ from datapipes._util.torch_shim import TorchIterDataPipe
 
 T_co = TypeVar("T_co", covariant=True)
 
-# These look like a table of rows, and iterate over something else: (module, class, what comes, the fix).
-_NOT_ROWS = (
-    ("pandas", "DataFrame", "its column names", 'frame.to_dict("records")'),
-    ("pyarrow", "Table", "its columns", "table.to_pylist()"),
-    ("pyarrow", "RecordBatch", "its columns", "batch.to_pylist()"),
-    ("datasets", "DatasetDict", "the names of its splits", 'one split, such as dataset["train"]'),
-    ("datasets", "IterableDatasetDict", "the names of its splits", 'one split, such as dataset["train"]'),
-)
 
-
-def _check_gives_rows(source: Any) -> None:
-    for module, name, gives, fix in _NOT_ROWS:
-        if isinstance(source, getattr(sys.modules.get(module), name, ())):
-            raise TypeError(f"As a source, this {name} would give {gives}, not its rows. Pass {fix}.")
+def _check_is_one_split(source: Any) -> None:
+    for name in "DatasetDict", "IterableDatasetDict":
+        if is_instance(source, "datasets", name):
+            raise TypeError(
+                f"As a source, this {name} would give the names of its splits, not its rows. Pass one split, "
+                'such as dataset["train"].'
+            )
 
 
 def _is_node(source: Any) -> bool:
@@ -50,10 +47,11 @@ def _is_node(source: Any) -> bool:
 
 
 class IterableWrapper(IterDataPipe[T_co]):
-    """A pipe over a container, a map-style dataset or any iterable.
+    """A pipe over a container, a map-style dataset, the rows of a table, or any iterable.
 
     Containers and map-style datasets are read by index, so shuffling, sharding and resuming them is
     arithmetic. Other iterables are replayed on a resume, and a one-shot iterator can be read only once.
+    A pandas DataFrame or an Arrow table gives each row as a dict.
 
     Args:
         deepcopy: copy each mutable item of a container as it is fetched, so later stages cannot change it.
@@ -90,10 +88,10 @@ class IterableWrapper(IterDataPipe[T_co]):
         if not isinstance(iterable, Iterable) and not hasattr(type(iterable), "__getitem__"):
             hint = " Call it, or wrap it in a class with __iter__." if callable(iterable) else ""
             raise TypeError(f"A source must be iterable or a map-style dataset, got {iterable!r:.100}.{hint}")
-        _check_gives_rows(iterable)
+        _check_is_one_split(iterable)
         if stateful and not (_is_node(iterable) or hasattr(iterable, "load_state_dict")):
             raise TypeError(f"stateful=True needs load_state_dict(), which {type(iterable).__name__} lacks.")
-        self.iterable = iterable
+        self.iterable = as_rows(iterable)
         self.deepcopy = deepcopy
         self._sharded = bool(sharded)
         self._stateful = stateful or _is_node(iterable)
@@ -109,7 +107,7 @@ class IterableWrapper(IterDataPipe[T_co]):
 
     @property
     def _is_container(self) -> bool:
-        return isinstance(self.iterable, (*CONTAINERS, Set, Mapping, MappingView))
+        return isinstance(self.iterable, (*CONTAINERS, TableRows, Set, Mapping, MappingView))
 
     @property
     def _read_once(self) -> bool:
@@ -166,9 +164,10 @@ class IterableWrapper(IterDataPipe[T_co]):
             fetch = functools.partial(load, positions.tolist())
             return (lambda start, stop: copy_items(fetch(start, stop))) if copies else fetch
 
-        return Index(
-            len(self.iterable), select, lambda position: (name, "index", position), not self._is_container
+        index = Index(
+            len(self.iterable), select, lambda place: (name, "index", place), not self._is_container
         )
+        return replace(index, gather=gathering(gatherer_of(self.iterable)))
 
     def _load_together(self, selected: list[int], start: int, stop: int) -> list[Any]:
         keys = selected[start:stop]

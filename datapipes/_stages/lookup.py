@@ -9,13 +9,15 @@ from itertools import accumulate, islice
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from datapipes._core.map_stage import MapStage, check_lookup, in_range, look_up
+from datapipes._core.map_stage import MapStage, in_range, look_up
 from datapipes._core.methods.lookup import unchanged
+from datapipes._sources.lookup import check_lookup
 from datapipes._sources.wrappers import MapToIterConverter
 from datapipes._stages.combine.branching import kept_columns
 from datapipes._stages.order import shuffling
 from datapipes._util.checks import at_least, check_callable
 from datapipes._util.copying import copy_item
+from datapipes._util.gathering import Gatherer, end_to_end, side_by_side
 from datapipes._util.torch_shim import DataChunk
 
 T_co = TypeVar("T_co", covariant=True)
@@ -24,8 +26,9 @@ T_co = TypeVar("T_co", covariant=True)
 def _sized(datapipes: tuple[Any, ...]) -> tuple[Any, ...]:
     if not datapipes:
         raise ValueError("At least one pipe is needed.")
+    datapipes = tuple(map(check_lookup, datapipes))
     for pipe in datapipes:
-        if not isinstance(check_lookup(pipe), Sized):
+        if not isinstance(pipe, Sized):
             raise TypeError(f"{type(pipe).__name__} has no length. Give it __len__.")
     return datapipes
 
@@ -83,6 +86,9 @@ class Concater(MapStage[T_co]):
     def __len__(self) -> int:
         return sum(map(len, self.datapipes))
 
+    def _gatherer(self, of: Callable[[Any], Gatherer | None]) -> Gatherer | None:
+        return end_to_end(list(map(of, self.datapipes)), list(map(len, self.datapipes)))
+
     def _items(self, indices: Sequence[Any]) -> list[T_co]:
         starts = [0, *accumulate(map(len, self.datapipes))]
         wanted: dict[int, list[int]] = defaultdict(list)
@@ -107,6 +113,9 @@ class Zipper(MapStage[tuple[Any, ...]]):
 
     def __len__(self) -> int:
         return min(map(len, self.datapipes))
+
+    def _gatherer(self, of: Callable[[Any], Gatherer | None]) -> Gatherer | None:
+        return side_by_side(list(map(of, self.datapipes)))
 
     def _items(self, indices: Sequence[Any]) -> list[tuple[Any, ...]]:
         # Each pipe would count a negative index from its own end.

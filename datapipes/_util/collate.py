@@ -20,16 +20,26 @@ from datapipes._util.torch_shim import collate_with, default_collate_fn_map
 Allocate = Callable[[int], Any]  # bytes -> a uint8 array of that size
 
 # Below this, checking the dtypes and wrapping a buffer costs more than copying the result later.
-_ALLOCATE_FROM = 48 * 1024
+ALLOCATE_FROM = 48 * 1024
 _SEQUENCES = (list, tuple)
 _STOCK = {kind: fn for kind, fn in default_collate_fn_map.items() if fn.__module__.startswith("torch.")}
+
+
+def has_stock_rules() -> bool:
+    """False once the user has taught torch's `default_collate` new ones."""
+    return bool(default_collate_fn_map == _STOCK)
+
+
+def stackable(dtype: np.dtype[Any]) -> bool:
+    """Whether torch has this dtype."""
+    return dtype.kind in "biufc" and dtype.char not in "gG" and dtype.isnative
 
 
 def collate(allocate: Allocate | None, batch: Any) -> Any:
     if type(batch) is dict and 0 not in batch:
         raise TypeError("collate() needs lists of samples, got a single dict. Put batch() first.")
-    if default_collate_fn_map != _STOCK or not isinstance(batch, _SEQUENCES):
-        return default_collate(batch)  # the user has taught torch new rules
+    if not has_stock_rules() or not isinstance(batch, _SEQUENCES):
+        return default_collate(batch)
     return _collate(batch, allocate)
 
 
@@ -75,7 +85,7 @@ def _stack_tensors(batch: Any, allocate: Allocate | None) -> Any:
     if type(first) is not torch.Tensor or first.layout is not torch.strided or first.is_nested:
         return default_collate(batch)
     size = first.nbytes * len(batch)
-    if allocate is not None and size >= _ALLOCATE_FROM and first.is_cpu and not first.is_quantized:
+    if allocate is not None and size >= ALLOCATE_FROM and first.is_cpu and not first.is_quantized:
         dtype = first.dtype
         try:
             # With `out`, torch would cast mixed dtypes down instead of promoting them.
@@ -90,12 +100,12 @@ def _stack_tensors(batch: Any, allocate: Allocate | None) -> Any:
 def _stack_arrays(batch: Sequence[Any], allocate: Allocate | None) -> Any:
     first = batch[0]
     dtype, shape = first.dtype, first.shape
-    if dtype.kind not in "biufc" or dtype.char in "gG" or not dtype.isnative or not shape or not first.size:
+    if not stackable(dtype) or not shape or not first.size:
         return None
     if not all(type(each) is np.ndarray and each.dtype == dtype and each.shape == shape for each in batch):
         return None
     size = math.prod(shape) * len(batch) * dtype.itemsize
-    if allocate is not None and size >= _ALLOCATE_FROM:
+    if allocate is not None and size >= ALLOCATE_FROM:
         out = np.ndarray((len(batch), *shape), dtype, allocate(size))
     else:
         out = np.empty((len(batch), *shape), dtype)

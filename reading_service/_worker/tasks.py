@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from datapipes._core.base import batching_of, kind_of, traits_of
+from datapipes._core.base import batching_of, kind_of, plan_of, traits_of
 from datapipes._core.batching import Batching
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Marker
 from datapipes._core.executor import Executor
-from datapipes._core.index import Fetch
+from datapipes._core.index import Fetch, FetchBatch, Index
 from datapipes._core.item_stage import ItemStage
-from datapipes._core.meters import Meter
+from datapipes._core.meters import Count, Meter
 from datapipes._core.position import Position
 from datapipes._core.skips import Skips
 from datapipes._core.traits import Kind
 from datapipes._plan.plan import Body
+from datapipes._util.collate import Allocate, has_stock_rules
+from datapipes._util.permutation import Places
 from datapipes._util.rng_streams import NO_STREAM
 from reading_service._protocol.messages import Job
 from reading_service._protocol.remote_error import RemoteError
@@ -54,6 +57,27 @@ class _Level(NamedTuple):
     executor: Executor
 
 
+class _WholeBatches(NamedTuple):
+    """For a body that starts with `batch().collate()`, over an index that can give whole batches."""
+
+    rows: Index
+    gather: Callable[[Places], FetchBatch]
+    allocate: Allocate | None
+    collated: Count
+    then: Executor  # the item stages that follow
+
+    @classmethod
+    def of(cls, ctx: ReadContext, body: Body, index: Index | None) -> _WholeBatches | None:
+        if index is None or index.gather is None or len(body.stages) < 2 or not has_stock_rules():
+            return None
+        batch, collate, *later = body.stages
+        if not plan_of(batch).stacked_next or not all(kind_of(stage) is Kind.ITEM for stage in later):
+            return None
+        allocate = ctx.links.allocate if plan_of(collate).is_last else None
+        then = Executor(ctx, cast("list[ItemStage[Any]]", later), lambda _: None)
+        return cls(index, index.gather, allocate, ctx.meter(collate).count, then)
+
+
 class Tasks:
     """Runs the tasks of an item pipeline. A task is the row of a rank's items that makes one batch."""
 
@@ -78,6 +102,7 @@ class Tasks:
             _Level(batching_of(stage), ctx.meter(stage), Executor(ctx, row, lambda _: None))
             for stage, row in zip(batches, rows[1:])
         ]
+        self._whole = _WholeBatches.of(ctx, body, index)
         user_code = any(traits_of(stage).user_code for stage in body.stages) or (index and index.user_code)
         anchor = body.stages[0] if body.stages else self._items.head
         self._rng = ctx.rng_stream(anchor, continues=index is None, purpose=1) if user_code else NO_STREAM
@@ -89,10 +114,35 @@ class Tasks:
         if not len(places):
             return iter(())
         numbers = self._items.as_integers(places)
+        if self._whole is not None:
+            return self._gathered(self._whole, places, numbers, start)
         fetch = None if self._index is None else self._index.select(places)
         if fetch is not None and not (body.drops and body.itemwise):
             return self._by_stage(fetch, numbers, start)
         return self._by_item(fetch, numbers, start, None if supplied is None else iter(supplied))
+
+    def _gathered(
+        self, whole: _WholeBatches, places: Places, numbers: Sequence[int], start: int
+    ) -> Iterator[Result]:
+        """The quickest way. A batch that cannot be gathered is loaded by row, which also names any error."""
+        fetch, (batching, meter, _), outcomes = whole.gather(places), self._levels[0], self._outcomes
+        for first in range(0, len(numbers), batching.size):
+            mine, batch = numbers[first : first + batching.size], None
+            if len(mine) >= batching.smallest:
+                part = batching.own_part(len(mine))
+                self._rng.seed(mine[part.start])
+                with suppress(Exception):
+                    batch = fetch(first + part.start, first + part.stop, whole.allocate)
+            if batch is None:
+                yield from self._by_stage(
+                    whole.rows.select(places[first : first + len(mine)]), mine, start + first
+                )
+                continue
+            meter.count.items += 1
+            whole.collated.items += 1
+            (batch,) = whole.then.by_stage([batch], mine[part])
+            values = [] if type(batch) is Marker else [batch]
+            yield values, None, start + first + len(mine), None, outcomes.take() if outcomes.events else ()
 
     def _by_stage(self, fetch: Fetch, numbers: Sequence[int], start: int) -> Iterator[Result]:
         """The quick way, for indexed items of which none is dropped before the batch."""

@@ -11,18 +11,6 @@ COLUMNS = {"a": [1, 2, 3], "b": [4, 5, 6]}
 ROWS = [{"a": 1, "b": 4}, {"a": 2, "b": 5}, {"a": 3, "b": 6}]
 
 
-@pytest.mark.parametrize("wrap", [IterableWrapper, DataLoader2])
-def test_a_table_does_not_give_its_columns_as_samples(wrap):
-    frame = pytest.importorskip("pandas").DataFrame(COLUMNS)
-    with pytest.raises(TypeError, match=r'column names.*to_dict\("records"\)'):
-        wrap(frame)
-    assert list(wrap(frame.to_dict("records"))) == ROWS
-    table = pytest.importorskip("pyarrow").table(COLUMNS)
-    for source in table, *table.to_batches():
-        with pytest.raises(TypeError, match="to_pylist"):
-            wrap(source)
-
-
 def test_a_dataset_with_splits_does_not_give_their_names_as_samples():
     datasets = pytest.importorskip("datasets")
     rows = datasets.Dataset.from_dict(COLUMNS)

@@ -131,7 +131,7 @@ def test_foreign_states_are_refused_and_change_nothing():
     for pipe, wrong in (
         (items(length=31), state),
         (items().unbatch().batch(3), lane_state),
-        (items(), {**state, "format_version": 2}),
+        (items(), {**state, "format_version": 3}),
         (items(), {**state, "position": state["position"].replace("8", "9")}),
         (items(), {**state, "randomness_state": DataLoader2(items()).state_dict()["randomness_state"]}),
         (items(), {"serialized_datapipe": b"pickle"}),
@@ -145,11 +145,11 @@ def test_foreign_states_are_refused_and_change_nothing():
     assert_expected_inline(
         "\n".join(messages),
         """\
-The state belongs to another pipeline, so its position would mean other samples. To start an epoch of the new pipeline, call loader.set_epoch(epoch) instead.
+The state belongs to another pipeline, so its position would mean other samples: IterableWrapper(range) had 30 items, and now has 31. To start an epoch of the new pipeline, call loader.set_epoch(epoch) instead.
 saved: IterableWrapper(30) -> shuffle() -> sharding_filter() -> batch()
 now:   IterableWrapper(31) -> shuffle() -> sharding_filter() -> batch()
 The state was saved with the batch sizes [4, 2], which are now [4, 3]. Inside an epoch only an item pipeline can change them, and only after its sharding point. Restore them, or leave this epoch with loader.set_epoch(loader.epoch + 1).
-The state has format version 2, and this release reads up to 1. Upgrade dataloader2.
+The state has format version 3, and this release reads up to 2. Upgrade dataloader2.
 The loader state is damaged: its 'position' does not match its checksum. Load an earlier checkpoint.
 The loader state is damaged: its keys come from different states. Load an earlier checkpoint.
 This state was saved by torchdata. It is a pickle and holds no position, so it is not loaded. Build the pipeline again and call loader.set_epoch(epoch).""",
@@ -166,11 +166,12 @@ def test_a_source_that_does_not_repeat_itself_is_caught(changed):
 def test_a_resume_deep_in_20_million_samples_loads_only_what_follows():
     loaded = []
     pipe = IterableWrapper(range(20_000_000)).shuffle().sharding_filter().map(loaded.append).batch(64)
-    state = _state.decode(after(pipe, 1)[1])
-    state.progress.positions = [{"items": [18_000_000, 18_000_000, None]}]
+    early = _state.decode(after(pipe, 1)[1])
+    encoder = _state.Encoder(early.pipeline, early.seed, early.epoch, early.progress)
+    state = encoder.encode([{"items": [18_000_000, 18_000_000, None]}], None)
     loaded.clear()
     tracemalloc.start()
-    next(iter(DataLoader2.from_state(_state.encode(state), None, datapipe=pipe)))
+    next(iter(DataLoader2.from_state(state, None, datapipe=pipe)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(loaded) == 64 and peak < 2**20

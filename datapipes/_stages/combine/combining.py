@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -12,12 +13,13 @@ from datapipes._core.base import label, length_of, level_of, traits_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.graph import walk
-from datapipes._core.index import Fetch, Index, joined
+from datapipes._core.index import Fetch, FetchBatch, Index, joined
 from datapipes._core.pipe import IterDataPipe, as_pipe
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._util.checks import at_least
+from datapipes._util.gathering import as_fields
 from datapipes._util.permutation import Places
 from datapipes._util.torch_shim import IterPipe
 
@@ -85,8 +87,17 @@ class Zipper(Combiner[tuple[Any, ...]]):
             fetches = [source.select(positions) for source in sources]
             return lambda start, stop: list(zip(*(fetch(start, stop) for fetch in fetches)))
 
+        gathers = [source.gather for source in sources if source.gather is not None]
+
+        def gather(places: Places) -> FetchBatch:
+            fetches = [each(places) for each in gathers]
+            return lambda start, stop, allocate: as_fields(
+                [fetch(start, stop, allocate) for fetch in fetches]
+            )
+
         length = min((source.length for source in sources if source.length is not None), default=None)
-        return Index(length, select, sources[0].origin, any(source.user_code for source in sources))
+        index = Index(length, select, sources[0].origin, any(source.user_code for source in sources))
+        return replace(index, gather=gather) if len(gathers) == len(sources) else index
 
 
 def _in_turn(

@@ -52,7 +52,10 @@ class CountingStage(Stage[T_co]):
             return lambda start, stop: list(map(self._numbered, numbers[start:stop], fetch(start, stop)))
 
         length = min((n for n in (source.length, self.limit) if n is not None), default=None)
-        return Index(length, select, source.origin, source.user_code)
+        unchanged = type(self)._numbered is CountingStage._numbered
+        return Index(
+            length, select, source.origin, source.user_code, gather=source.gather if unchanged else None
+        )
 
 
 class Header(CountingStage[T_co]):
