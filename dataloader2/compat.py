@@ -44,8 +44,8 @@ def install(*, old_results: bool = True) -> None:
 
     Spawned workers are new interpreters, so call it at the top of the script, not under `__main__`.
 
-    With `old_results`, the CSV parsers and `bucketbatch` that are built from then on, by any module, give
-    torchdata 0.9's rows and batches. Code that you cannot edit has no other way to ask for them.
+    With `old_results`, the CSV parsers and `bucketbatch` that are built from then on in a file that names
+    torchdata give 0.9's rows and batches. Code that you cannot edit has no other way to ask for them.
 
     >>> install(old_results=False)
     >>> from torchdata.datapipes.iter import IterableWrapper

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from types import FrameType
 from typing import Any, NamedTuple
 
 from datapipes._util.masking import mask, mask_error
@@ -64,9 +65,14 @@ def name_of(item: Any) -> str | None:
     return mask(str(item))[:300] if isinstance(item, str | os.PathLike) else None
 
 
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the first line outside this library."""
-    frame, level = sys._getframe(), 1
+def users_frame() -> tuple[FrameType, int]:
+    """The innermost frame outside this library, and its `stacklevel` as the caller counts."""
+    frame, level = sys._getframe(1), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_OURS):
         frame, level = frame.f_back, level + 1
-    warnings.warn(mask(message), category, stacklevel=level)
+    return frame, level
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the first line outside this library."""
+    warnings.warn(mask(message), category, stacklevel=users_frame()[1])

@@ -116,6 +116,8 @@ def rows_of(data):
         return data.to_dict("records")
     if isinstance(data, pa.Table | pa.RecordBatch):
         return data.to_pylist()
+    if isinstance(data, datasets.Dataset):  # as torch's loader asks for them
+        return data.__getitems__(range(len(data)))
     return [data[index] for index in range(len(data))]
 
 

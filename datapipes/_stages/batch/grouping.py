@@ -91,7 +91,7 @@ class BucketBatcher(Shuffling, GroupStage[Any]):
         self.bucket_num = at_least(1, "bucket_num", bucket_num)
         self.sort_key = None if sort_key is None else check_callable("sort_key", sort_key)
         self._traits = Traits(Kind.GROUP, user_code=sort_key is not None)
-        if old_behaviour.enabled and sort_key is not None:
+        if old_behaviour.applies() and sort_key is not None:
             self._old_mixing = bucket_num if use_in_batch_shuffle else batch_size * batch_num
 
     def _detail(self) -> str:

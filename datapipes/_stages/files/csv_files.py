@@ -21,7 +21,7 @@ class _CSVStage(RecordStage[T_co]):
     verbatim = False  # the rows are the csv module's, with no repair and no check, as in torchdata 0.9
 
     def _set_format(self, ragged: bool, skip_empty: bool, fmtparams: dict[str, Any]) -> None:
-        self.verbatim = old_behaviour.enabled
+        self.verbatim = old_behaviour.applies()
         self.ragged = ragged or self.verbatim
         self.skip_empty = skip_empty and not self.verbatim
         # Without `strict`, a quote that is never closed swallows the rest of the file.
