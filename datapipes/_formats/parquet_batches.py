@@ -7,7 +7,9 @@ estimated first, and fewer rows are decoded at once where they are large.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from datapipes._formats.parquet import open_parquet
@@ -20,6 +22,23 @@ _BYTES_AT_ONCE = 64 * 2**20
 # column beyond the limit that is, is taken to be one page.
 _TIGHTEST = 100
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}  # the other kinds take 8 bytes a value
+
+
+# The start of a dictionary page's header, in Thrift's compact protocol: its type, its plain size, its
+# compressed size, perhaps a checksum, and its number of entries.
+_NUMBER = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+_DICTIONARY_HEADER = re.compile(rb"\x15\x04\x15(%b)\x15%b(?:\x15%b\x3c|\x4c)\x15(%b)" % ((_NUMBER,) * 4))
+
+
+def _dictionary_size(source: Any, chunk: Any) -> tuple[int, int]:
+    """The bytes and the entries of a column's dictionary, or else the worst that the footer allows."""
+    with open(source, "rb") if isinstance(source, str) else nullcontext(source) as file:
+        file.seek(chunk.dictionary_page_offset)
+        found = _DICTIONARY_HEADER.match(file.read(32))
+    if found is None:
+        return chunk.total_uncompressed_size, 0
+    size, entries = (sum((byte & 127) << 7 * at for at, byte in enumerate(n)) // 2 for n in found.groups())
+    return size, entries
 
 
 def _longest_entry(reader: Any, group: int, column: str) -> int:
@@ -40,14 +59,28 @@ def _longest_entry(reader: Any, group: int, column: str) -> int:
     return longest
 
 
+def _repeated_bytes(name: str, source: Any, footer: Any, group: int, chunks: list[Any], wanted: int) -> float:
+    """What the dictionaries of these columns can add to a row. Only those that may add much are decoded."""
+    rows, unsure = max(footer.row_group(group).num_rows, 1), {}
+    for chunk in chunks:
+        values, share = chunk.num_values / rows, _BYTES_AT_ONCE / len(chunks)
+        if chunk.total_uncompressed_size * values * min(wanted, rows) > share:
+            size, entries = _dictionary_size(source, chunk)
+            if size * min(values * wanted, chunk.num_values - entries) > share:
+                unsure[chunk.path_in_schema] = values
+    if not unsure:
+        return 0
+    with open_parquet(name, source, footer, read_dictionary=list(unsure)) as reader:
+        return float(sum(values * _longest_entry(reader, group, path) for path, values in unsure.items()))
+
+
 def _rows_at_once(
     name: str, source: Any, footer: Any, group: int, columns: Sequence[str] | None, wanted: int, max_size: int
 ) -> int:
     """Up to `wanted`. Raises if the footer shows that the limit cannot be kept."""
     described = footer.row_group(group)
     rows = max(described.num_rows, 1)
-    least = repeated = 0.0  # the bytes of a row, and what dictionaries can add at worst
-    values_a_row = {}  # of the columns that have one
+    least, with_dictionary = 0.0, []  # `least` is in bytes a row
     for number in range(described.num_columns):
         chunk = described.column(number)
         path, plain = chunk.path_in_schema, chunk.total_uncompressed_size
@@ -62,13 +95,8 @@ def _rows_at_once(
         if plain > max(max_size, _TIGHTEST * chunk.total_compressed_size):
             raise too_large(f"The column {path!r} of row group {group} of {name}", max_size)
         if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
-            values_a_row[path] = chunk.num_values / rows
-            repeated += plain * values_a_row[path]
-    if repeated * min(wanted, rows) > _BYTES_AT_ONCE:
-        with open_parquet(name, source, footer, read_dictionary=list(values_a_row)) as reader:
-            repeated = sum(
-                count * _longest_entry(reader, group, path) for path, count in values_a_row.items()
-            )
+            with_dictionary.append(chunk)
+    repeated = _repeated_bytes(name, source, footer, group, with_dictionary, wanted)
     return max(1, min(wanted, int(_BYTES_AT_ONCE / max(least + repeated, 1))))
 
 

@@ -90,6 +90,14 @@ def test_decoding_fewer_rows_at_once_does_not_show(tmp_path, monkeypatch, batch_
     assert batches == [rows[start : start + batch_size] for start in range(0, 100, batch_size)]
 
 
+@pytest.mark.parametrize("checksum", [False, True])
+def test_a_dictionary_is_measured_without_decoding_it(tmp_path, checksum):
+    table = pa.table({"s": [f"{n % 300:010}" for n in range(1000)]})
+    pq.write_table(table, path := str(tmp_path / "a.parquet"), write_page_checksum=checksum)
+    chunk = pq.read_metadata(path).row_group(0).column(0)
+    assert parquet_batches._dictionary_size(path, chunk) == (300 * (4 + 10), 300)
+
+
 def test_leaving_a_file_is_quiet_once_pyarrow_is_torn_down(tmp_path, monkeypatch):
     """At exit, Python sets the names of modules to None before it closes the generators that are left."""
     rows, ignored = iter(write(tmp_path, ["a"]).read_parquet()), []
