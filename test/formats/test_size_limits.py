@@ -28,7 +28,7 @@ from datapipes.iter import IterableWrapper
 
 MB = 2**20
 ROOM = 200 * MB  # what the capped process may add
-LIMIT = 210 * MB  # in place of a default that takes seconds to reach. It is more than there is room for
+LIMIT = 210 * MB  # in place of a default that takes seconds to reach
 COMPRESS = {
     "gz": gzip.compress,
     "bz2": bz2.compress,
@@ -37,14 +37,14 @@ COMPRESS = {
 }
 
 
-def capped(work):
+def capped(work, room=ROOM):
     """What `work()` returns, or its error as text, in a child whose address space is limited."""
     if sys.platform != "linux":
         pytest.skip("only Linux enforces RLIMIT_AS")
     import resource
 
     def child():
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + ROOM,) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room,) * 2)
         try:
             sending.send(work())
         except Exception as error:
@@ -82,7 +82,7 @@ def bomb(codec):
 
 
 def test_the_cap_is_felt():
-    assert capped(lambda: len(gzip.decompress(bomb("gz")))).startswith("MemoryError")
+    assert capped(lambda: len(bytes(2**30))).startswith("MemoryError")
 
 
 @pytest.mark.parametrize("codec", ["gz", "zst"])
@@ -168,11 +168,9 @@ def test_arrays_within_the_limit_are_read():
 
 
 def test_a_zip_member_that_understates_its_size():
-    compressor = bz2.BZ2Compressor()
-    packed = b"".join(compressor.compress(bytes(8 * MB)) for _ in range(28)) + compressor.flush()
-    data = zip_of("a.npy", zipfile.ZIP_BZIP2, packed, 1000)
-    assert_refused(source("a.zip", data).load_from_zip(), "CRC")
-    assert "CRC" in capped(lambda: list(sample(".npz", data).decode()))
+    data = zip_of("a.npy", zipfile.ZIP_BZIP2, bz2.compress(bytes(70 * MB)), 1000)
+    for pipe in (source("a.zip", data).load_from_zip(), sample(".npz", data).decode()):
+        assert "CRC" in capped(functools.partial(list, pipe), room=20 * MB)
 
 
 def test_a_huge_extended_tar_header():
