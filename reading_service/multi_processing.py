@@ -35,7 +35,7 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         main_prefetch_cnt: accepted for old programs. Finished batches already wait in shared memory.
         worker_init_fn: `worker_init_fn(datapipe, worker_info)` returns the worker's pipe; called once.
         worker_reset_fn: the same with a third argument, a `SeedGenerator`; called for each epoch.
-        timeout: seconds that a worker may send nothing before the loader raises; None for no limit.
+        timeout: seconds that a worker, or your code in this process, may give nothing; None for no limit.
         max_restarts: how often a worker is replaced at one position before the loader raises.
         prefetch_bytes: how far each worker may run ahead. It always may by two batches.
         prefetch_next_epoch: from the second pass on, idle workers start the next epoch. Switch it off if

@@ -34,7 +34,7 @@ class RayReadingService(ReadingServiceInterface):
         address: the cluster to join. By default the one that this process has joined, or else the one in
             `RAY_ADDRESS`, or else a new local one.
         actor_options: Ray's options for each actor, such as `num_cpus`, `resources` or `runtime_env`.
-        timeout: seconds that a worker may send nothing before the loader raises; None for no limit.
+        timeout: seconds that a worker, or your code in this process, may give nothing; None for no limit.
         max_restarts: how often a worker is replaced at one position before the loader raises.
         start_timeout: seconds that Ray may take to place an actor and load the pipeline; None for no limit.
         prefetch_bytes: how far each worker may run ahead. It always may by two batches.

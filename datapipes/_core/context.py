@@ -17,7 +17,7 @@ import numpy as np
 
 from datapipes._core.base import is_stage, kind_of, plan_of, traits_of
 from datapipes._core.cursor import Cursor
-from datapipes._core.graph import walk
+from datapipes._core.graph import inputs, walk
 from datapipes._core.index import BLOCK, Index
 from datapipes._core.meters import Clock, Meter, Meters
 from datapipes._core.position import Position
@@ -120,7 +120,7 @@ class ReadContext:
         if ("key", id(pipe)) not in shared:
             seed = pipe._take_seed() if isinstance(pipe, Seeded) else None
             # torch's DataLoader gives every worker the same seed, so the shard has to tell them apart.
-            shards = [traits_of(each).applied_shard[0] for each in walk(pipe) if kind_of(each) is Kind.SHARD]
+            shards = _applied_shards(pipe, shared.setdefault("applied shards", {}))
             shared["key", id(pipe)] = derive(draw_seed() if seed is None else seed, *shards)
         return derive(shared["key", id(pipe)], *seeds.lap_key)
 
@@ -189,6 +189,19 @@ class ReadContext:
                         yield item
 
         return Cursor(items(), lambda: given, lambda: index.origin(given - 1) if given else None, index.holes)
+
+
+def _applied_shards(pipe: IterPipe, known: dict[int, list[int]]) -> list[int]:
+    """The shard of each sharding point up to `pipe`. `known` spares a long chain a walk for each stage."""
+    passed = []
+    while id(pipe) not in known and kind_of(pipe) is not Kind.SHARD and len(found := inputs(pipe)) == 1:
+        passed.append(id(pipe))
+        pipe = found[0]
+    if id(pipe) not in known:
+        points = [each for each in walk(pipe) if kind_of(each) is Kind.SHARD]
+        known[id(pipe)] = [traits_of(point).applied_shard[0] for point in points]
+    known.update(dict.fromkeys(passed, known[id(pipe)]))
+    return known[id(pipe)]
 
 
 def is_indexed(pipe: IterPipe) -> bool:

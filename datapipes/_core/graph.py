@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any, TypeGuard, TypeVar
 
 from datapipes._core.base import kind_of
+from datapipes._core.depth import make_room
 from datapipes._core.traits import Kind
 from datapipes._util.copying import shallow_copy
 from datapipes._util.torch_shim import PIPES, AnyPipe, IterPipe, TorchIterDataPipe
@@ -72,7 +73,7 @@ def walk_all(root: AnyPipe) -> list[AnyPipe]:
 
 
 def _post_order(root: P, inputs_of: Callable[[P], list[P]]) -> list[P]:
-    order, seen = [], {id(root)}
+    order, seen, depth = [], {id(root)}, 1
     stack = [(root, iter(inputs_of(root)))]
     while stack:
         remaining = stack[-1][1]
@@ -80,9 +81,11 @@ def _post_order(root: P, inputs_of: Callable[[P], list[P]]) -> list[P]:
             if id(found) not in seen:
                 seen.add(id(found))
                 stack.append((found, iter(inputs_of(found))))
+                depth = max(depth, len(stack))
                 break
         else:
             order.append(stack.pop()[0])
+    make_room(depth)  # for users' own stages, and in a process that has not built the chain
     return order
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from datapipes._core.datasets import View
+from datapipes._core.depth import Chained
 from datapipes._core.pipe import MapDataPipe
 from datapipes._util.gathering import Gatherer
 
@@ -32,7 +33,7 @@ def in_range(index: Any, length: int) -> int:
     return operator.index(index) % length
 
 
-class MapStage(View, MapDataPipe[T_co]):
+class MapStage(Chained, View, MapDataPipe[T_co]):
     """A built-in map-style stage: it defines `_items(indices)`."""
 
     _input_names: ClassVar[tuple[str, ...]] = ("datapipe", "datapipes")

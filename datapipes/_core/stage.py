@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 from datapipes._core.base import length_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
+from datapipes._core.depth import Chained
 from datapipes._core.index import Index
 from datapipes._core.pipe import IterDataPipe, as_pipe
 from datapipes._core.position import Position
@@ -17,13 +18,14 @@ from datapipes._core.traits import Kind, Traits
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Stage(IterDataPipe[T_co]):
+class Stage(Chained, IterDataPipe[T_co]):
     """A stage with one input, `datapipe`."""
 
     _input_names: ClassVar[tuple[str, ...]] = ("datapipe",)
 
     def __init__(self, datapipe: Any) -> None:
         self.datapipe = as_pipe(datapipe)
+        self._follow(self.datapipe)
 
     @property
     def source_datapipe(self) -> IterDataPipe[Any]:

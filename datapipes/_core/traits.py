@@ -104,6 +104,7 @@ class StagePlan:
     batch_part: tuple[int, int] = (0, 1)  # this rank among the ranks that split each batch, and their number
     stacked_next: bool = False  # only the default collate sees the outputs, and it copies them
     is_last: bool = False  # no later stage could keep a buffer that is going to be reused
+    follows_regrouping: bool = False  # some stage before it `regroups_shards`
     ranks_evened: bool = False  # a reading service ends all ranks together
 
 

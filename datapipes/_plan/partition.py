@@ -6,6 +6,8 @@ random draws mean the same under every reading service.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from datapipes._core.base import affects_data, kind_of, label, level_of, plan_of, plans_for_skips, traits_of
 from datapipes._core.context import is_indexed
 from datapipes._core.graph import clone, inputs, walk
@@ -129,16 +131,25 @@ def _end_of_tasks(trunk: list[IterPipe], start: int, end: int) -> int:
 
 def _last_item_stages_with_work(trunk: list[IterPipe], end: int) -> tuple[int, int] | None:
     """For a pipeline that is read once: the last row of item stages that is worth sending to workers."""
+    user_code_from = _first_reached(trunk, lambda stage: traits_of(stage).user_code)
+    skips_from = _first_reached(trunk, _skips)
     while True:
         start = _item_stages_start(trunk, end)
         base = trunk[start - 1]
-        if any(map(does_work, trunk[start:end])) or (is_indexed(base) and runs_user_code(base)):
+        if any(map(does_work, trunk[start:end])) or (start > user_code_from and is_indexed(base)):
             return start, end
         # A buffer needs the places of skipped samples, which workers do not send.
-        buffers_skips = kind_of(base) is Kind.GROUP and may_skip(base)
+        buffers_skips = kind_of(base) is Kind.GROUP and start > skips_from
         if start == 1 or not traits_of(base).after_workers or buffers_skips:
             return None
         end = start - 1
+
+
+def _first_reached(trunk: list[IterPipe], holds: Callable[[IterPipe], bool]) -> int:
+    """The first place in the trunk at or before which there is such a stage."""
+    if any(map(holds, walk(trunk[0]))):
+        return 0
+    return next((place for place, stage in enumerate(trunk) if holds(stage)), len(trunk))
 
 
 def acts_per_rank(stage: IterPipe) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -45,20 +45,24 @@ def can_be_read_early(root: IterPipe) -> bool:
 def epoch_takers(root: IterPipe) -> list[Any]:
     streams = set(map(id, walk(root)))
     targets = [wrapped_by(pipe) if id(pipe) in streams else pipe for pipe in walk_all(root)]
-    targets = [found for target in targets for found in _unwrapped(target)]
-    distinct = {id(target): target for target in targets if id(target) not in streams}
-    return [target for target in distinct.values() if hasattr(type(target), "set_epoch")]
+    distinct: dict[int, Any] = {}
+    targets.reverse()
+    while targets:
+        if id(target := targets.pop()) not in distinct:
+            distinct[id(target)] = target
+            targets += reversed(_wrapped_datasets(target))
+    return [each for key, each in distinct.items() if key not in streams and hasattr(type(each), "set_epoch")]
 
 
-def _unwrapped(source: Any) -> Iterator[Any]:
-    """`source` and, unless it has a `set_epoch` to tell them with, the datasets that it wraps."""
-    yield source
+def _wrapped_datasets(source: Any) -> list[Any]:
+    """The datasets that `source` wraps, unless it has a `set_epoch` to tell them with."""
+    found: list[Any] = []
     wraps = isinstance(source, Subset | ConcatDataset | ChainDataset | MapStage)
     if wraps and not hasattr(type(source), "set_epoch"):
         for name in ("dataset", "datapipe", "datasets", "datapipes"):
             inner = getattr(source, name, None)
-            for part in inner if name.endswith("s") and isinstance(inner, list | tuple) else [inner]:
-                yield from _unwrapped(part)
+            found += inner if name.endswith("s") and isinstance(inner, list | tuple) else [inner]
+    return found
 
 
 def _set_epoch(source: Any, epoch: int) -> None:

@@ -60,10 +60,13 @@ def _write_plans(pipes: list[IterPipe], start: Callable[[int, int, StagePlan], S
             consumers[id(source)].append(pipe)
     records = _record_streams(pipes)
     evened = {id(each) for mark in pipes if traits_of(mark).evens_ranks for each in walk(mark)}
+    regrouped: set[int] = set()
     number = 0
     for node, pipe in enumerate(pipes):
         number += affects_data(pipe)
         later = consumers[id(pipe)]
+        if id(pipe) in regrouped or traits_of(pipe).regroups_shards:
+            regrouped.update(map(id, later))
         plan = replace(
             start(node, number, plan_of(pipe)),
             seed_interval=SEED_INTERVAL if id(pipe) in records else 1,
@@ -71,6 +74,7 @@ def _write_plans(pipes: list[IterPipe], start: Callable[[int, int, StagePlan], S
             stacked_next=kind_of(pipe) is Kind.BATCH
             and bool(later)
             and all(traits_of(each).stacks for each in later),
+            follows_regrouping=id(pipe) in regrouped,
             ranks_evened=id(pipe) in evened,
         )
         set_plan(pipe, plan if affects_data(pipe) else replace(plan, skips=None))

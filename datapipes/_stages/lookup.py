@@ -9,6 +9,7 @@ from itertools import accumulate, islice
 from operator import itemgetter
 from typing import Any, TypeVar
 
+from datapipes._core.concats import Concatenation
 from datapipes._core.map_stage import MapStage, in_range, look_up
 from datapipes._core.methods.lookup import unchanged
 from datapipes._sources.lookup import check_lookup
@@ -43,6 +44,7 @@ class Mapper(MapStage[T_co]):
     def __init__(self, datapipe: Any, fn: Callable[[Any], T_co] = unchanged) -> None:
         self.datapipe = check_lookup(datapipe)
         self.fn = check_callable("fn", fn)
+        self._follow(datapipe)
 
     def _items(self, indices: Sequence[Any]) -> list[T_co]:
         return [self.fn(item) for item in look_up(self.datapipe, indices)]
@@ -61,6 +63,7 @@ class Batcher(MapStage[Any]):
         (self.datapipe,) = _sized((datapipe,))
         self.batch_size = at_least(1, "batch_size", batch_size)
         self.drop_last, self.wrapper_class = drop_last, wrapper_class
+        self._follow(datapipe)
 
     def __len__(self) -> int:
         full, rest = divmod(len(self.datapipe), self.batch_size)
@@ -73,7 +76,7 @@ class Batcher(MapStage[Any]):
         return [self.wrapper_class(list(islice(items, len(span)))) for span in spans]
 
 
-class Concater(MapStage[T_co]):
+class Concater(Concatenation, MapStage[T_co]):
     """Put pipes end to end. Negative indices count from the end of the last.
 
     >>> Concater("ab", "c")[2]
@@ -82,22 +85,33 @@ class Concater(MapStage[T_co]):
 
     def __init__(self, *datapipes: Any) -> None:
         self.datapipes = _sized(datapipes)
+        self._follow(*datapipes)
+        self._count_nesting()
+        self._measured: tuple[Sequence[Any], list[int]] | None = None
+
+    def _measure(self) -> tuple[Sequence[Any], list[int]]:
+        """The parts, and where each starts. A long chain keeps them until it is next asked for its length."""
+        parts = self._parts()
+        measured = parts, [0, *accumulate(map(len, parts))]
+        self._measured = measured if self._is_long else None
+        return measured
 
     def __len__(self) -> int:
-        return sum(map(len, self.datapipes))
+        return self._measure()[1][-1]
 
     def _gatherer(self, of: Callable[[Any], Gatherer | None]) -> Gatherer | None:
-        return end_to_end(list(map(of, self.datapipes)), list(map(len, self.datapipes)))
+        parts = self._parts()
+        return end_to_end(list(map(of, parts)), list(map(len, parts)))
 
     def _items(self, indices: Sequence[Any]) -> list[T_co]:
-        starts = [0, *accumulate(map(len, self.datapipes))]
+        sources, starts = self._measured or self._measure()
         wanted: dict[int, list[int]] = defaultdict(list)
         parts = []
         for index in indices:
             index = in_range(index, starts[-1])
             parts.append(part := bisect_right(starts, index) - 1)
             wanted[part].append(index - starts[part])
-        loaded = {part: iter(look_up(self.datapipes[part], local)) for part, local in wanted.items()}
+        loaded = {part: iter(look_up(sources[part], local)) for part, local in wanted.items()}
         return [next(loaded[part]) for part in parts]
 
 
@@ -110,6 +124,7 @@ class Zipper(MapStage[tuple[Any, ...]]):
 
     def __init__(self, *datapipes: Any) -> None:
         self.datapipes = _sized(datapipes)
+        self._follow(*datapipes)
 
     def __len__(self) -> int:
         return min(map(len, self.datapipes))
@@ -162,6 +177,7 @@ class InMemoryCacheHolder(MapStage[T_co]):
     def __init__(self, source_dp: Any) -> None:
         self.datapipe = check_lookup(source_dp)
         self.cache: dict[Any, T_co] = {}
+        self._follow(source_dp)
 
     def _items(self, indices: Sequence[Any]) -> list[T_co]:
         if missing := [index for index in dict.fromkeys(indices) if index not in self.cache]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,27 +61,48 @@ class Permutation:
             if self._table is None:
                 self._table = _table(self._length, self._key)
             return self._table[positions]
+        return self._walk(self._encrypt, positions)
+
+    def inverse(self, results: Places) -> Places:
+        """The positions that are mapped to `results`."""
+        if self._length <= _SORTED_UP_TO:
+            return np.argsort(_table(self._length, self._key))[results]
+        return self._walk(self._decrypt, results)
+
+    def _walk(self, network: Callable[[Places], Places], positions: Places) -> Places:
         self._round_keys = self._round_keys or [np.uint64(derive(self._key, n)) for n in range(_ROUNDS)]
         self._mapped += len(positions)
-        result = self._encrypt(positions.astype(np.int64, copy=False))
+        result = network(positions.astype(np.int64, copy=False))
         # The network permutes a rectangle slightly larger than the range. Walk on until back inside.
         while (outside := np.flatnonzero(result.view(np.uint64) >= self._length)).size:
-            result[outside] = self._encrypt(result[outside])
+            result[outside] = network(result[outside])
         return result
 
-    def _encrypt(self, values: Places) -> Places:
+    def _halves(self, values: Places) -> tuple[Places, Places, int, int]:
+        """The values' rows and columns in the rectangle, and how many of each it has."""
         columns = math.isqrt(self._length)
         rows = -(-self._length // columns)
         if not self._offsets and columns <= min(self._mapped, _TABLES_UP_TO):
             sides = [(columns, rows), (rows, columns)] * (_ROUNDS // 2)
             self._offsets = [self._offset(n, np.arange(size), by) for n, (size, by) in enumerate(sides)]
         left = (values.view(np.uint64) // np.uint64(columns)).view(np.int64)  # the rectangle may pass 2**63
-        right = values - left * columns
+        return left, values - left * columns, rows, columns
+
+    def _encrypt(self, values: Places) -> Places:
+        left, right, rows, columns = self._halves(values)
         for number in range(_ROUNDS):
             left += self._offsets[number].take(right) if self._offsets else self._offset(number, right, rows)
             # Modulo `rows`: without a sign, the difference is huge where it would be negative.
             wrapped = np.minimum(left.view(np.uint64), (left - rows).view(np.uint64))
             left, right, rows, columns = right, wrapped.view(np.int64), columns, rows
+        return left * columns + right
+
+    def _decrypt(self, values: Places) -> Places:
+        left, right, rows, columns = self._halves(values)
+        for number in reversed(range(_ROUNDS)):
+            left, right, rows, columns = right, left, columns, rows
+            left -= self._offsets[number].take(right) if self._offsets else self._offset(number, right, rows)
+            left = np.minimum(left.view(np.uint64), (left + rows).view(np.uint64)).view(np.int64)
         return left * columns + right
 
     def _offset(self, number: int, right: Places, rows: int) -> Places:

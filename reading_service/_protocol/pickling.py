@@ -19,9 +19,10 @@ from datapipes._core.graph import input_fields, walk_all
 from datapipes._util.copying import IMMUTABLE
 from datapipes._util.errors import add_note
 from datapipes._util.masking import MaskedName
-from datapipes._util.torch_shim import IterPipe
+from datapipes._util.torch_shim import AnyPipe, IterPipe
 from reading_service._protocol import local_classes
 
+_LONG_CHAIN = 50  # stages
 Reducers = Mapping[type, Callable[[Any], Any]]
 
 
@@ -33,7 +34,7 @@ class _ByValue(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, _WithClasses):
-            return _adopt, (value.value, _ClassesSoFar())
+            return _adopt, (value.first, value.value, _ClassesSoFar())
         if isinstance(value, _ClassesSoFar):
             return list, ([(kind, local_classes.number_of(kind)) for kind in self.classes],)
         if not issubclass(type(value), type):
@@ -48,15 +49,15 @@ class _ByValue(cloudpickle.Pickler):
 class _WithClasses:
     """Unpickles as `value`, and tells the worker which of its classes are copies of ours."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, first: list[AnyPipe]) -> None:
+        self.value, self.first = value, first
 
 
 class _ClassesSoFar:
     pass
 
 
-def _adopt(value: Any, classes: list[tuple[type, int]]) -> Any:
+def _adopt(first: list[AnyPipe], value: Any, classes: list[tuple[type, int]]) -> Any:
     local_classes.adopt(classes)
     return value
 
@@ -156,7 +157,7 @@ def dumps_pipeline(setup: Any, roots: list[IterPipe], spawning: bool) -> bytes:
             reducers[storage] = lambda value: _reduce_storage(value, forking)
     reducers.update({torch.Tensor: share_tensor, np.ndarray: reduce_array})
     try:
-        return dumps_by_value(_WithClasses(setup), reducers)
+        return dumps_by_value(_WithClasses(setup, _inputs_first(roots)), reducers)
     except Exception as error:
         for pipe in (pipe for root in roots for pipe in walk_all(root)):
             for name, value in vars(pipe).items():
@@ -170,6 +171,12 @@ def dumps_pipeline(setup: Any, roots: list[IterPipe], spawning: bool) -> bytes:
                         "or use multiprocessing_context='fork' or ThreadedReadingService."
                     ) from error
         raise
+
+
+def _inputs_first(roots: list[IterPipe]) -> list[AnyPipe]:
+    """The stages of long chains. Pickled in this order, each finds its input done, and nothing recurses."""
+    pipes = [pipe for root in roots for pipe in walk_all(root)]
+    return pipes if len(pipes) > _LONG_CHAIN else []
 
 
 def _passes_a_handle(reducer: Any) -> bool:

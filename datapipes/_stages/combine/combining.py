@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from datapipes._core.base import label, length_of, level_of, traits_of
+from datapipes._core.concats import Concatenation
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
+from datapipes._core.depth import Chained
 from datapipes._core.graph import walk
 from datapipes._core.index import Fetch, FetchBatch, Index, joined
 from datapipes._core.pipe import IterDataPipe, as_pipe
@@ -25,8 +27,12 @@ from datapipes._util.torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 
+# Concats in a row. Up to here, released states have a position for each, and checksums of those.
+_NESTED_POSITIONS_UP_TO = 500
+_LEAF = "leaf"
 
-class Combiner(IterDataPipe[T_co]):
+
+class Combiner(Chained, IterDataPipe[T_co]):
     """A built-in stage with several inputs, `datapipes`."""
 
     _traits = Traits(Kind.GROUP)
@@ -36,17 +42,28 @@ class Combiner(IterDataPipe[T_co]):
         if not datapipes:
             raise ValueError(f"{type(self).__name__} needs at least one pipe.")
         self.datapipes = tuple(map(as_pipe, datapipes))
+        self._follow(*self.datapipes)
 
     def _open_all(self, ctx: ReadContext, at: Position) -> list[Cursor]:
         return [ctx.open(pipe, at[place] if at else None) for place, pipe in enumerate(self.datapipes)]
 
     def _index_all(self, ctx: ReadContext, holes: bool = False) -> list[Index] | None:
-        indexes = [index for pipe in self.datapipes if (index := ctx.index(pipe, holes)) is not None]
-        return indexes if len(indexes) == len(self.datapipes) else None
+        indexes = []
+        for pipe in self._parts():
+            if (index := ctx.index(pipe, holes)) is None:
+                return None
+            indexes.append(index)
+        return indexes
+
+    def _parts(self) -> Sequence[IterPipe]:
+        """The pipes that it reads."""
+        return self.datapipes
 
 
 def check_paired(stage: Combiner[Any]) -> None:
     """Refuse to pair by position the rows of inputs that are not divided at the same rows."""
+    if not stage._stage_plan.follows_regrouping:
+        return
     groups = {
         frozenset(id(pipe) for pipe in walk(source) if traits_of(pipe).regroups_shards)
         for source in stage.datapipes
@@ -124,7 +141,7 @@ def _in_turn(
     )
 
 
-class Concater(Combiner[T_co]):
+class Concater(Concatenation, Combiner[T_co]):
     """Yield the items of each pipe in turn.
 
     >>> list(Concater("ab", "c"))
@@ -134,14 +151,48 @@ class Concater(Combiner[T_co]):
     _stage_name = "concat"
     _traits = Traits(Kind.GROUP, resumes_in_place=True)
 
+    def __init__(self, *datapipes: Any) -> None:
+        super().__init__(*datapipes)
+        self._count_nesting()
+
     def __len__(self) -> int:
-        return sum(map(length_of, self.datapipes))
+        return sum(map(length_of, self._parts()))
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
-        def open_part(number: int, inner: Position) -> Cursor | None:
-            return ctx.open(self.datapipes[number], inner) if number < len(self.datapipes) else None
+        """The position is `(part, its position)`, or in a very long chain `{_LEAF: (leaf, ...)}`."""
+        leaves = self._leaves(self.datapipes) if self._is_long or isinstance(at, dict) else []
+        parts = [pipe for pipe, _ in leaves] or self.datapipes
 
-        return _in_turn(open_part, at, stop_if_empty=False)
+        def open_part(number: int, inner: Position) -> Cursor | None:
+            return ctx.open(parts[number], inner) if number < len(parts) else None
+
+        if not leaves:
+            return _in_turn(open_part, at, stop_if_empty=False)
+        cursor = _in_turn(open_part, self._among_leaves(at), stop_if_empty=False)
+
+        def position() -> Position:
+            if self._nesting > _NESTED_POSITIONS_UP_TO:
+                return {_LEAF: cursor.position()}
+            number, inner = cursor.position()
+            path = leaves[number][1] if number < len(leaves) else (len(self.datapipes), None)
+            while path is not None:
+                place, path = path
+                if place or inner is not None or path is None:  # a part that has not begun has none
+                    inner = place, inner
+            return inner
+
+        return Cursor(cursor.items, position, cursor.origin)
+
+    def _among_leaves(self, at: Position) -> Position:
+        if isinstance(at, dict):
+            return at[_LEAF]
+        pipes: tuple[Any, ...] = (self,)
+        passed = 0
+        while at is not None and pipes and self._joins(pipes[0]):
+            (number, at), inner = at, pipes[0].datapipes
+            passed += len(self._leaves(inner[:number]))
+            pipes = inner[number:][:1]
+        return passed, at
 
     def _indexed(self, ctx: ReadContext) -> Index | None:
         sources = self._index_all(ctx, holes=True) or []
@@ -196,7 +247,7 @@ class Cycler(Stage[T_co]):
         size = first.length
 
         def lap(number: int) -> Index:
-            index = ctx.lap(number).index(self.datapipe, holes=True)
+            index = ctx.lap(number).index(self.datapipe, holes=True) if number else first
             assert index is not None
             return index
 

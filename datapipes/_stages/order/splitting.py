@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from fractions import Fraction
 from numbers import Real
 from typing import Any, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
 
 from datapipes._core.base import kind_of, label, length_of, level_of, traits_of
 from datapipes._core.context import ReadContext
@@ -23,26 +19,14 @@ from datapipes._core.seeded import Shuffling
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._sources.wrappers import IterableWrapper
+from datapipes._stages.order.split_rows import SplitRows
 from datapipes._stages.order.stability import varies
 from datapipes._util.checks import at_least
 from datapipes._util.errors import warn
-from datapipes._util.permutation import Permutation, Places
 from datapipes._util.seeds import derive
 from datapipes._util.torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
-
-
-def _chosen(total: int, key: int, ranks: range, start: int) -> NDArray[np.bool_]:
-    """Which of the rows in the block from `start` have their place in a fixed permutation within `ranks`."""
-    places = Permutation(total, key)(np.arange(start, min(start + BLOCK, total), dtype=np.int64))
-    return (places >= ranks.start) & (places < ranks.stop)
-
-
-@functools.lru_cache(maxsize=4)
-def _members(total: int, key: int, ranks: range) -> Places:
-    starts = range(0, total, BLOCK)
-    return np.concatenate([start + np.flatnonzero(_chosen(total, key, ranks, start)) for start in starts])
 
 
 def _sizes(weights: list[Any], total: int) -> list[int]:
@@ -69,7 +53,13 @@ class Split(Stage[T_co]):
     def override_seed(self, seed: int) -> Split[T_co]:
         """Use another seed from now on. Give every split the same one, or they will overlap."""
         self.seed = at_least(-(2**63), "seed", seed)
+        self._known_rows = SplitRows(self.total_length, derive(self.seed), self._ranks)
         return self
+
+    def _rows(self) -> SplitRows:
+        if self._known_rows.definition != (self.total_length, derive(self.seed), self._ranks):
+            self.override_seed(self.seed)  # an attribute was assigned to
+        return self._known_rows
 
     def _detail(self) -> str:
         return repr(self.target)
@@ -110,8 +100,7 @@ class Split(Stage[T_co]):
         source = ctx.index(self.datapipe, holes=True)
         if source is None or source.length != self.total_length:
             return None
-        key = derive(self.seed)
-        return source.through(len(self), lambda places: _members(self.total_length, key, self._ranks)[places])
+        return source.through(len(self), self._rows())
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         if (index := self._indexed(ctx)) is not None:
@@ -119,7 +108,7 @@ class Split(Stage[T_co]):
         taken, inner = at or (0, None)
         # A row that on_error skips keeps its number, or one failure would move all later rows between splits.
         source = ctx.open(self.datapipe, inner, holes=True)
-        total, key = self.total_length, derive(self.seed)
+        total, rows = self.total_length, self._rows()
 
         def items() -> Iterator[Any]:
             nonlocal taken
@@ -135,7 +124,7 @@ class Split(Stage[T_co]):
                         )
                     )
                 if not mine or not taken % BLOCK:
-                    mine = _chosen(total, key, self._ranks, taken - taken % BLOCK).tolist()
+                    mine = rows.contains(taken - taken % BLOCK, BLOCK).tolist()
                 taken += 1
                 if mine[(taken - 1) % BLOCK]:
                     yield item
