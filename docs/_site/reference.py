@@ -102,8 +102,9 @@ def method_forms(entry: Entry) -> list[str]:
 
 def markdown_of(entry: Entry) -> str:
     if entry.module is None or entry.module.startswith(OURS):
-        inherited = entry.value is IterDataPipe or entry.value is MapDataPipe
-        parts = [f"::: {entry.name}\n    options:\n      inherited_members: {inherited}"]
+        is_base = entry.value is IterDataPipe or entry.value is MapDataPipe
+        options = "{inherited_members: true, members_order: alphabetical}" if is_base else "{}"
+        parts = [f"::: {entry.name}\n    options: {options}"]
     else:
         original = f"{entry.module}.{entry.value.__qualname__}"
         parts = [f"## `{entry.name}` {{#{entry.name}}}", f"The same object as `{original}`."]
@@ -124,7 +125,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
             links = [f"[`{entry.name.rpartition('.')[2]}`][{entry.name}]" for entry in entries]
             index += [f"## [{task}]({Path(uri).name})", ", ".join(links)]
     files.append(File.generated(config, nav[0], content="\n\n".join(index)))
-    config.nav.append({"API reference": nav})
+    config.nav.append({"Reference": nav})
     return files
 
 

@@ -29,6 +29,7 @@ from datapipes.utils import pin_memory_fn
 from reading_service._transport import waiting
 
 
+@pytest.mark.slow
 def test_ranks_vote_under_another_default_device():
     def job(rank):
         rows = torch.arange(16.0).reshape(8, 2)
