@@ -13,6 +13,7 @@ from datapipes.map import MapDataPipe
 PACKAGES = (datapipes, reading_service, dataloader2)
 # Stages that run, but that no pipeline's graph shows.
 UNSEEN = {
+    "DataLoader": "the drop-in DataLoader starts its workers with it; it has no outputs of its own",
     "idle": "a plan puts it in place of a sharding point after a dispatch",
     "on_disk_cache": "end_caching takes it out of the graph; disk_cache uses it",
     "read_from_gdrive": "it is retired, and raises at its first item",
