@@ -47,7 +47,7 @@ class Download(io.RawIOBase):
         self._encoding = ""
         self._received = self._checksum = 0
         self._connected_at = 0  # how many bytes had been received before the open response
-        self._ended = False
+        self._ended = self._has_failed = False
         self._ahead = bytearray()  # received, and not yet read
         self._busy = threading.Lock()
 
@@ -119,6 +119,7 @@ class Download(io.RawIOBase):
             if not self._ended:
                 self._read()
         except BaseException:
+            self._has_failed = True
             self._disconnect()
             raise
 
@@ -126,7 +127,7 @@ class Download(io.RawIOBase):
         assert self._version is not None
         stop, size = self._part.stop, self._version.size
         count = CHUNK if stop is None else min(CHUNK, stop - self._received)
-        data = self._response.raw.read1(count, decode_content=False) if count else b""
+        data = self._next_bytes(count) if count else b""
         if size is not None and self._received + len(data) > size:
             raise self._changed()
         self._ahead += data
@@ -135,6 +136,12 @@ class Download(io.RawIOBase):
         if not data or self._received == stop == size:
             self._ended = self._is_complete()
             self._disconnect()
+
+    def _next_bytes(self, most: int) -> bytes:
+        """`read` is quicker for small chunks, but a cut loses what it has gathered, and so all progress."""
+        raw = self._response.raw
+        data: bytes = (raw.read1 if self._has_failed else raw.read)(most, decode_content=False)
+        return data
 
     def _is_complete(self) -> bool:
         """At the end of a response: whether the file ends here, or the rest must be asked for."""
@@ -218,7 +225,7 @@ class Download(io.RawIOBase):
         """Read past bytes that were received before, and return their checksum."""
         checksum = 0
         while count:
-            if not (data := self._response.raw.read1(min(CHUNK, count), decode_content=False)):
+            if not (data := self._next_bytes(min(CHUNK, count))):
                 raise ConnectionError("the body ended early")
             count, checksum = count - len(data), google_crc32c.extend(checksum, data)
         return checksum

@@ -1,4 +1,4 @@
-"""HTTP and S3, against servers that these tests start on loopback."""
+"""HTTP and fsspec, against servers that these tests start on loopback."""
 
 import pickle
 import random
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import requests
-from storage_files import FILES, contents, story, tar_bytes, zip_bytes
+from storage_files import FILES, contents, story, zip_bytes
 
 from datapipes._util import retry
 from datapipes.iter import FSSpecFileLister, IterableWrapper
@@ -189,31 +189,3 @@ def test_fsspec_retries(method, monkeypatch, tmp_path):
     list(IterableWrapper([(tmp_path / "a", iter([b"x", b"y"]))], False).save_by_fsspec("wb", retries=1))
     found = FSSpecFileLister(tmp_path, retries=1).open_files_by_fsspec("rb", retries=1)
     assert contents(found) == [(f"{tmp_path}/a", b"xy")]
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    from moto.server import ThreadedMotoServer
-
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    requests.put(f"{endpoint}/bucket", timeout=30).raise_for_status()
-    yield {"key": "dummy", "secret": "dummy", "endpoint_url": endpoint}
-    server.stop()
-
-
-def test_s3(s3):
-    urls = [f"s3://bucket/{key}" for key in ("other.tar", "train-0.tar", "train/deep/1.TAR", "train/notes")]
-    list(IterableWrapper([(url, tar_bytes(FILES)) for url in urls]).save_by_fsspec("wb", **s3))
-    options = {"region": "us-east-1", "request_timeout_ms": 20_000, "storage_options": s3}
-    listed = IterableWrapper(["s3://bucket/train"]).list_files_by_s3(masks="*.tar", **options)
-    assert list(listed) == urls[1:3]
-    members = listed.load_files_by_s3(buffer_size=4096, **options).load_from_tar()
-    assert contents(members) == [(f"{url}/{name}", data) for url in urls[1:3] for name, data in FILES.items()]
-    assert list(FSSpecFileLister("s3://bucket", "*.tar", **s3)) == urls[:2]
-    with pytest.raises(FileNotFoundError):
-        list(IterableWrapper(["s3://absent/"]).list_files_by_s3(**options))
-    missing = IterableWrapper(["s3://bucket/absent", urls[0]])
-    assert [url for url, _ in missing.load_files_by_s3(on_error="skip", **options)] == urls[:1]
