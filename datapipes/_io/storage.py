@@ -12,8 +12,10 @@ from email.utils import parsedate_to_datetime
 from typing import IO, Any, NamedTuple, TypeVar
 
 from datapipes._io.download import Download
+from datapipes._io.filesystems import locate
 from datapipes._io.reading import CHUNK
 from datapipes._util.checks import require
+from datapipes._util.masking import mask, masking_errors, url_to_open
 from datapipes._util.retry import retry, unless_refused
 
 T = TypeVar("T")
@@ -26,6 +28,7 @@ _BLOCK_SIZE = 16 << 20  # of one request for a part of an object
 
 
 def shown(url: str) -> str:
+    url = mask(str.__str__(url)) if "://" in url else url  # a plain string, which remembers no secret
     return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
 
 
@@ -52,7 +55,7 @@ class Http:
         requests = require("requests", "http")
 
         def ask() -> Any:
-            with requests.get(url, stream=True, **self._asking_for(0, 1)) as response:
+            with requests.get(url_to_open(url), stream=True, **self._asking_for(0, 1)) as response:
                 if response.status_code in (404, 410):
                     raise FileNotFoundError(f"{shown(url)} answered {response.status_code}: no such file.")
                 if response.status_code in (401, 403):
@@ -64,7 +67,8 @@ class Http:
                     raise OSError(f"{shown(url)} answered {response.status_code}, not the file.")
                 return response
 
-        response = retry(ask, RETRIES, unless_refused)
+        with masking_errors():
+            response = retry(ask, RETRIES, unless_refused)
         headers, has_ranges = response.headers, response.status_code != 200
         size = headers.get("Content-Range" if has_ranges else "Content-Length", "").rpartition("/")[2]
         if response.status_code == 416:
@@ -97,9 +101,10 @@ class FileSystem:
         self._options = options
 
     def _call(self, url: str, action: Callable[[Any, str], T]) -> T:
-        filesystem, path = require("fsspec.core", "fsspec").url_to_fs(url, **self._options)
+        filesystem, path = locate(url, self._options)
         filesystem.invalidate_cache()
-        return retry(lambda: action(filesystem, path), RETRIES, unless_refused)
+        with masking_errors():
+            return retry(lambda: action(filesystem, path), RETRIES, unless_refused)
 
     def status(self, url: str) -> Status:
         info = self._call(url, lambda filesystem, path: filesystem.info(path))

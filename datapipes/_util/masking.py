@@ -97,7 +97,17 @@ def _remembering(method: Callable[..., Any]) -> Callable[..., Any]:
     return derive
 
 
-_METHODS = ("__add__", "__getitem__", "partition", "removesuffix", "replace", "rpartition", "rstrip", "strip")
+_METHODS = (
+    "__add__",
+    "__getitem__",
+    "partition",
+    "removeprefix",
+    "removesuffix",
+    "replace",
+    "rpartition",
+    "rstrip",
+    "strip",
+)
 for _method in _METHODS:
     setattr(MaskedName, _method, _remembering(getattr(str, _method)))
 

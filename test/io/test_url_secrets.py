@@ -17,7 +17,7 @@ from storage_files import tar_bytes
 
 from dataloader2 import DataLoader2
 from datapipes._util.masking import mask, masked, revealed
-from datapipes.iter import FSSpecFileLister, IterableWrapper
+from datapipes.iter import FSSpecFileLister, IterableWrapper, TokenSource
 from reading_service import InProcessReadingService, MultiProcessingReadingService, ThreadedReadingService
 
 SECRET = "hunter2Z"
@@ -42,7 +42,7 @@ def server(monkeypatch):
     def answer(request):
         if request.get("Authorization") != login or not request["target"].endswith(f"Signature={SECRET}"):
             return Answer(status=401)
-        return Answer(SHARD, {"ETag": '"1"'})
+        return Answer(SHARD, {"ETag": '"1"'}) if ".tar?" in request["target"] else Answer(status=404)
 
     with file_server(monkeypatch) as server:
         server.answer = answer
@@ -241,6 +241,19 @@ def test_a_listed_url_is_masked_and_opens(folder, service):
         with DataLoader2(changed.open_files_by_fsspec().readlines(), reading_service=service()) as loader:
             lines = list(loader)
         assert sorted(line for _, line in lines) == list("1123") and SECRET not in repr(lines)
+
+
+def test_an_indexed_source_shows_no_secret(server, folder, caplog):
+    caplog.set_level(logging.DEBUG)
+    for paths, count in [(server.urls, 2 * len(SHARD)), (list(FSSpecFileLister(folder)), 4)]:
+        with DataLoader2(TokenSource(paths, "uint8", length=1).batch(count)) as loader:
+            assert [len(batch) for batch in loader] == [count]
+            assert SECRET not in repr([loader.state_dict(), loader.explain()]) + caplog.text
+    for answer in (Answer(status=403), Answer(cut_head=0)):
+        server.play(answer)
+        with pytest.raises(OSError) as caught:
+            len(TokenSource(server.urls, "uint8", length=1))
+        assert SECRET not in told(caught.value)
 
 
 def test_a_url_that_lost_its_secret_says_so(folder):

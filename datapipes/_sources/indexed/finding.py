@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 from datapipes._io.codecs import CODECS, plain_name
 from datapipes._io.data_file import DataFile, data_file, remote_file
@@ -82,7 +83,7 @@ def _files_at(path: str, extensions: Sequence[str], options: Options) -> list[Da
         below = {name for root in roots for name in _walk(root)}
         return [data_file(name, options) for name in _chosen(path, path, is_pattern, below, extensions)]
     if not isinstance(storage, FileSystem):
-        if "*" in shown(path).partition("?")[0] or shown(path).endswith("/"):
+        if "*" in urlsplit(path).path or shown(path).endswith("/"):
             raise ValueError(
                 f"HTTP cannot list the files of {shown(path)}. Pass a list of URLs, or a range such as "
                 "'https://host/part-{000..127}.jsonl'."
