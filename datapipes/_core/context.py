@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from datapipes._core.base import is_stage, kind_of, plan_of, traits_of
-from datapipes._core.cursor import Cursor
+from datapipes._core.cursor import HOLE, Cursor
 from datapipes._core.graph import inputs, walk
 from datapipes._core.index import BLOCK, Index
 from datapipes._core.meters import Clock, Meter, Meters
@@ -165,9 +165,10 @@ class ReadContext:
         if self.plain or index.only_moves or kind_of(pipe) is Kind.ITEM:
             return index
         meter, select, gather = self.meter(pipe), index.select, index.gather
+        size = (lambda items: sum(item is not HOLE for item in items)) if index.holes else len
         return replace(
             index,
-            select=lambda places: meter.timed(select(places), len),
+            select=lambda places: meter.timed(select(places), size),
             gather=gather and (lambda places: meter.timed_batches(gather(places))),
         )
 

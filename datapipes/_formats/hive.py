@@ -29,6 +29,16 @@ def _folders(path: str) -> list[str]:
     return path.replace(os.sep, "/").split("/")[:-1]
 
 
+def _first(root: str | None, path: str, folders: list[str]) -> int:
+    """Where the folders that count begin: below the root, or else with the last run of partitions."""
+    if root is not None and os.path.join(path, "").startswith(root):
+        return len(_folders(root))
+    first = len(folders)
+    while first and "=" in folders[first - 1]:
+        first -= 1
+    return first
+
+
 def _typed(values: list[str], stated: Any) -> Any:
     arrow = require("pyarrow", "parquet")
     text = arrow.array(values, arrow.string())
@@ -54,7 +64,7 @@ class Partitions:
         arrow = require("pyarrow", "parquet")
         path = os.path.abspath(path) if local else path.partition("?")[0] if "://" in path else path
         folders = _folders(path)
-        first = self._first(path, folders)
+        first = _first(self._root, path, folders)
         own = _values(folders[first:])
         listed = self._list(folders, first) if own and local else {}
         columns = {}
@@ -66,15 +76,6 @@ class Partitions:
             index = arrow.array([None if value is None else places[value]], arrow.int32())
             columns[key] = arrow.DictionaryArray.from_arrays(index, dictionary)
         return columns
-
-    def _first(self, path: str, folders: list[str]) -> int:
-        """Where the folders that count begin: below the root, or else with the last run of partitions."""
-        if self._root is not None and os.path.join(path, "").startswith(self._root):
-            return len(_folders(self._root))
-        first = len(folders)
-        while first and "=" in folders[first - 1]:
-            first -= 1
-        return first
 
     def _list(self, folders: list[str], first: int) -> dict[str, tuple[dict[str, int], Any]]:
         """For each column, the place of each value, and the typed values, from all folders of this shape."""
@@ -105,6 +106,20 @@ class Partitions:
                 f"{path}. To get text for all, pass partitions={{{key!r}: pyarrow.string()}}."
             )
         return {value or "": 0}, dictionary
+
+
+def partition_values(paths: Sequence[str], root: str | None) -> list[dict[str, Any]]:
+    """For files that are all known in advance, each one's columns as Python values. No folder is listed."""
+    below = None if root is None else os.path.join(root if "://" in root else os.path.abspath(root), "")
+    found: list[dict[str, Any]] = []
+    for path in paths:
+        folders = _folders(path.partition("?")[0] if "://" in path else path)
+        found.append(_values(folders[_first(below, path, folders) :]))
+    for key in {key for own in found for key in own}:
+        having = [own for own in found if own.get(key) is not None]
+        for own, value in zip(having, _typed([own[key] for own in having], None).to_pylist()):
+            own[key] = value
+    return found
 
 
 def with_partitions(batch: Any, values: dict[str, Any], columns: Sequence[str] | None) -> Any:

@@ -38,13 +38,13 @@ def index_pieces(stamp: Any, arrays: Arrays) -> Iterator[Any]:
     yield struct.pack("<I", checksum)
 
 
-def parse_index(data: bytes | mmap.mmap) -> StoredIndex | None:
+def parse_index(data: bytes | mmap.mmap, verify: bool = True) -> StoredIndex | None:
     """The index in `data`, whose memory its arrays share. None if it is damaged or of another format."""
     try:
         magic, version, size = _START.unpack_from(data)
-        if (magic, version) != (_MAGIC, FORMAT) or struct.pack("<I", crc32(memoryview(data)[:-4])) != data[
-            -4:
-        ]:
+        if (magic, version) != (_MAGIC, FORMAT):
+            return None
+        if verify and struct.pack("<I", crc32(memoryview(data)[:-4])) != data[-4:]:
             return None
         offset = _START.size + size
         header, arrays = json.loads(data[_START.size : offset]), {}

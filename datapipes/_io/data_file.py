@@ -6,20 +6,21 @@ import errno
 import io
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
 from datapipes._io.chunk_cache import ChunkCache, entry_name
-from datapipes._io.reading import CHUNK, chunks
-from datapipes._io.storage import Options, Status, Storage, shown, storage_of
+from datapipes._io.reading import chunks
+from datapipes._io.storage import Options, Status, Storage, storage_of
 from datapipes._util.errors import ChangedDataError
+from datapipes._util.masking import mask
 
 _SECOND = 10**9
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class DataFile:
     path: str  # absolute, or a URL
     name: str  # as messages and samples show it
@@ -111,14 +112,14 @@ class DataFile:
             raise OSError(errno.EIO, f"Asked for {stop - start:,} bytes of {self.name}, got {len(data):,}.")
         return data
 
-    def seekable(self, cache: ChunkCache) -> IO[bytes]:
-        """A stream that fetches only what is read."""
-        return io.BufferedReader(_Ranges(self, cache), CHUNK // 32)
+    def seekable(self, cache: ChunkCache, spans: Iterable[Sequence[int]] = ()) -> io.RawIOBase:
+        """A stream that fetches only what is read. Each start and stop in `spans` is fetched at once."""
+        return _Ranges(self, cache, {start: self.read(start, stop, cache) for start, stop in spans})
 
 
 class _Ranges(io.RawIOBase):
-    def __init__(self, file: DataFile, cache: ChunkCache) -> None:
-        self._file, self._cache, self._offset = file, cache, 0
+    def __init__(self, file: DataFile, cache: ChunkCache, fetched: dict[int, bytes]) -> None:
+        self._file, self._cache, self._fetched, self._offset = file, cache, fetched, 0
 
     def readable(self) -> bool:
         return True
@@ -131,7 +132,13 @@ class _Ranges(io.RawIOBase):
         return self._offset
 
     def readinto(self, buffer: Any) -> int:
-        data = self._file.read(self._offset, self._offset + len(buffer), self._cache)
+        start, stop = self._offset, self._offset + len(buffer)
+        for first, part in self._fetched.items():
+            if first <= start and stop <= first + len(part):
+                data = part[start - first : stop - first]
+                break
+        else:
+            data = self._file.read(start, stop, self._cache)
         buffer[: len(data)] = data
         self._offset += len(data)
         return len(data)
@@ -151,7 +158,7 @@ def _same_version(one: list[Any], other: list[Any]) -> bool:
 def remote_file(url: str, status: Status, storage: Storage) -> DataFile:
     if status.modified is None and not status.etag:  # nothing can show that a later run sees the same file
         status = status._replace(salt=secrets.token_hex(8))
-    return DataFile(url, shown(url), status, storage)
+    return DataFile(url, mask(url), status, storage)
 
 
 def data_file(path: str, options: Options) -> DataFile:

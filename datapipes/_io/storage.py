@@ -12,10 +12,10 @@ from email.utils import parsedate_to_datetime
 from typing import IO, Any, NamedTuple, TypeVar
 
 from datapipes._io.download import Download
-from datapipes._io.filesystems import locate
+from datapipes._io.filesystems import RemoteFile, locate
 from datapipes._io.reading import CHUNK
 from datapipes._util.checks import require
-from datapipes._util.masking import mask, masking_errors, url_to_open
+from datapipes._util.masking import mask, masking_errors
 from datapipes._util.retry import retry, unless_refused
 
 T = TypeVar("T")
@@ -25,11 +25,6 @@ Options = dict[str, Any]
 RETRIES = 6
 _SILENCE = 60.0  # seconds without a byte from an HTTP server
 _BLOCK_SIZE = 16 << 20  # of one request for a part of an object
-
-
-def shown(url: str) -> str:
-    url = mask(str.__str__(url)) if "://" in url else url  # a plain string, which remembers no secret
-    return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
 
 
 class Status(NamedTuple):
@@ -55,16 +50,16 @@ class Http:
         requests = require("requests", "http")
 
         def ask() -> Any:
-            with requests.get(url_to_open(url), stream=True, **self._asking_for(0, 1)) as response:
+            with requests.get(url, stream=True, **self._asking_for(0, 1)) as response:
                 if response.status_code in (404, 410):
-                    raise FileNotFoundError(f"{shown(url)} answered {response.status_code}: no such file.")
+                    raise FileNotFoundError(f"{mask(url)} answered {response.status_code}: no such file.")
                 if response.status_code in (401, 403):
                     raise PermissionError(
-                        f"{shown(url)} answered {response.status_code}. Pass what the server needs, as in "
+                        f"{mask(url)} answered {response.status_code}. Pass what the server needs, as in "
                         "storage_options={'headers': {'Authorization': ...}}."
                     )
                 if response.status_code not in (200, 206, 416):  # the last is for a file of no bytes
-                    raise OSError(f"{shown(url)} answered {response.status_code}, not the file.")
+                    raise OSError(f"{mask(url)} answered {response.status_code}, not the file.")
                 return response
 
         with masking_errors():
@@ -74,7 +69,7 @@ class Http:
         if response.status_code == 416:
             size = "0"
         if not size.isdecimal():
-            raise OSError(f"The server does not give the size of {shown(url)}. Stream it with HttpReader.")
+            raise OSError(f"The server does not give the size of {mask(url)}. Stream it with HttpReader.")
         try:
             modified = _nanoseconds(parsedate_to_datetime(headers.get("Last-Modified", "")))
         except ValueError:
@@ -90,7 +85,7 @@ class Http:
 
     def write(self, url: str, data: bytes) -> None:
         raise ValueError(
-            f"Cannot write {shown(url)} over HTTP. Call build_index() on the server, with the folder's path."
+            f"Cannot write {mask(url)} over HTTP. Call build_index() on the server, with the folder's path."
         )
 
 
@@ -102,14 +97,14 @@ class FileSystem:
 
     def _call(self, url: str, action: Callable[[Any, str], T]) -> T:
         filesystem, path = locate(url, self._options)
-        filesystem.invalidate_cache()
+        filesystem.invalidate_cache()  # or it would answer from an earlier listing
         with masking_errors():
             return retry(lambda: action(filesystem, path), RETRIES, unless_refused)
 
     def status(self, url: str) -> Status:
         info = self._call(url, lambda filesystem, path: filesystem.info(path))
         if info["type"] == "directory":
-            raise IsADirectoryError(url)
+            raise IsADirectoryError(mask(url))
         return _status(info)
 
     def below(self, url: str) -> tuple[str, dict[str, Status]]:
@@ -126,8 +121,8 @@ class FileSystem:
 
         return self._call(url, find)
 
-    def stream(self, url: str) -> IO[bytes]:
-        return self._call(url, lambda filesystem, path: filesystem.open(path, "rb", block_size=_BLOCK_SIZE))
+    def stream(self, url: str) -> Any:
+        return self._call(url, lambda *_: RemoteFile(url, "rb", {"block_size": _BLOCK_SIZE}, self._options))
 
     def read(self, url: str, start: int, stop: int) -> bytes:
         return self._call(url, lambda filesystem, path: filesystem.cat_file(path, start=start, end=stop))

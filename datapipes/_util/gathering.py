@@ -27,16 +27,20 @@ def lazily(make: Callable[[], Gatherer]) -> Gatherer:
     return lambda places, allocate: made()(places, allocate)
 
 
-def take_rows(array: Any, places: Places, allocate: Allocate | None, dtype: Any = None) -> torch.Tensor:
-    """These rows of a NumPy array as a tensor, converted to `dtype` if one is given."""
-    dtype, shape = np.dtype(dtype or array.dtype), (len(places), *array.shape[1:])
-    size = math.prod(shape) * dtype.itemsize
-    out = (
+def empty_batch(shape: tuple[int, ...], dtype: Any, allocate: Allocate | None) -> Any:
+    """An array to fill. It is in memory from `allocate` if it is large enough for that to pay."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return (
         np.ndarray(shape, dtype, allocate(size))
         if allocate and size >= ALLOCATE_FROM
         else np.empty(shape, dtype)
     )
-    if dtype == array.dtype and array.flags.c_contiguous and array.flags.aligned:
+
+
+def take_rows(array: Any, places: Places, allocate: Allocate | None, dtype: Any = None) -> torch.Tensor:
+    """These rows of a NumPy array as a tensor, converted to `dtype` if one is given."""
+    out = empty_batch((len(places), *array.shape[1:]), dtype or array.dtype, allocate)
+    if out.dtype == array.dtype and array.flags.c_contiguous and array.flags.aligned:
         array.take(places, 0, out, "clip")  # any other mode would go through a second buffer
     else:  # `take` would first copy the whole array
         out[...] = array[places]

@@ -2,6 +2,9 @@
 
 from datapipes._core.pipe import IterDataPipe
 from datapipes._sources.huggingface import HuggingFaceHubReader
+from datapipes._sources.indexed.jsonl import JsonlSource
+from datapipes._sources.indexed.parquet import ParquetSource
+from datapipes._sources.indexed.tar import TarSource
 from datapipes._sources.indexed.tokens import TokenSource
 from datapipes._sources.listing import FileLister, ShardExpander
 from datapipes._sources.wrappers import IterableWrapper, MapToIterConverter
@@ -110,6 +113,7 @@ __all__ = [
     "IterableWrapper",
     "JsonLinesParser",
     "JsonParser",
+    "JsonlSource",
     "LengthSetter",
     "LineReader",
     "MapKeyZipper",
@@ -124,6 +128,7 @@ __all__ = [
     "ParagraphAggregator",
     "ParquetDataFrameLoader",
     "ParquetReader",
+    "ParquetSource",
     "PinMemory",
     "Prefetcher",
     "RandomMapper",
@@ -151,6 +156,7 @@ __all__ = [
     "TFRecordExampleSpec",
     "TFRecordLoader",
     "TarArchiveLoader",
+    "TarSource",
     "ThreadPoolMapper",
     "TokenSource",
     "UnBatcher",

@@ -83,9 +83,11 @@ class Tasks:
 
     def __init__(self, body: Body, job: Job, base: ReadContext) -> None:
         self._body = body
+        self._outcomes = _Outcomes()
+        if body.indexed:  # then only this task loads its items, so it reports those that the source skips
+            base = replace(base, meters=replace(base.meters, skips=self._outcomes))
         self._items = RankItems(body, job, base)
         self._index = index = self._items.index if body.indexed else None
-        self._outcomes = _Outcomes()
         ctx = self._items.ctx
         seeds = replace(ctx.seeds, salt=(*ctx.seeds.salt, *job.salt), first_ranks=body.first_ranks)
         ctx = replace(ctx, seeds=seeds, meters=replace(ctx.meters, skips=self._outcomes))

@@ -26,8 +26,11 @@ from datapipes.iter import (
     HuggingFaceHubReader,
     IterableWrapper,
     IterDataPipe,
+    JsonlSource,
+    ParquetSource,
     SampleMultiplexer,
     Sampler,
+    TarSource,
     TokenSource,
     mix,
     pad_collate,
@@ -739,6 +742,16 @@ def token_source(at):
     return at.shard(TokenSource("data/txt/*.txt", "uint8", 4, 3).shuffle(chunks=2)).batch(2).collate()
 
 
+@pinned((*NO_LANES, "moved"))
+def jsonl_source(at):
+    return at.shard(JsonlSource("data/broken/*", on_error="skip").shuffle())
+
+
+@pinned(NO_LANES)
+def tar_source(at):
+    return at.shard(TarSource("data/tar").shuffle(chunks=4)).map(lambda sample: sample[".cls"].decode())
+
+
 # Those whose packages take seconds to load have "slow" in their names. They come last, since
 # each loaded package makes forks slower.
 
@@ -759,3 +772,8 @@ def slow_hugging_face(at):
     files = [f"data/jsonl/{n}.jsonl" for n in range(3)]
     rows = HuggingFaceHubReader("json", data_files=files, cache_dir=os.path.join(at.folder, "huggingface"))
     return at.shard(rows.shuffle(buffer_size=4))
+
+
+@pinned(("in_process", "workers"))
+def slow_parquet_source(at):
+    return at.shard(ParquetSource("data/parquet").shuffle(chunks=2))

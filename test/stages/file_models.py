@@ -146,6 +146,24 @@ def token_source(share):
 
 
 @model()
+def jsonl_source(share):
+    lines = [line for path in paths("broken") for line in lines_of(path)]
+    return [int(line) for line in share(lines) if line != "{"]
+
+
+@model()
+def tar_source(share):
+    return share([str(key) for number in range(FILES) for key in keys_of(number)])
+
+
+@model()
+def slow_parquet_source(share):
+    from pyarrow.parquet import read_table
+
+    return share(read_table("data/parquet").to_pylist())
+
+
+@model()
 def slow_s3(share):
     return [
         (f"s3://bucket/{Path(path).name}", line.encode())

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
 
 from datapipes._io.codecs import CODECS, plain_name
 from datapipes._io.data_file import DataFile, data_file, remote_file
-from datapipes._io.storage import FileSystem, Options, shown, storage_of
-from datapipes._sources.listing import ShardExpander, as_path
+from datapipes._io.storage import FileSystem, Options, storage_of
+from datapipes._sources.listing import ShardExpander, as_path, local_files
 from datapipes._util.errors import warn
+from datapipes._util.masking import mask, url_to_open
 from datapipes._util.torch_shim import PIPES
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def check_paths(paths: Any) -> list[str]:
     if isinstance(paths, PIPES):
         raise TypeError("A source takes paths, not a pipe. Pass the folder or pattern itself, or list(pipe).")
     several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
-    listed = [as_path(path).removeprefix("file://") for path in (paths if several else [paths])]
+    listed = [url_to_open(as_path(path)).removeprefix("file://") for path in (paths if several else [paths])]
     if not listed or "" in listed:
         raise ValueError(f"A source needs a path, a folder, a pattern or a URL, got {paths!r:.100}.")
     return sorted(listed) if isinstance(paths, set | frozenset) else listed
@@ -59,10 +59,10 @@ def find_files(paths: list[str], extensions: Sequence[str], options: Options) ->
     remote = any("://" in path for path in expanded)
     found = Found([], [])
     for files in on_threads(lambda path: _files_at(path, extensions, options), expanded, remote):
-        names = [file.name.replace(os.sep, "/") for file in files]
+        names = [file.name.partition("?")[0].replace(os.sep, "/") for file in files]
         shared = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (commonpath spoils URLs)
         found.files.extend(files)
-        found.names.extend(name[shared:].partition("?")[0] for name in names)
+        found.names.extend(name[shared:] for name in names)
     return found
 
 
@@ -83,9 +83,9 @@ def _files_at(path: str, extensions: Sequence[str], options: Options) -> list[Da
         below = {name for root in roots for name in _walk(root)}
         return [data_file(name, options) for name in _chosen(path, path, is_pattern, below, extensions)]
     if not isinstance(storage, FileSystem):
-        if "*" in urlsplit(path).path or shown(path).endswith("/"):
+        if "*" in plain_name(path) or plain_name(path).endswith("/"):
             raise ValueError(
-                f"HTTP cannot list the files of {shown(path)}. Pass a list of URLs, or a range such as "
+                f"HTTP cannot list the files of {mask(path)}. Pass a list of URLs, or a range such as "
                 "'https://host/part-{000..127}.jsonl'."
             )
         return [data_file(path, options)]
@@ -102,14 +102,10 @@ def _files_at(path: str, extensions: Sequence[str], options: Options) -> list[Da
     ]
 
 
-def _walk(root: str) -> Iterator[str]:
-    if not os.path.isdir(root):
-        if os.path.lexists(root):
-            yield root
-        return
-    for name in os.listdir(root):
-        if not name.startswith("."):
-            yield from _walk(os.path.join(root, name))
+def _walk(root: str) -> list[str]:
+    if os.path.isdir(root):
+        return [path for _, path in local_files(root, recursive=True, follow_symlinks=True)]
+    return [root] if os.path.lexists(root) else []
 
 
 def _is_hidden(name: str) -> bool:
@@ -134,7 +130,7 @@ def _chosen(
         )
     ]
     if not names:
-        raise FileNotFoundError(f"There is no data file at {shown(path)!r}. Check the path or pattern.")
+        raise FileNotFoundError(f"There is no data file at {mask(path)!r}. Check the path or pattern.")
     # A pattern that names the files says which kind is wanted.
     if not extensions or (is_pattern and "." in spelled[-1]):
         return names
@@ -143,7 +139,7 @@ def _chosen(
         if kept := [name for name in names if plain_name(name).endswith(ends)]:
             if others := sorted(set(names) - set(kept)):
                 warn(
-                    f"Of the files at {shown(path)!r} only those ending in {extension} are read, and not "
+                    f"Of the files at {mask(path)!r} only those ending in {extension} are read, and not "
                     f"{len(others):,} more, such as {others[0]!r}. To choose, pass a pattern such as "
                     f"'*{extension}', or a list."
                 )
@@ -151,8 +147,8 @@ def _chosen(
     if is_pattern:
         return names
     raise FileNotFoundError(
-        f"No file in {shown(path)!r} ends in {' or '.join(extensions)}. To read others, such as "
-        f"{names[0]!r}, pass a pattern: {shown(path).rstrip('/') + '/*'!r}."
+        f"No file in {mask(path)!r} ends in {' or '.join(extensions)}. To read others, such as "
+        f"{names[0]!r}, pass a pattern: {mask(path).rstrip('/') + '/*'!r}."
     )
 
 

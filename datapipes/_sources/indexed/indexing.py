@@ -103,7 +103,7 @@ class Indexer:
     def _each(self, files: list[DataFile], keep: bool) -> Iterator[Arrays]:
         """The index of each file. With `keep`, a run that is killed or a list that grows loses no scan."""
         slow = self.threads and any(file.is_remote or file.size >= _KEPT_FROM for file in files)
-        with progress_bar(f"Indexing {len(files):,} files", sum(file.size for file in files)) as report_of:
+        with progress_bar("Indexing", sum(file.size for file in files)) as report_of:
 
             def index(file: DataFile) -> Arrays:
                 report = report_of(file.size)

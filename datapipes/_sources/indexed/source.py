@@ -46,6 +46,7 @@ class _Known:
         self.found: Found | None = None
         self.arrays: Arrays | None = None  # only where no cache has them
         self.catalog: Catalog | None = None
+        self.cached_sizes = np.zeros(0, np.int64)
         self.in_place: list[bool] = []
         self.identity: Identity = {}
 
@@ -232,7 +233,8 @@ class Source(IterDataPipe[T_co]):
         catalog = Catalog(files, arrays, known.cache)
         weakref.finalize(catalog, close_all, id(catalog))
         sizes = [file.size for file in files]
-        known.in_place = (self._cached_sizes(catalog) == 0).tolist()
+        known.cached_sizes = self._cached_sizes(catalog)
+        known.in_place = (known.cached_sizes == 0).tolist()
         known.identity = {
             "length": catalog.length,
             "files": len(files),
@@ -243,6 +245,10 @@ class Source(IterDataPipe[T_co]):
         }
         known.catalog = catalog
         return catalog
+
+    def _sizes_in_cache(self) -> Places:
+        self._catalog()
+        return self._known.cached_sizes
 
     def _declare(self) -> Traits:
         return self._traits if self.on_error == "raise" else dataclasses.replace(self._traits, skips=True)
@@ -303,24 +309,3 @@ def _copy_of(file: DataFile) -> tuple[str, Pieces]:
     """The entry of a remote file as it is. It keeps the extension, by which libraries often go."""
     extension = os.path.splitext(plain_name(file.path))[1]
     return entry_name("whole", file.key) + (extension if extension[1:].isalnum() else ""), file.pieces
-
-
-class BuiltInSource(Source[T_co]):
-    """A source with an index and a reader of its own, in place of `open`, `count` and `read`."""
-
-    _traits = Traits(Kind.SOURCE)
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if unused := [name for name in ("open", "count", "read") if name in vars(cls)]:
-            raise TypeError(
-                f"{cls.__name__}.{unused[0]}() would never be called. To change the items, use map(); for "
-                "another format, subclass datapipes.Source."
-            )
-
-    def _index_name(self) -> str | None:
-        """Tells apart formats, and settings that change the index. None if there is nothing to store."""
-        raise NotImplementedError
-
-    def _indexer(self) -> Indexer:
-        return Indexer(self._index_name(), self._scan, self._known.cache)

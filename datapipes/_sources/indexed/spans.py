@@ -6,26 +6,14 @@ Spans are read with `pread`, not through a memory map: a mapped file that shrink
 from __future__ import annotations
 
 import os
-import threading
 from typing import Any, TypeVar
 
 from datapipes._io.errors import unreadable
+from datapipes._sources.indexed.built_in import BuiltInSource
 from datapipes._sources.indexed.catalog import Catalog
 from datapipes._sources.indexed.open_chunks import OpenChunks
-from datapipes._sources.indexed.source import BuiltInSource
 
 T_co = TypeVar("T_co", covariant=True)
-
-_seeking = threading.Lock()
-
-
-def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
-    with _seeking:
-        os.lseek(descriptor, offset, os.SEEK_SET)
-        return os.read(descriptor, size)
-
-
-_pread = getattr(os, "pread", _seek_and_read)  # Windows has none
 
 
 class _Descriptor(int):
@@ -35,7 +23,7 @@ class _Descriptor(int):
 
 class SpanSource(BuiltInSource[T_co]):
     def _open_chunk(self, catalog: Catalog, chunk: int, path: str) -> Any:
-        return _Descriptor(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)))
+        return _Descriptor(os.open(path, os.O_RDONLY))
 
 
 def read_spans(chunks: OpenChunks, numbers: list[int], starts: list[int], sizes: list[int]) -> list[bytes]:
@@ -44,12 +32,12 @@ def read_spans(chunks: OpenChunks, numbers: list[int], starts: list[int], sizes:
     if len(distinct) == 1:
         handle = chunks[numbers[0]]
         descriptor = handle.value
-        data = [_pread(descriptor, size, start) for start, size in zip(starts, sizes)]
+        data = [os.pread(descriptor, size, start) for start, size in zip(starts, sizes)]
     else:
         data = []
         for number, start, size in zip(numbers, starts, sizes):
             handle = chunks[number]
-            data.append(_pread(handle.value, size, start))
+            data.append(os.pread(handle.value, size, start))
     if sum(map(len, data)) != sum(sizes):
         data = [_completed(chunks, *span) for span in zip(data, numbers, starts, sizes)]
     chunks.check(distinct)
@@ -60,7 +48,7 @@ def _completed(chunks: OpenChunks, data: bytes, number: int, start: int, size: i
     """One call reads at most 2 GiB."""
     handle = chunks[number]
     while len(data) < size:
-        if not (more := _pread(handle.value, size - len(data), start + len(data))):
+        if not (more := os.pread(handle.value, size - len(data), start + len(data))):
             chunks.check([number])
             raise unreadable(handle.entry or chunks.catalog.file_of(number).name, "it is cut short")
         data += more

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from datapipes._core.index import Fetch
+from datapipes._core.index import Fetch, FetchBatch
 from datapipes._formats.index_file import Arrays
 from datapipes._formats.token_files import IDX_HEADER, NPY_HEADER_SIZE, document_bounds, idx_dtype, npy_layout
 from datapipes._io.chunk_cache import Pieces, entry_name
@@ -23,7 +23,9 @@ from datapipes._sources.indexed.finding import Found, on_threads
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.spans import SpanSource, read_spans
 from datapipes._util.checks import at_least
+from datapipes._util.collate import Allocate
 from datapipes._util.errors import Origin
+from datapipes._util.gathering import empty_batch
 from datapipes._util.permutation import Places
 
 # A chunk is the items that begin within so many tokens of a file. `shuffle(chunks=)` depends on it for ever.
@@ -51,6 +53,7 @@ class TokenSource(SpanSource[torch.Tensor]):
     """
 
     _stage_name = "TokenSource"
+    _gathers = True
     extensions = (".bin", ".npy")
 
     def __init__(
@@ -213,6 +216,18 @@ class TokenSource(SpanSource[torch.Tensor]):
             for length in wanted:  # each gets memory of its own, so that none keeps the others alive
                 items.append(torch.from_numpy(tokens[end : (end := end + length)].astype(np.int64)))
             return items
+
+        return fetch
+
+    def _gather(self, chunks: OpenChunks, places: Places) -> FetchBatch:
+        load, lengths = self._spans(chunks, places)
+
+        def fetch(start: int, stop: int, allocate: Allocate | None) -> torch.Tensor | None:
+            if len(set(wanted := lengths[start:stop])) != 1:
+                return None
+            batch = empty_batch((len(wanted), wanted[0]), np.int64, allocate)
+            np.concatenate(load(start, stop), out=batch.reshape(-1), casting="unsafe")
+            return torch.from_numpy(batch)
 
         return fetch
 

@@ -43,7 +43,7 @@ def chunk_sizes(pipe: IterPipe) -> Places:
 def warn_if_cache_thrashes(pipe: IterPipe, chunks: int | None) -> None:
     """`chunks` is how many the shuffle of `pipe` reads at a time; None for all."""
     sources = [origin for origin in origins_of(pipe) if isinstance(origin, Source)]
-    sizes = np.concatenate([[], *(source._cached_sizes(source._catalog()) for source in sources)])
+    sizes = np.concatenate([[], *(source._sizes_in_cache() for source in sources)])
     if not sizes.any() or sizes.sum() <= (limit := sources[0]._catalog().cache.limit):
         return
     if chunks is None or chunks * sizes.mean() > limit:
