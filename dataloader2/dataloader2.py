@@ -25,6 +25,7 @@ from dataloader2.statistics import LoopTimes, Stats
 from datapipes._core.graph import clone
 from datapipes._core.pipe import as_pipe
 from datapipes._util.checks import at_least
+from datapipes._util.errors import LEAVE
 from datapipes._util.seeds import draw_seed
 from datapipes._util.torch_shim import profiler_enabled
 from reading_service import InProcessReadingService, ReadingServiceInterface
@@ -256,9 +257,17 @@ class DataLoader2(Generic[T_co]):
         """Continue from a state. A damaged one, or another pipeline's, is refused and changes nothing."""
         state = _state.decode(state_dict)
         outline = self._passes.take_outline()
-        outline.check(state.pipeline)
-        if state.progress is not None and state.service is None:
-            self._passes.watchdog.call(self._passes.engine().check, state.progress)
+        try:
+            outline.check(state.pipeline)
+            if state.progress is not None and state.service is None:
+                self._passes.watchdog.call(self._passes.engine().check, state.progress)
+        except ValueError as error:
+            if LEAVE not in str(error):
+                raise
+            coming = state.epoch + (state.progress is not None)
+            calls = f"loader.seed({state.seed}); loader.set_epoch({coming})"
+            instead = f"or start the next epoch without the state: {calls}"
+            raise ValueError(str(error).replace(LEAVE, instead)) from None
         self._move_to(state.epoch)
         self._seed, self._seed_given, self._restored, self._just_loaded = (
             state.seed,

@@ -16,7 +16,7 @@ from datapipes._core.cursor import Cursor, Holes
 from datapipes._core.index import Index
 from datapipes._core.position import Position
 from datapipes._core.traits import UNPLANNED, Kind, Level, StagePlan, Traits
-from datapipes._util.errors import ChangedDataError
+from datapipes._util.errors import LEAVE, ChangedDataError
 from datapipes._util.identity import Identity
 from datapipes._util.masking import mask
 from datapipes._util.torch_shim import SHARDING_PRIORITIES, AnyPipe, DataChunk, IterPipe, TorchIterDataPipe
@@ -190,7 +190,7 @@ def function_name(function: object) -> str:
 def changed_data(pipe: AnyPipe) -> ChangedDataError:
     return ChangedDataError(
         f"Cannot resume: {label(pipe)} does not get the data that it got before the state was saved. "
-        "Restore the data, or leave this epoch with loader.set_epoch(loader.epoch + 1)."
+        f"Restore the data and the arguments of the stages, {LEAVE}."
     )
 
 

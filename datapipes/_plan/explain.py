@@ -41,8 +41,8 @@ def _cost_of_lanes(plan: Plan) -> str:
     if plan.fixed_lanes:
         return f"Each lane has its own buffers and last batch, and at most L workers have work. {inside}"
     return (
-        "Each lane has its own buffers and last batch, so the batches depend on L, which is ranks times "
-        f"workers. To fix L, pass sharding_filter(lanes=L). {inside}"
+        "Each lane has its own buffers and last batch, so the batches depend on L. An epoch starts with one "
+        f"lane per worker; to fix L, pass sharding_filter(lanes=L). {inside}"
     )
 
 

@@ -12,13 +12,13 @@ from typing import Any
 from datapipes._core.base import affects_data, has_method, is_stage, label, stage_name, wrapped_by
 from datapipes._core.graph import walk
 from datapipes._util import old_behaviour
+from datapipes._util.errors import LEAVE
 from datapipes._util.torch_shim import IterPipe
 
 # For each stage its name, its `_settings()` and, for a source, its length.
 Stages = list[list[Any]]
 
 _ALIAS = "If it was saved with our own CSV rows or bucketbatch, call compat.install(old_results=False). "
-_LEAVE = "To start an epoch of the new pipeline, call loader.set_epoch(epoch) instead."
 
 
 class Outline:
@@ -43,7 +43,7 @@ class Outline:
 
     def check(self, saved: Stages) -> None:
         if saved != self.stages:
-            fix = _ALIAS * old_behaviour.enabled + _LEAVE
+            fix = _ALIAS * old_behaviour.enabled + f"Restore the pipeline, {LEAVE}."
             raise ValueError(
                 f"The state belongs to another pipeline, so its position would mean other samples: "
                 f"{self._difference(saved)}. {fix}\nsaved: {_spell(*saved)}\nnow:   {_spell(*self.stages)}"

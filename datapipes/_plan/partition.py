@@ -106,7 +106,8 @@ class Partition:
         }
         end = min(places.get(kept.body, 0) + 1, self._tail_start())
         if kept.head is None:
-            self.lane_cause = "the epoch began as a lane pipeline"
+            self._cut(self._tail_start())
+            self.lane_cause = self.lane_cause or "the epoch began as a lane pipeline"
             return None, end
         start = min(places.get(kept.head, 0) + 1, end)
         return start, _end_of_tasks(self.trunk, start, end)

@@ -75,6 +75,7 @@ class Body:
     indexed: bool = False
     supplied: bool = False  # the training process reads the head, and sends the items
     first_ranks: int = 0  # as in `Decisions`
+    by_stage: bool = False  # which way of `Executor` hands out the global draws
 
     @property
     def lanes(self) -> bool:
@@ -129,12 +130,19 @@ class Plan(Partition):
         dispatches = traits_of(base).dispatches
         indexed = not dispatches and is_indexed(head)
         supplied = not indexed and (dispatches or not self._divided(base) or self._read_once(head))
+        # An epoch that began without `on_error` keeps its order of draws.
+        planned_loss = any(traits_of(each).filters for each in stages) or any(
+            map(plans_for_skips, [*walk(head), *stages])
+        )
+        by_stage = indexed and not (planned_loss and not sizes)
         root = self.trunk[self.end - 1]
         if sizes and traits_of(root).stacks and not runs_user_code(root):
             for source in walk(root):  # collate copies anyway, and nothing before it changes an item
                 if kind_of(source) is Kind.SOURCE:
                     set_plan(source, replace(plan_of(source), stacked_next=True))
-        return Body(root, head, stages, task_size, not sizes, loses, shared, indexed, supplied, first_ranks)
+        return Body(
+            root, head, stages, task_size, not sizes, loses, shared, indexed, supplied, first_ranks, by_stage
+        )
 
     def _lane_body(self, root: IterPipe) -> Body:
         for stage in filter(self._divided, walk(root)):

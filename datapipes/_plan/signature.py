@@ -30,10 +30,9 @@ from datapipes._plan.decisions import Decisions
 from datapipes._plan.outline import name_and_settings
 from datapipes._plan.plan import Plan
 from datapipes._plan.sources import Snapshot, epoch_takers, sources_of
+from datapipes._util.errors import LEAVE
 from datapipes._util.identity import Identity, difference
 from datapipes._util.torch_shim import IterPipe
-
-LEAVE = "or leave this epoch with loader.set_epoch(loader.epoch + 1)"
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,10 @@ def _stages_checksum(plan: Plan) -> int:
 
 
 def _settings(stage: IterPipe) -> Mapping[str, Any]:
-    own = dict(cast(Any, stage).state_settings()) if has_method(stage, "state_settings") else {}
+    own = cast(Any, stage).state_settings() if has_method(stage, "state_settings") else {}
+    if not isinstance(own, Mapping):
+        raise TypeError(f"state_settings() of {label(stage)} must return a dict, got {own!r:.200}.")
+    own = dict(own)
     if (level := level_of(stage)) not in (Level.NONE, Level.BOTH):
         own["sharding_group_filter"] = str(level.name).lower()
     if (count := traits_of(stage).applied_shard[1]) > 1:

@@ -13,6 +13,9 @@ from datapipes._util.masking import mask, mask_error
 # Where an item came from: a file or source, a unit ("line", "index"; "" for none) and a number.
 Origin = tuple[str, str, int] | None
 
+# The way on from a state that cannot be continued. A loader that has not taken the state spells it out.
+LEAVE = "or leave this epoch with loader.set_epoch(loader.epoch + 1)"
+
 _STAGE_NOTE = "Raised in the pipeline stage "
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _OURS = tuple(os.path.join(_ROOT, name, "") for name in ("datapipes", "reading_service", "dataloader2"))

@@ -13,7 +13,8 @@ from datapipes._plan.decisions import Decisions
 from datapipes._plan.format1 import decisions_behind
 from datapipes._plan.plan import Plan
 from datapipes._plan.positions import ITEMS, LANES, body_tag, item_position, translator, with_body
-from datapipes._plan.signature import LEAVE, Signature, check_signature, check_stages, refusal, sign
+from datapipes._plan.signature import Signature, check_signature, check_stages, refusal, sign
+from datapipes._util.errors import LEAVE
 from datapipes._util.identity import Identity
 from reading_service._protocol.placement import RankInfo
 
@@ -54,12 +55,12 @@ def continued(
         )
     if kept is not None and kept != plan.decisions:
         plan = plan_with(kept)
+    translate = None if kept is None else translator(kept, plan)
     _check_shape(saved, plan, rank_info)
-    if kept is None:
+    if kept is None or translate is None:
         raise refusal(
             "its position does not fit these stages", "Restore on_error, prefetch and to_device as they were"
         )
-    translate = translator(kept, plan)
     if signature is not None:
         check_signature(signature, sign(plan, data), plan, saved.lanes)
     saved = replace(saved, positions=list(map(translate, saved.positions)))

@@ -83,7 +83,8 @@ class RankItems:
             for place in places:
                 if (item := head.take(place)) is END:
                     return
-                if not places[0]:  # a mark at the very start vouches for nothing
+                # A resume reads this task's items again. A mark at the very start vouches for nothing at all.
+                if not places[0] or places[0] < place == places[-1]:
                     loaded.mark = head.checked(mark, head.mark())
                 yield item, head.cursor.origin()
 

@@ -187,7 +187,12 @@ class Tasks:
         """Yield the task's result, if it has items, and return whether it had all of them."""
         values, ends, stop = [], [], start
         try:
-            for item in self._early.by_item(items, numbers, self._rng):
+            early, rng = self._early, self._rng
+            for item in (
+                early.by_stage(list(items), numbers)
+                if self._body.by_stage
+                else early.by_item(items, numbers, rng)
+            ):
                 stop += 1
                 if type(item) is not Marker:
                     values.append(item)

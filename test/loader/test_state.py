@@ -145,10 +145,10 @@ def test_foreign_states_are_refused_and_change_nothing():
     assert_expected_inline(
         "\n".join(messages),
         """\
-The state belongs to another pipeline, so its position would mean other samples: IterableWrapper(range) had 30 items, and now has 31. To start an epoch of the new pipeline, call loader.set_epoch(epoch) instead.
+The state belongs to another pipeline, so its position would mean other samples: IterableWrapper(range) had 30 items, and now has 31. Restore the pipeline, or start the next epoch without the state: loader.seed(5); loader.set_epoch(1).
 saved: IterableWrapper(30) -> shuffle() -> sharding_filter() -> batch()
 now:   IterableWrapper(31) -> shuffle() -> sharding_filter() -> batch()
-The state was saved with the batch sizes [4, 2], which are now [4, 3]. Inside an epoch only an item pipeline can change them, and only after its sharding point. Restore them, or leave this epoch with loader.set_epoch(loader.epoch + 1).
+The state was saved with the batch sizes [4, 2], which are now [4, 3]. Inside an epoch only an item pipeline can change them, and only after its sharding point. Restore them, or start the next epoch without the state: loader.seed(5); loader.set_epoch(1).
 The state has format version 3, and this release reads up to 2. Upgrade dataloader2.
 The loader state is damaged: its 'position' does not match its checksum. Load an earlier checkpoint.
 The loader state is damaged: its keys come from different states. Load an earlier checkpoint.

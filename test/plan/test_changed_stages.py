@@ -105,6 +105,37 @@ def test_on_error_can_be_taken_out_again(name, version):
     assert flat(resume(make(failing_on([])), in_format(version, state))) == flat(rest)
 
 
+def test_on_error_leaves_the_global_draws_of_the_epoch_as_they_were():
+    def drawn(item):
+        return item, random.random()
+
+    def make(**options):
+        return numbers().shuffle().sharding_filter().map(drawn, **options).map(drawn).batch(10)
+
+    for first, second in ({}, {"on_error": "skip"}), ({"on_error": "skip"}, {}):
+        _, state, rest = save(make(**first), 3)
+        assert resume(make(**second), state) == rest
+
+
+def test_a_filter_that_now_keeps_other_items_is_noticed():
+    def make(step):
+        return numbers().filter(lambda n: n % step > 0).sharding_filter().batch(4)
+
+    with pytest.raises(RuntimeError, match="Cannot resume"):
+        resume(make(3), save(make(2), 3)[1])
+
+
+def test_a_refusal_says_how_to_go_on_with_the_saved_seed_and_epoch():
+    loader = loader_of(numbers().shuffle())
+    loader.set_epoch(7)
+    next(iter(loader))
+    fresh = DataLoader2(IterableWrapper(range(1, 101)).shuffle())
+    with pytest.raises(ValueError) as raised:
+        fresh.load_state_dict(loader.state_dict())
+    exec(str(raised.value).rpartition("without the state: ")[2].rstrip("."), {"loader": fresh})
+    assert (fresh.initial_seed, fresh.epoch) == (5, 8)
+
+
 def test_a_sample_that_was_skipped_does_not_raise_once_on_error_is_gone():
     make = CRASHING["collated"]
     bad = flat(save(make(failing_on([])), 0)[2])[20:22]
@@ -159,7 +190,7 @@ def test_the_weights_of_a_mix_change_only_where_nothing_is_read_twice():
     assert flat(resume(mixture([8, 2], packed), state)) == flat(rest)
     assert_expected_inline(
         refusal(mixture([0.2, 0.8], packed), state),
-        """The state cannot be continued exactly: stage 5, mix(all), had weights=[0.8, 0.2], and now has weights=[0.2, 0.8], and pack(16) resumes by reading some of its earlier outputs again. Restore it, or leave this epoch with loader.set_epoch(loader.epoch + 1).""",
+        """The state cannot be continued exactly: stage 5, mix(all), had weights=[0.8, 0.2], and now has weights=[0.2, 0.8], and pack(16) resumes by reading some of its earlier outputs again. Restore it, or start the next epoch without the state: loader.seed(5); loader.set_epoch(1).""",
     )
     with loader_of(mixture([0.8, 0.2], packed)) as loader:
         list(loader)
@@ -198,8 +229,8 @@ def test_users_stages_declare_their_settings():
     assert_expected_inline(
         "\n".join(messages),
         """\
-The state cannot be continued exactly: stage 3, SortRuns(), had size=4, and now has size=5. Restore it, or leave this epoch with loader.set_epoch(loader.epoch + 1).
-The state cannot be continued exactly: stage 3, Every(), had step=4, and now has step=5. Restore it, or leave this epoch with loader.set_epoch(loader.epoch + 1).""",
+The state cannot be continued exactly: stage 3, SortRuns(), had size=4, and now has size=5. Restore it, or start the next epoch without the state: loader.seed(5); loader.set_epoch(1).
+The state cannot be continued exactly: stage 3, Every(), had step=4, and now has step=5. Restore it, or start the next epoch without the state: loader.seed(5); loader.set_epoch(1).""",
     )
     with pytest.raises(TypeError, match=r"state_settings\(\) of Every\(\) must return"):
         list(DataLoader2(Every(numbers(), torch.tensor(2))))
@@ -222,9 +253,9 @@ def test_other_wiring_and_other_ways_to_read_are_named():
     assert_expected_inline(
         "\n".join(messages),
         """\
-The state cannot be continued exactly: stage 7, zip(), read the stages [6, 2], and now reads [6, 4]. Restore it, or leave this epoch with loader.set_epoch(loader.epoch + 1).
-The state cannot be continued exactly: stage 5, shuffle(), was read as a permutation, and would now be read in windows. Restore the stages before it, or leave this epoch with loader.set_epoch(loader.epoch + 1).
-The state cannot be continued exactly: stage 2, batch(7, drop_last), had no drop_last, and now has drop_last=True, and the position counts its earlier outputs. Restore it, or leave this epoch with loader.set_epoch(loader.epoch + 1).""",
+The state cannot be continued exactly: stage 7, zip(), read the stages [6, 2], and now reads [6, 4]. Restore it, or start the next epoch without the state: loader.seed(5); loader.set_epoch(1).
+The state cannot be continued exactly: stage 5, shuffle(), was read as a permutation, and would now be read in windows. Restore the stages before it, or start the next epoch without the state: loader.seed(5); loader.set_epoch(1).
+The state cannot be continued exactly: stage 2, batch(7, drop_last), had no drop_last, and now has drop_last=True, and the position counts its earlier outputs. Restore it, or start the next epoch without the state: loader.seed(5); loader.set_epoch(1).""",
     )
 
 

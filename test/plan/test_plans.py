@@ -49,7 +49,7 @@ head (read by each lane): IterableWrapper(range) -> sharding_filter()
 body (workers): filter(bool) -> batch(4) -> map(sum)
 tail (training process): header(2)
 It runs as lanes because map(sum) follows a batch(4) of items that may be dropped.
-Each lane has its own buffers and last batch, so the batches depend on L, which is ranks times workers. To fix L, pass sharding_filter(lanes=L). Inside an epoch the batch size stays, and the number of ranks must divide L.
+Each lane has its own buffers and last batch, so the batches depend on L. An epoch starts with one lane per worker; to fix L, pass sharding_filter(lanes=L). Inside an epoch the batch size stays, and the number of ranks must divide L.
 
 item pipeline, tasks of 1; ranks: 1, workers per rank: 2
 head (read once): IterableWrapper(list_iterator) [replayed]
