@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from datapipes._util.watchdog import progress
+
 # Hears which fraction of one file is done.
 Report = Callable[[float], None]
 
@@ -39,6 +41,7 @@ def progress_bar(title: str, total_bytes: int) -> Iterator[Callable[[int], Repor
             def report(fraction: float) -> None:
                 nonlocal done
                 before, done = done, int(size * fraction)
+                progress()
                 with lock:
                     if bar.update(done - before):
                         bar.mininterval = _SECONDS_BETWEEN[on_screen]

@@ -6,7 +6,6 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,9 +13,11 @@ from datapipes._io.codecs import CODECS, plain_name
 from datapipes._io.data_file import DataFile, data_file, remote_file
 from datapipes._io.storage import FileSystem, Options, storage_of
 from datapipes._sources.listing import ShardExpander, as_path, local_files
+from datapipes._util.daemons import DaemonExecutor
 from datapipes._util.errors import warn
 from datapipes._util.masking import mask, url_to_open
 from datapipes._util.torch_shim import PIPES
+from datapipes._util.watchdog import progress
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -35,12 +36,17 @@ class Found(NamedTuple):
 
 def on_threads(function: Callable[[T], U], items: Sequence[T], worth_it: bool = True) -> Iterator[U]:
     """`map`, for work that waits on servers or decompresses. Only a few results are held at a time."""
+
+    def counted(item: T) -> U:
+        progress()  # a time-out is for one item, not for all
+        return function(item)
+
     if not worth_it or len(items) < 2:
-        yield from map(function, items)
+        yield from map(counted, items)
         return
-    with ThreadPoolExecutor(_THREADS, "datapipes-fetch") as pool:
+    with DaemonExecutor(_THREADS, "datapipes-fetch") as pool:
         for first in range(0, len(items), 8 * _THREADS):
-            yield from pool.map(function, items[first : first + 8 * _THREADS])
+            yield from pool.map(counted, items[first : first + 8 * _THREADS])
 
 
 def check_paths(paths: Any) -> list[str]:

@@ -26,6 +26,7 @@ from datapipes._io.progress import Report, progress_bar
 from datapipes._sources.indexed.catalog import bounds_name, bounds_of
 from datapipes._sources.indexed.finding import on_threads
 from datapipes._util.errors import warn
+from datapipes._util.watchdog import paused
 
 # A smaller local file is scanned about as quickly as an index of its own is found and checked.
 _KEPT_FROM = 1 << 20
@@ -70,7 +71,8 @@ class Indexer:
         path, stamp = self.cache.index_path(name), entry_name([file.key for file in files])
         if (arrays := _cached(path, stamp)) is not None:
             return arrays
-        with self.cache.locked(name):
+        # Whoever builds it is timed. Those who wait for it may have to for longer than their time-out.
+        with paused(), self.cache.locked(name), paused(False):
             if (arrays := _cached(path, stamp)) is not None:
                 return arrays
             self.cache.remove_unused_indexes()

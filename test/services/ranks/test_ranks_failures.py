@@ -2,11 +2,18 @@
 
 import os
 import random
+import time
 
 import torch.distributed as dist
 from rank_helpers import Stream, error_of, load, numbers, train_step
 from ranks import run_ranks
 
+from dataloader2 import (
+    DataLoader2,
+    DistributedReadingService,
+    SequentialReadingService,
+    ThreadedReadingService,
+)
 from datapipes.iter import IterableWrapper
 
 
@@ -123,3 +130,21 @@ def test_a_rank_that_never_comes_is_a_time_out():
     for rank, ((error,), afterwards) in enumerate(run_ranks(job, 2)):
         assert "All ranks must iterate a distributed loader together" in error
         assert afterwards == [rank, rank + 2]
+
+
+def test_the_time_out_of_workers_spares_a_wait_for_ranks_and_tells_them_of_a_stuck_one():
+    class Sticks(Stream):
+        def set_epoch(self, epoch):
+            time.sleep(30 * epoch * dist.get_rank())
+
+    def job(rank):
+        service = SequentialReadingService(
+            DistributedReadingService(), ThreadedReadingService(1, timeout=0.4)
+        )
+        with DataLoader2(IterableWrapper(Sticks(range(4))).sharding_filter(), None, service) as loader:
+            time.sleep(0.8 * rank)
+            return list(loader), error_of(list, loader)
+
+    (first, told), (second, stuck) = run_ranks(job, 2)
+    assert (first, second) == ([0, 2], [1, 3])
+    assert "rank 1" in told and "time-out" in told and "in set_epoch" in stuck

@@ -253,3 +253,12 @@ sys.stdin.read()
         finally:
             trainer.kill()
     assert_ended([pid])
+
+
+def test_a_head_that_sticks_in_the_training_process_times_out():
+    def rows():
+        yield threading.Event().wait(60)
+
+    loader = DataLoader2(IterableWrapper(rows()).map(abs), reading_service=on_ray(1, timeout=0.5))
+    with loader, pytest.raises(TimeoutError, match=r"(?s)training process.*in rows"):
+        list(loader)
