@@ -168,7 +168,7 @@ def test_a_resume_deep_in_20_million_samples_loads_only_what_follows():
     pipe = IterableWrapper(range(20_000_000)).shuffle().sharding_filter().map(loaded.append).batch(64)
     early = _state.decode(after(pipe, 1)[1])
     encoder = _state.Encoder(early.pipeline, early.seed, early.epoch, early.progress)
-    state = encoder.encode([{"items": [18_000_000, 18_000_000, None]}], None)
+    state = encoder.encode([{"items": [18_000_000, 18_000_000, None]}], 18_000_000 // 64, None)
     loaded.clear()
     tracemalloc.start()
     next(iter(DataLoader2.from_state(state, None, datapipe=pipe)))
