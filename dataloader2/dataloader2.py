@@ -203,15 +203,17 @@ class DataLoader2(Generic[T_co]):
     def _next(self, this: EpochPass) -> Any:
         start = perf_counter()
         try:
-            output, positions, self.is_padding = next(this.steps)
+            try:
+                output, positions, self.is_padding = next(this.steps)
+            finally:
+                this.release()
         except StopIteration:
             self._move_to(self._epoch + 1)
             raise
         except BaseException:
+            this.release()  # again, since Ctrl-C may have landed in the first call
             self._close_pass()  # the state stays at the last batch delivered
             raise
-        finally:
-            this.release()
         self._reached_before, self._reached = self._reached, (this.start, positions)
         self._step += 1
         self._times.delivered(start)

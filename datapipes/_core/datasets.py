@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import dis
+import inspect
 import os
 from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
+from itertools import pairwise
 from zlib import crc32
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Sampler, Subset, TensorDataset
 
+from datapipes._util.attributes import own_attributes
 from datapipes._util.digest import digest
 from datapipes._util.identity import Identity, names_digest, sizes_identity
 
@@ -41,9 +45,30 @@ def has_index(source: object) -> bool:
     if isinstance(source, IterableDataset | Mapping) or not isinstance(source, Sized):
         return False
     kind = type(source)
-    if isinstance(source, (*CONTAINERS, Sequence, Dataset)) or hasattr(kind, "__getitems__"):
+    if isinstance(source, (*CONTAINERS, Sequence, Dataset)) or getattr(kind, "__getitems__", None):
         return True
     return hasattr(kind, "__getitem__") and not hasattr(kind, "__iter__")
+
+
+def counts_its_passes(source: object) -> str | None:
+    """The name of a number that an iterable's `__iter__` raises once, as in `self.epoch += 1`, if any."""
+    code = getattr(inspect.unwrap(getattr(type(source), "__iter__", iter)), "__code__", None)
+    if code is None:
+        return None
+    steps = list(dis.get_instructions(code))
+    jumps = [step for step in steps if step.opcode in dis.hasjrel + dis.hasjabs]
+    loops = [range(step.argval, step.offset) for step in jumps]  # empty for a jump forwards
+    for read, written in pairwise(step for step in steps if step.opname in ("LOAD_ATTR", "STORE_ATTR")):
+        name, once = written.argval, not any(written.offset in loop for loop in loops)
+        raised = (read.opname, written.opname) == ("LOAD_ATTR", "STORE_ATTR") and read.argval == name
+        if raised and once and type(own_attributes(source).get(name)) is int:
+            return name
+    return None
+
+
+def remembers_passes(source: object) -> bool:
+    """Whether a pass may depend on those before it, which a worker need not have read to their end."""
+    return not has_index(source) and (isinstance(source, Sampler) or bool(counts_its_passes(source)))
 
 
 def _spread(length: int, most: int) -> list[int]:

@@ -7,6 +7,7 @@ from the global generators get their numbers in another order in each, so one ca
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import length_hint
 from time import perf_counter
@@ -15,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 from datapipes._core.base import holes_of, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import DROP, HOLE, Holes, Marker
+from datapipes._core.graph import is_built_in
+from datapipes._core.guard import Guard
 from datapipes._util.errors import Origin, blame
 from datapipes._util.retry import retry
 from datapipes._util.rng_streams import RngStream
@@ -36,11 +39,19 @@ class _Call:
         self.function, self.meter = stage._function(ctx), ctx.meter(stage)
         self._generators = ctx.generators(stage) if stage._traits.takes_rng else None
         self.simple = self._generators is None and not stage.retries and stage.on_error == "raise"
+        lends = stage._declare().lends or not is_built_in(stage)
+        if lends and not (guard := Guard.of(stage, self.function)).idle:
+            self.function = functools.partial(self._through_guard, guard, self.function)
+
+    def _through_guard(self, guard: Guard, function: Callable[..., Any], *arguments: Any) -> Any:
+        if guard.idle:
+            self.function = function
+        return guard.call(function, *arguments)
 
     def blamed(self, error: Exception, number: int, item: Any) -> Exception:
         return blame(error, label(self._stage), self._origin(number), item)
 
-    def guarded(self, item: Any, number: int) -> Any:
+    def attempted(self, item: Any, number: int) -> Any:
         """The output for sample `number`, DROP, or HOLE if it failed and is skipped."""
         stage, generators = self._stage, self._generators
         if type(item) is Marker:
@@ -101,7 +112,7 @@ class Executor:
                     raise call.blamed(error, numbers[place], items[place])  # noqa: B904
                 outputs = len(items)
             else:
-                items = [call.guarded(item, number) for item, number in zip(items, numbers)]
+                items = [call.attempted(item, number) for item, number in zip(items, numbers)]
                 outputs = sum(type(item) is not Marker for item in items)
             call.meter.charge(perf_counter() - start, outputs)
         return items
@@ -110,7 +121,7 @@ class Executor:
         self, items: Iterable[Any], numbers: Iterable[int], rng: RngStream | None = None, interval: int = 0
     ) -> Iterator[Any]:
         """Reading an item may run other code, so `rng` is then entered again, or seeded every `interval`."""
-        steps = [(call.function, call.meter.count, call) for call in self._calls]
+        steps = [(call.meter.count, call) for call in self._calls]
         for item, number in zip(items, numbers):
             if rng is not None:
                 if interval and not number % interval:
@@ -121,9 +132,9 @@ class Executor:
                 item = self._timed(item, number)
             elif item is not HOLE:
                 self._untimed -= 1
-                for function, count, call in steps:
+                for count, call in steps:
                     try:
-                        item = function(item)
+                        item = call.function(item)
                     except Exception as error:
                         raise call.blamed(error, number, item)  # noqa: B904
                     if item is DROP:
@@ -144,7 +155,7 @@ class Executor:
             if type(item) is Marker:
                 break
             start = perf_counter()
-            item = call.guarded(item, number)
+            item = call.attempted(item, number)
             own = perf_counter() - start
             call.meter.charge(own, type(item) is not Marker)
             quick = quick and own < _QUICK_SECONDS

@@ -9,11 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
+from types import GeneratorType
 from typing import Any, TypeVar
 
 from datapipes._core.base import changed_data, confirmed, holes_of, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import HOLE, Cursor
+from datapipes._core.graph import is_built_in
+from datapipes._core.guard import Guard
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.stage import FallibleStage
 from datapipes._core.traits import Kind, Traits
@@ -61,11 +64,13 @@ class ExpandStage(FallibleStage[T_co]):
         user_code, skips = traits.user_code, traits.skips
         rng = ctx.rng_stream(self) if user_code else NO_STREAM
         lists = traits.lists_files and not ctx.plain
+        guard = Guard.of(self, self, exposed=False) if traits.lends or not is_built_in(self) else None
         name: str | None = None
 
         def outputs(item: Any) -> Iterable[Any]:
             rng.seed(number)
-            return self.expand(item)
+            made = self.expand(item)
+            return guard.stream(made, item) if guard and isinstance(made, GeneratorType) else made
 
         def items() -> Iterator[Any]:
             nonlocal mark, number, given, name, check

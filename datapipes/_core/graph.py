@@ -10,7 +10,7 @@ from itertools import chain, islice
 from types import FunctionType
 from typing import Any, TypeGuard, TypeVar
 
-from datapipes._core.base import kind_of
+from datapipes._core.base import is_stage, kind_of, traits_of
 from datapipes._core.depth import make_room
 from datapipes._core.traits import Kind
 from datapipes._util.copying import shallow_copy
@@ -27,6 +27,11 @@ _SEARCHED_UP_TO = 64
 def is_pipe(value: object) -> TypeGuard[AnyPipe]:
     """For each new type, torch's abstract classes ask all their subclasses. Plain values are spared that."""
     return id(type(value)) not in _PLAIN and isinstance(value, PIPES)
+
+
+def is_built_in(pipe: AnyPipe) -> bool:
+    """False for a user's class, even one that is derived from ours."""
+    return type(pipe).__module__.startswith(_BUILT_IN)
 
 
 def _pipes_in(value: object) -> list[AnyPipe]:
@@ -47,7 +52,7 @@ def input_fields(pipe: AnyPipe) -> dict[str, Any]:
     """The attributes that hold a pipe's inputs. Pipes in a source's list are its items, not inputs."""
     attributes, cls = vars(pipe), type(pipe)
     # A user's subclass inherits the names, but may have further inputs.
-    names = getattr(cls, "_input_names", attributes) if cls.__module__.startswith(_BUILT_IN) else attributes
+    names = getattr(cls, "_input_names", attributes) if is_built_in(pipe) else attributes
     holds_inputs = is_pipe if kind_of(pipe) is Kind.SOURCE else _pipes_in
     return {name: attributes[name] for name in names if holds_inputs(attributes.get(name))}
 
@@ -70,6 +75,15 @@ def walk(root: IterPipe) -> list[IterPipe]:
 def walk_all(root: AnyPipe) -> list[AnyPipe]:
     """Like `walk`, through map-style pipes too."""
     return _post_order(root, all_inputs)
+
+
+def never_ends(root: IterPipe) -> bool:
+    """Whether a pipe is known to be endless. Any stage with its own `__iter__` may stop."""
+    endless: dict[int, bool] = {}
+    for pipe in walk(root):
+        own, earlier = traits_of(pipe).endless, [endless[id(each)] for each in inputs(pipe)]
+        endless[id(pipe)] = bool(is_stage(pipe) and earlier and all(earlier)) if own is None else own
+    return endless[id(root)]
 
 
 def _post_order(root: P, inputs_of: Callable[[P], list[P]]) -> list[P]:

@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
-from datapipes._core.datasets import View
+from datapipes._core.dataset_reader import DatasetReader
+from datapipes._core.datasets import CONTAINERS, View
 from datapipes._core.depth import Chained
+from datapipes._core.guard import Guard
 from datapipes._core.pipe import MapDataPipe
 from datapipes._util.gathering import Gatherer
+from datapipes._util.lending import Lending
 
 T_co = TypeVar("T_co", covariant=True)
-
-
-def look_up(source: Any, indices: Sequence[Any]) -> list[Any]:
-    """The items at `indices`, in one call if the source has `__getitems__`."""
-    if getattr(type(source), "__getitems__", None) is None:
-        return [source[index] for index in indices]
-    items = list(source.__getitems__(list(indices)))
-    if len(items) != len(indices):
-        raise ValueError(
-            f"{type(source).__name__}.__getitems__ must return {len(indices)} samples, not {len(items)}."
-        )
-    return items
 
 
 def in_range(index: Any, length: int) -> int:
@@ -33,12 +24,42 @@ def in_range(index: Any, length: int) -> int:
     return operator.index(index) % length
 
 
+class _Learnt:
+    """A stage's readers and guards, by the id of what each holds. A copy of the stage makes its own."""
+
+    def __init__(self) -> None:
+        self.readers: dict[int, DatasetReader] = {}
+        self.guards: dict[int, Guard] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Learnt, ()
+
+
 class MapStage(Chained, View, MapDataPipe[T_co]):
     """A built-in map-style stage: it defines `_items(indices)`."""
 
     _input_names: ClassVar[tuple[str, ...]] = ("datapipe", "datapipes")
     datapipe: Any = None
     datapipes: tuple[Any, ...] = ()  # in its place, in a stage with several inputs
+    deepcopy = True  # False takes the samples of a dataset as they come
+    _learnt: _Learnt
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        stage = super().__new__(cls)
+        stage._learnt = _Learnt()  # here, since a user's subclass need not call `__init__`
+        return stage
+
+    def _guard(self, function: object) -> Guard:
+        guards = self._learnt.guards
+        return guards.get(id(function)) or guards.setdefault(id(function), Guard(Lending(), function, False))
+
+    def _look_up(self, source: Any, indices: Sequence[Any], exposed: bool = False) -> list[Any]:
+        """An input's items at `indices`. Pass `exposed` if users' code gets them next."""
+        if (reader := self._learnt.readers.get(id(source))) is None:
+            plain = isinstance(source, (*CONTAINERS, Mapping)) or not self.deepcopy
+            reader = DatasetReader(source, None if plain else lambda _, part: Guard(Lending(), part, exposed))
+            self._learnt.readers[id(source)] = reader
+        return reader.all_at_once(indices) if reader.together else reader.one_by_one(iter(indices))
 
     def _items(self, indices: Sequence[Any]) -> list[T_co]:
         raise NotImplementedError

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from datapipes._core.batching import Batching
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from datapipes._core.context import ReadContext
     from datapipes._core.cursor import Cursor
     from datapipes._core.position import Position
+    from datapipes._util.lending import Lending
     from datapipes._util.torch_shim import IterPipe
 
 
@@ -52,12 +53,14 @@ class Traits:
     user_code: bool = False  # calls functions that may be slow or draw from the global generators
 
     # What becomes of the items
+    lends: bool = False  # they come straight from a user's function, which may keep hold of them
     filters: bool = False  # drops some on purpose
     skips: bool = False  # drops those that fail, by `on_error`
     takes_rng: bool = False  # its function also gets a generator of the sample's own
     batching: Batching | None = None
     collates: bool = False  # only puts a batch together, so it is no reason to use workers
     stacks: bool = False  # collates by torch's default rules, which copy the samples
+    endless: bool | None = None  # whether they go on for ever. None: if all its inputs do
     states_length: bool = False  # its `len()` is what the user said of the whole rank
 
     # How it is read
@@ -103,6 +106,10 @@ class StagePlan:
     measured_shard: tuple[int, int] = (0, 1)  # the lane whose length is being measured, and their number
     batch_part: tuple[int, int] = (0, 1)  # this rank among the ranks that split each batch, and their number
     stacked_next: bool = False  # only the default collate sees the outputs, and it copies them
+    copied_next: bool = False  # nothing can change the outputs before they are collated or sent
+    on_threads: bool = False  # several threads may run the stage at once
+    # What this process learns of the stage's user code, for each `Guard` that it has.
+    lendings: dict[type | None, Lending] | None = field(default=None, compare=False)
     is_last: bool = False  # no later stage could keep a buffer that is going to be reused
     follows_regrouping: bool = False  # some stage before it `regroups_shards`
     ranks_evened: bool = False  # a reading service ends all ranks together

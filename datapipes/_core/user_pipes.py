@@ -6,29 +6,25 @@ belong to one lane and one pass, and the stages before it are still seeded and s
 
 from __future__ import annotations
 
-import copy
 import inspect
-import random
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
-
-import numpy as np
-import torch
 
 from datapipes._core.base import has_method, kind_of, label, length_of, level_of, plan_of, traits_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.graph import all_inputs, input_fields, inputs, replace_inputs, walk
+from datapipes._core.guard import Guard
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.sharding import HeadReader, narrow
 from datapipes._core.traits import Kind, Traits
-from datapipes._util.copying import copy_buffers, shallow_copy
-from datapipes._util.rng_streams import RngStream
+from datapipes._util import copying
+from datapipes._util.copying import shallow_copy
+from datapipes._util.rng_streams import GENERATORS, RngStream
 from datapipes._util.torch_shim import (
     SHARDING_PRIORITIES,
     AnyPipe,
@@ -47,6 +43,7 @@ def open_copy(ctx: ReadContext, pipe: IterPipe, at: Position) -> Cursor:
     def start() -> Iterator[Any]:
         twin, inherited = _private_copy(ctx, pipe, rng)
         items = unhooked_iter(twin) if isinstance(twin, IterDataPipe) else iter(twin)
+        items = Guard.of(pipe, twin, exposed=not earlier).stream(items)
         if ctx.reader.lanes > 1 and any(map(level_of, earlier)):
             return chain.from_iterable(_from_own_shard(twin, inherited, items))
         return items
@@ -97,15 +94,14 @@ class _Inherited:
 def _private_copy(ctx: ReadContext, pipe: IterPipe, rng: RngStream) -> tuple[IterPipe, _Inherited]:
     twin: Any = shallow_copy(pipe)
     fields = input_fields(pipe)
-    keep = {id(found): found for found in (twin, plan_of(pipe), *all_inputs(pipe))}
+    shared = [twin, plan_of(pipe), *all_inputs(pipe)]
     for name, value in list(vars(twin).items()):
         if name in fields:
             continue
-        draws_itself = isinstance(value, random.Random | np.random.RandomState)
-        vars(twin)[name] = copy.copy(value) if draws_itself else copy_buffers(value)
-        if ctx.reader.lanes_share_process or isinstance(value, np.random.Generator | torch.Generator):
-            with suppress(Exception):  # what cannot be copied, such as a lock, is meant to be shared
-                vars(twin)[name] = copy.deepcopy(value, dict(keep))
+        own = value
+        if ctx.reader.lanes_share_process or isinstance(value, GENERATORS):
+            own = copying.everything(value, shared)  # what cannot be copied, such as a lock, stays shared
+        vars(twin)[name] = copying.collections(value) if own is value else own
     upstream, level = ctx, level_of(pipe)
     if level:
         index, count, upstream = narrow(ctx, level)

@@ -76,6 +76,13 @@ def advice(plan: Plan, workers: int) -> list[str]:
             f"{label(slow[0])} runs in the training process, not in the workers, because it comes after "
             f"{label(tail[0])}. Move it before that stage."
         )
+    collating = [stage for stage in tail if traits_of(stage).collates and traits_of(stage).user_code]
+    if collating and not slow:
+        found.append(
+            f"{label(collating[0])} runs in the training process, not in the workers, because it comes after "
+            f"{label(tail[0])}. Move it before that stage. After a filter and a batch, call the function "
+            "with map() in place of collate(): each worker then makes batches of its own."
+        )
     idle = plan.body.supplied and not any(map(does_work, body)) and not any(map(level_of, plan.points))
     if idle and len(head) > 1:
         found.append(

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from datapipes._core.base import batching_of, kind_of, length_of, level_of, plan_of, traits_of, unknown_length
 from datapipes._core.context import ReadContext, Reader
-from datapipes._core.graph import clone, walk
+from datapipes._core.graph import clone, never_ends, walk
 from datapipes._core.sharding import narrow
 from datapipes._core.traits import Kind
 from datapipes._plan.plan import Outlet, Plan
@@ -25,7 +25,7 @@ def rank_length(plan: Plan, rank: int, ranks: int, lanes: int) -> int:
         )
     except TypeError:
         length = None  # the tail may state a length all the same
-    return length_of(plan.tail_over(Outlet(length)))
+    return length_of(plan.tail_over(Outlet(length, never_ends(plan.body.root))))
 
 
 def _lane_length(root: IterPipe, reader: Reader) -> int:

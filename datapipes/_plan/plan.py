@@ -16,9 +16,11 @@ from datapipes._core.base import (
     plan_of,
     plans_for_skips,
     traits_of,
+    wrapped_by,
 )
 from datapipes._core.context import ReadContext, Seeds, is_indexed
 from datapipes._core.cursor import Cursor, Holes
+from datapipes._core.datasets import remembers_passes
 from datapipes._core.graph import clone, inputs, replace_inputs, walk
 from datapipes._core.item_stage import ItemStage, fused_with
 from datapipes._core.pipe import IterDataPipe
@@ -27,7 +29,7 @@ from datapipes._core.sharding import must_be_read_once
 from datapipes._core.traits import Kind, Level, StagePlan, Traits
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.partition import ITEM_KINDS, Partition, acts_per_rank, drops, may_skip, runs_user_code
-from datapipes._plan.stage_plans import set_plan
+from datapipes._plan.stage_plans import plan_guards, set_plan
 from datapipes._util.copying import shallow_copy
 from datapipes._util.torch_shim import AnyPipe, IterPipe, TorchIterDataPipe
 
@@ -39,8 +41,8 @@ class Outlet(IterDataPipe[Any]):
     _traits = Traits(Kind.SOURCE)
     _stage_plan = StagePlan(node=-1)
 
-    def __init__(self, length: int | None = None) -> None:
-        self._length = length
+    def __init__(self, length: int | None = None, endless: bool = False) -> None:
+        self._length, self._traits = length, replace(self._traits, endless=endless)
 
     def __len__(self) -> int:
         if self._length is None:
@@ -104,6 +106,9 @@ class Plan(Partition):
             self.body = self._item_body(self.start, 0 if kept is None else kept.first_ranks)
         if traits_of(self.body.root).collates:
             set_plan(self.body.root, replace(plan_of(self.body.root), is_last=True))
+        if not per_worker:  # a hook may add any stage
+            sent = setting.workers and not setting.threads and self.blocks_workers is None
+            plan_guards(self.body.root, sent, setting.threads)
         self.outlet = Outlet()
         self.reader = self.tail_over(self.outlet)
         self.decisions = self._decisions()
@@ -162,7 +167,9 @@ class Plan(Partition):
         return Body(root)
 
     def _read_once(self, head: IterPipe) -> bool:
-        """Threads share the global generators, so their copies of a head that draws would disagree."""
+        """Copies of a head would disagree if it counts its passes, or draws on threads."""
+        if any(remembers_passes(wrapped_by(stage)) for stage in walk(head) if traits_of(stage).replayed):
+            return True
         return must_be_read_once(head) or (self.setting.threads and runs_user_code(head))
 
     def _split_batches(self) -> None:

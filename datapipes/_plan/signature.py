@@ -29,7 +29,8 @@ from datapipes._core.traits import Kind, Level
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.outline import name_and_settings
 from datapipes._plan.plan import Plan
-from datapipes._plan.sources import Snapshot, epoch_takers, sources_of
+from datapipes._plan.snapshot import Snapshot
+from datapipes._plan.sources import epoch_takers, sources_of
 from datapipes._util.errors import LEAVE
 from datapipes._util.identity import Identity, difference
 from datapipes._util.torch_shim import IterPipe

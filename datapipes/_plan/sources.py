@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +17,7 @@ from datapipes._core.graph import walk, walk_all
 from datapipes._core.map_stage import MapStage
 from datapipes._core.traits import Kind
 from datapipes._util.global_rng import seed_all, state_access
+from datapipes._util.rng_streams import surely_followed
 from datapipes._util.seeds import derive
 from datapipes._util.torch_shim import IterPipe
 
@@ -28,7 +29,9 @@ def sources_of(root: IterPipe) -> list[Pipe[Any]]:
 def forward_epoch(root: IterPipe, epoch: int) -> None:
     """Call `set_epoch` on the wrapped objects and map-style pipes that have it."""
     for target in epoch_takers(root):
-        _set_epoch(target, epoch)
+        access = state_access()
+        restore = functools.partial(access.load, access.save())
+        surely_followed(functools.partial(_set_epoch, target, epoch), restore)
 
 
 def can_be_read_early(root: IterPipe) -> bool:
@@ -67,18 +70,14 @@ def _wrapped_datasets(source: Any) -> list[Any]:
 
 def _set_epoch(source: Any, epoch: int) -> None:
     """Every process calls this on its own copy, some more often than others, and all must get one order."""
-    access = state_access()
-    callers = access.save()
-    try:
-        for _ in range(2):
-            before = _orders(source)
-            seed_all(derive(epoch), 0)
-            source.set_epoch(epoch)
-            changed = [key[0] for key, order in _orders(source).items() if before.get(key, order) != order]
-            if not changed:
-                return
-    finally:
-        access.load(callers)
+    changed: list[str] = []
+    for _ in range(2):
+        before = _orders(source)
+        seed_all(derive(epoch), 0)
+        source.set_epoch(epoch)
+        changed = [key[0] for key, order in _orders(source).items() if before.get(key, order) != order]
+        if not changed:
+            return
     raise RuntimeError(
         f"{type(source).__name__}.set_epoch({epoch}) gives {changed[0]!r} another order each time it is "
         "called, so workers and resumes would repeat some samples and lose others. Make the order from the "
@@ -106,21 +105,6 @@ def contents_reader(root: IterPipe) -> Callable[[], list[list[Any]]]:
     """`contents`, to be called in each epoch without walking the graph again."""
     sources = sources_of(root)
     return lambda: [[label(pipe), *found] for pipe in sources if (found := pipe._contents()) is not None]
-
-
-class Snapshot:
-    """The sources as they are now, to notice when the user has changed them since."""
-
-    def __init__(self, root: IterPipe) -> None:
-        self._read = contents_reader(root)
-        self._contents = self._read()
-        sources = [source._wrapped() for source in sources_of(root)]
-        self._lists = [(source, source.copy()) for source in sources if type(source) is list]
-
-    def out_of_date(self) -> bool:
-        if self._contents != self._read():
-            return True
-        return not all(all(map(operator.is_, now, before)) for now, before in self._lists)
 
 
 def disagreement(who: str, ours: list[list[Any]], theirs: list[list[Any]]) -> RuntimeError:

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from datapipes._core.context import ReadContext, Seeds
 from datapipes._core.datasets import CONTAINERS
 from datapipes._core.graph import clone
-from datapipes._core.map_stage import MapStage, look_up
+from datapipes._core.map_stage import MapStage
 from datapipes._core.pipe import MapDataPipe, as_pipe
 from datapipes._plan.stage_plans import plan_stages
 from datapipes._sources.tables import TableRows, as_rows
@@ -61,7 +61,7 @@ class SequenceWrapper(MapStage[T_co]):
         return of(self.datapipe)
 
     def _items(self, indices: Sequence[Any]) -> list[T_co]:
-        items = look_up(self.datapipe, indices)
+        items = self._look_up(self.datapipe, indices)
         copied = self.deepcopy and isinstance(self.datapipe, (*CONTAINERS, Mapping))
         return copy_items(items) if copied else items
 

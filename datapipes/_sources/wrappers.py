@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set, Sized
 from dataclasses import replace
@@ -12,7 +13,9 @@ from typing import Any, ClassVar, TypeVar, overload
 from datapipes._core.base import has_method, label, unknown_length
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
+from datapipes._core.dataset_reader import DatasetReader
 from datapipes._core.datasets import CONTAINERS, View, has_index, identity_of, sample_digest, type_name
+from datapipes._core.guard import Guard
 from datapipes._core.index import Fetch, Index, gathering
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
@@ -20,8 +23,10 @@ from datapipes._core.replay import replay
 from datapipes._core.traits import Kind, Level, Traits
 from datapipes._sources.gatherers import gatherer_of
 from datapipes._sources.one_shot import OneShot
-from datapipes._sources.self_managed import open_stateful, own_copy, split_by_itself, with_own_lists
+from datapipes._sources.pass_state import handing_back
+from datapipes._sources.self_managed import lane_copy, open_stateful, split_by_itself
 from datapipes._sources.tables import TableRows, as_rows, is_instance
+from datapipes._util import copying
 from datapipes._util.copying import copy_item, copy_items
 from datapipes._util.errors import add_note, blame
 from datapipes._util.identity import Identity
@@ -54,7 +59,7 @@ class IterableWrapper(IterDataPipe[T_co]):
     A pandas DataFrame or an Arrow table gives each row as a dict.
 
     Args:
-        deepcopy: copy each mutable item of a container as it is fetched, so later stages cannot change it.
+        deepcopy: copy what the source still holds of each item, so that neither can change the other.
             Under a loader, an iterable object that holds lists also runs on a fresh copy in each pass.
         sharded: the source splits itself by `get_worker_info()`, and is the pipeline's sharding point.
         stateful: resume through the source's own `state_dict` and `load_state_dict`.
@@ -120,6 +125,7 @@ class IterableWrapper(IterDataPipe[T_co]):
             scans_index=True,
             replayed=not (self._by_index or self._stateful or self._wraps_pipe),
             read_once=self._read_once,
+            endless=isinstance(self.iterable, itertools.count | itertools.cycle) or None,
             level=Level.BOTH if self._sharded else Level.NONE,
         )
 
@@ -156,12 +162,15 @@ class IterableWrapper(IterDataPipe[T_co]):
         if not self._by_index:
             return None
         name = label(self)
-
-        load = self._load_together if hasattr(type(self.iterable), "__getitems__") else self._load
         copies = self.deepcopy and isinstance(self.iterable, CONTAINERS) and not self._stage_plan.stacked_next
+        reader: DatasetReader | None = None
 
         def select(positions: Places) -> Fetch:
-            fetch = functools.partial(load, positions.tolist())
+            nonlocal reader
+            guarded = self.deepcopy and not self._is_container
+            reader = reader or DatasetReader(self.iterable, self._guard if guarded else None)
+            load = self._load_together if reader.together else self._load
+            fetch = functools.partial(load, reader, positions.tolist())
             return (lambda start, stop: copy_items(fetch(start, stop))) if copies else fetch
 
         index = Index(
@@ -169,23 +178,23 @@ class IterableWrapper(IterDataPipe[T_co]):
         )
         return replace(index, gather=gathering(gatherer_of(self.iterable)))
 
-    def _load_together(self, selected: list[int], start: int, stop: int) -> list[Any]:
+    def _guard(self, kind: type, dataset: object) -> Guard:
+        return Guard.of(self, dataset, kind)
+
+    def _load_together(self, reader: DatasetReader, selected: list[int], start: int, stop: int) -> list[Any]:
         keys = selected[start:stop]
         try:
-            items = list(self.iterable.__getitems__(keys))
-            if len(items) != len(keys):
-                raise ValueError(f"__getitems__ must return a list of {len(keys)} samples, not {len(items)}.")
+            return reader.all_at_once(keys)
         except Exception as error:
             error = blame(error, label(self))
             add_note(error, f"__getitems__ was given the indices {keys}.")
             raise error
-        return items
 
-    def _load(self, selected: list[int], start: int, stop: int) -> list[Any]:
+    def _load(self, reader: DatasetReader, selected: list[int], start: int, stop: int) -> list[Any]:
         keys = selected[start:stop]
-        source, left = self.iterable, iter(keys)
+        left = iter(keys)
         try:
-            return [source[key] for key in left]
+            return reader.one_by_one(left)
         except Exception as error:
             raise blame(error, label(self), (label(self), "index", keys[-1 - length_hint(left)]))  # noqa: B904
 
@@ -194,25 +203,29 @@ class IterableWrapper(IterDataPipe[T_co]):
             return ctx.open(self.iterable, at, holes=True)
         if (index := self._indexed(ctx)) is not None:
             return ctx.scan(self, index, at)
-        reader = ctx.reader
-        source = (
-            own_copy(self.iterable) if reader.lanes_share_process and not self._read_once else self.iterable
-        )
-        if _is_node(source) or (self._stateful and not ctx.plain):
-            return open_stateful(ctx, self, at, _is_node(source))
-        if self.deepcopy and not (
-            ctx.plain or reader.lanes_share_process or self._read_once or self._is_container
-        ):
-            source = with_own_lists(source)
+        if _is_node(self.iterable) or (self._stateful and not ctx.plain):
+            return open_stateful(ctx, self, at, _is_node(self.iterable))
         rng = NO_STREAM if self._is_container else ctx.rng_stream(self)
-        return replay(self, lambda: self._iterate(ctx, source, rng), rng, at, digests=True)
+        return replay(self, lambda: self._iterate(ctx, rng), rng, at, digests=True)
 
-    def _iterate(self, ctx: ReadContext, source: Any, rng: RngStream) -> Iterator[Any]:
+    def _iterate(self, ctx: ReadContext, rng: RngStream) -> Iterator[Any]:
+        source = self.iterable
         if self._read_once:
             source = self._one_shot.open(source, label(self), rng, ctx.reader.previews)
-        if self._sharded and not ctx.plain:
-            return split_by_itself(ctx, self, source)
-        return map(copy_item, source) if self.deepcopy and self._is_container else iter(source)
+        elif ctx.reader.lanes_share_process:
+            source = lane_copy(source)
+        elif self.deepcopy and not (ctx.plain or self._is_container):
+            source = copying.copy_object(source, copying.orders)
+        items = split_by_itself(ctx, self, source) if self._sharded and not ctx.plain else source
+        only_copy = not (ctx.reader.lanes_share_process or ctx.reader.previews or self._read_once)
+        if only_copy and source is not self.iterable:
+            items = handing_back(self.iterable, source, items)
+        return self._own_items(source, iter(items))
+
+    def _own_items(self, source: object, items: Iterator[Any]) -> Iterator[Any]:
+        if not self.deepcopy:
+            return items
+        return map(copy_item, items) if self._is_container else Guard.of(self, source).stream(items)
 
 
 class _Keyed(View):

@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 from datapipes._core.concats import Concatenation
-from datapipes._core.map_stage import MapStage, in_range, look_up
+from datapipes._core.map_stage import MapStage, in_range
 from datapipes._core.methods.lookup import unchanged
 from datapipes._sources.lookup import check_lookup
 from datapipes._sources.wrappers import MapToIterConverter
@@ -47,7 +47,8 @@ class Mapper(MapStage[T_co]):
         self._follow(datapipe)
 
     def _items(self, indices: Sequence[Any]) -> list[T_co]:
-        return [self.fn(item) for item in look_up(self.datapipe, indices)]
+        items, guard = self._look_up(self.datapipe, indices, exposed=True), self._guard(self.fn)
+        return [self.fn(item) if guard.idle else guard.call(self.fn, item) for item in items]
 
 
 class Batcher(MapStage[Any]):
@@ -72,7 +73,7 @@ class Batcher(MapStage[Any]):
     def _items(self, indices: Sequence[Any]) -> list[Any]:
         rows, size, length = range(len(self.datapipe)), self.batch_size, len(self)
         spans = [rows[in_range(index, length) * size :][:size] for index in indices]
-        items = iter(look_up(self.datapipe, [row for span in spans for row in span]))
+        items = iter(self._look_up(self.datapipe, [row for span in spans for row in span]))
         return [self.wrapper_class(list(islice(items, len(span)))) for span in spans]
 
 
@@ -111,7 +112,7 @@ class Concater(Concatenation, MapStage[T_co]):
             index = in_range(index, starts[-1])
             parts.append(part := bisect_right(starts, index) - 1)
             wanted[part].append(index - starts[part])
-        loaded = {part: iter(look_up(sources[part], local)) for part, local in wanted.items()}
+        loaded = {part: iter(self._look_up(sources[part], local)) for part, local in wanted.items()}
         return [next(loaded[part]) for part in parts]
 
 
@@ -135,7 +136,7 @@ class Zipper(MapStage[tuple[Any, ...]]):
     def _items(self, indices: Sequence[Any]) -> list[tuple[Any, ...]]:
         # Each pipe would count a negative index from its own end.
         indices = [in_range(i, len(self)) if isinstance(i, int) and i < 0 else i for i in indices]
-        return list(zip(*(look_up(pipe, indices) for pipe in self.datapipes)))
+        return list(zip(*(self._look_up(pipe, indices) for pipe in self.datapipes)))
 
 
 class _Column(Mapper[Any]):
@@ -181,7 +182,7 @@ class InMemoryCacheHolder(MapStage[T_co]):
 
     def _items(self, indices: Sequence[Any]) -> list[T_co]:
         if missing := [index for index in dict.fromkeys(indices) if index not in self.cache]:
-            self.cache.update(zip(missing, look_up(self.datapipe, missing)))
+            self.cache.update(zip(missing, self._look_up(self.datapipe, missing)))
         return [copy_item(self.cache[index]) for index in indices]
 
 

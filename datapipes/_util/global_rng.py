@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import pickle
 import random
 import struct
 import sys
@@ -160,3 +161,8 @@ def state_access() -> PublicState:
 def seed_all(key: int, number: int) -> None:
     """Seed the three generators once. To do it often, keep a `state_access()`."""
     state_access().seed(key, number)
+
+
+def global_draws() -> bytes:
+    """Changes whenever one of the three generators is drawn from."""
+    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), _TORCH.get_state().numpy()))

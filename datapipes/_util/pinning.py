@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from datapipes._util.copying import IMMUTABLE
+from datapipes._util.buffers import IMMUTABLE
 from datapipes._util.nested import fields, rebuild
 
 

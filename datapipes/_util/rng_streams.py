@@ -7,9 +7,31 @@ function pays once per batch and one with none pays nothing.
 
 from __future__ import annotations
 
-from typing import Any
+import random
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
 
 from datapipes._util.global_rng import PublicState, state_access
+
+T = TypeVar("T")
+
+# The generators that users' objects may keep for themselves.
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+def surely_followed(work: Callable[[], T], restore: Callable[[], None]) -> T:
+    """`work()`, and then `restore()`, which is called again if Ctrl-C lands in it. A `finally` would not."""
+    try:
+        try:
+            return work()
+        finally:
+            restore()
+    except BaseException:
+        restore()
+        raise
 
 
 class GlobalRngOwner:
@@ -18,7 +40,7 @@ class GlobalRngOwner:
     def __init__(self) -> None:
         self._access: PublicState | None = None
         self.holder: RngStream | None = None
-        self._callers: Any = None
+        self._callers: Any = None  # the caller's state, for as long as it is owed
 
     @property
     def access(self) -> PublicState:
@@ -29,19 +51,20 @@ class GlobalRngOwner:
 
     def hand_to(self, holder: RngStream) -> None:
         """Put away the present holder's state."""
-        if self.holder is None:
+        if self._callers is None:
             self._callers = self.access.save()
-        elif self.holder.continues:
+        elif self.holder is not None and self.holder.continues:
             self.holder.state = self.access.save()
         self.holder = holder
 
     def release(self) -> None:
-        """Give the generators back to the caller, as it left them."""
-        if (holder := self.holder) is not None:
-            if holder.continues:
+        """Give the generators back to the caller, as it left them. If Ctrl-C cuts this short, call again."""
+        if self._callers is not None:
+            holder, self.holder = self.holder, None
+            if holder is not None and holder.continues:
                 holder.state = self.access.save()
-            self.holder = None
             self.access.load(self._callers)
+            self._callers = None
 
 
 class RngStream:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataChunk, Dataset, IterableDataset, graph_settings
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import collate as collate_with
@@ -37,6 +38,7 @@ else:
 __all__ = [
     "SHARDING_PRIORITIES",
     "DataChunk",
+    "StorageWeakRef",
     "TorchIterDataPipe",
     "TorchMapDataPipe",
     "collate_with",
@@ -103,3 +105,8 @@ def redirect_get_worker_info(answer: Callable[[], Any]) -> None:
 def default_store() -> Any:
     """The key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def tensor_version(tensor: torch.Tensor) -> int:
+    """Rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version

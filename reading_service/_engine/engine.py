@@ -18,6 +18,7 @@ from datapipes._core.sharding import shard_size
 from datapipes._core.traits import Level
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.explain import advice, explain
+from datapipes._plan.hazards import hazards
 from datapipes._plan.lengths import outputs_of, rank_length
 from datapipes._plan.plan import Plan, Setting
 from datapipes._plan.positions import ITEMS
@@ -25,7 +26,7 @@ from datapipes._plan.signature import Identities, sign
 from datapipes._plan.sources import forward_epoch
 from datapipes._util.errors import warn
 from datapipes._util.identity import Identity
-from datapipes._util.rng_streams import GlobalRngOwner
+from datapipes._util.rng_streams import GlobalRngOwner, surely_followed
 from datapipes._util.torch_shim import IterPipe
 from datapipes._util.watchdog import Stuck
 from reading_service._engine.opening import epoch_seed, open_here, open_tail
@@ -70,6 +71,7 @@ class Engine:
         self._identities = Identities()
         self._workforce: Workforce | None = None
         self._recycler = Recycler()
+        self._owner = GlobalRngOwner()  # of the latest pass
         self._passes = 0
         self._past_restarts = 0
 
@@ -169,9 +171,15 @@ class Engine:
         return self._identities.of(self.plan, epoch_is_set) if rank_info.shard else {}
 
     def begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
+        begin = functools.partial(self._begin, seed, seed_given, epoch, saved)
+        return surely_followed(begin, lambda: self._owner.release())  # opening a pass may run users' code
+
+    def _begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
         rank_info = self._rank_info()
         self.plan = self._plan_for(rank_info)
         self._passes += 1
+        if self._workforce is not None and self._workforce.attributes_changed():
+            self.close()
         if rank_info.count == rank_info.peers == 1:
             forward_epoch(self.plan.output, epoch)
             return self._start(rank_info, seed, epoch, saved, None, None)
@@ -197,11 +205,11 @@ class Engine:
         if saved is not None:
             self.plan, saved = self._continued(saved, rank_info, epoch_is_set=True)
         if self._passes == 1:
-            self._warn()
+            self._warn(rank_info)
         salt = () if rank_info.shard else (rank_info.index,)
         job = Job(epoch_seed(seed, epoch), epoch, rank_info.rank, rank_info.ranks, rank_info.ranks, salt)
         consistency = self._consistency_check(shared=rank_info.ranks > 1 or rank_info.peers > 1)
-        owner = GlobalRngOwner()
+        owner = self._owner = GlobalRngOwner()
         links = Links(allocate=self._recycler.allocate, report=consistency)
         ctx = ReadContext(
             Seeds(job.seed, epoch, (rank_info.index,), owner=owner), Reader(), Meters(self.tally), links
@@ -236,8 +244,12 @@ class Engine:
     def _consistency_check(self, shared: bool) -> ConsistencyCheck:
         return ConsistencyCheck(shared)
 
-    def _warn(self) -> None:
-        for message in advice(self.plan, self.workers.count if self.workers else 0):
+    def _warn(self, rank_info: RankInfo) -> None:
+        workers = self.workers
+        hooked = workers is not None and (workers.init_fn or workers.reset_fn) is not None
+        lanes = (self.plan.fixed_lanes or 0) // rank_info.ranks or self.worker_count
+        risks = hazards(self.plan, self.worker_count, lanes, hooked)
+        for message in advice(self.plan, workers.count if workers else 0) + risks:
             warn(message)
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         if several and self._ranks is None:
@@ -262,6 +274,7 @@ class Engine:
             self._workforce = Workforce(plans, setup, self.workers)
         with self._workforce.pool.lock:
             self._workforce.pool.start()
+        self._workforce.note_attributes()
         return self._workforce
 
     def _starting_point(

@@ -14,7 +14,8 @@ from datapipes._core.position import Position
 from datapipes._core.traits import Kind
 from datapipes._plan.plan import Plan
 from datapipes._plan.positions import ITEMS
-from datapipes._plan.sources import Snapshot, can_be_read_early, contents_reader
+from datapipes._plan.snapshot import AttributeSnapshot, Snapshot
+from datapipes._plan.sources import can_be_read_early, contents_reader
 from datapipes._util.copying import copy_item
 from datapipes._util.watchdog import present_watchdog
 from reading_service._engine.dispatch import Dispatcher
@@ -44,12 +45,22 @@ class Workforce:
         root = plans[0].body.root
         self._contents = contents_reader(setup.body.root)
         self.out_of_date = Snapshot(root).out_of_date
+        self._copied = setup.roots if setup.remote else []
+        self._attributes: list[AttributeSnapshot] = []
         self.may_work_ahead = settings.next_epoch and setup.make_reader is None and can_be_read_early(root)
         self.pool = Pool(settings.make_backend(setup, settings.count), settings)
         self._settings, self._budget = settings, PrefetchBudget(settings)
         self._freeze = copy_item if settings.threads else freeze
         self._open: list[Scheduler] = []
         self._ahead: tuple[Job, Scheduler] | None = None
+
+    def note_attributes(self) -> None:
+        """Call it once the sources know the epoch, since the workers' copies are told that too."""
+        self._attributes = list(map(AttributeSnapshot, self._copied))
+
+    def attributes_changed(self) -> bool:
+        """Whether the user has since changed a dataset or a function of which the workers have a copy."""
+        return any(snapshot.out_of_date() for snapshot in self._attributes)
 
     def probe(self, job: Job, ctx: ReadContext) -> list[Any]:
         """Have every worker prepare for this job, and return what each says."""

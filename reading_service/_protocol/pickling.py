@@ -16,11 +16,12 @@ import torch
 
 from datapipes._core.base import label
 from datapipes._core.graph import input_fields, walk_all
-from datapipes._util.copying import IMMUTABLE
+from datapipes._util.buffers import IMMUTABLE
 from datapipes._util.errors import add_note
 from datapipes._util.masking import MaskedName
 from datapipes._util.torch_shim import AnyPipe, IterPipe
 from reading_service._protocol import local_classes
+from reading_service._protocol.memory_maps import reduce_mapped
 
 _LONG_CHAIN = 50  # stages
 Reducers = Mapping[type, Callable[[Any], Any]]
@@ -143,7 +144,7 @@ thaw = pickle.loads
 
 
 def dumps_pipeline(setup: Any, roots: list[IterPipe], spawning: bool) -> bytes:
-    """Pickle `setup`. While `spawning` a process, shared tensors and connections are passed on as such."""
+    """Pickle `setup`. While `spawning` a process, shared memory and connections are passed on as such."""
     forking: Any = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
     def share_tensor(tensor: torch.Tensor) -> Any:
@@ -156,6 +157,8 @@ def dumps_pipeline(setup: Any, roots: list[IterPipe], spawning: bool) -> bytes:
         for storage in (torch.UntypedStorage, torch.storage.TypedStorage):
             reducers[storage] = lambda value: _reduce_storage(value, forking)
     reducers.update({torch.Tensor: share_tensor, np.ndarray: reduce_array})
+    if spawning:
+        reducers[np.ndarray] = reducers[np.memmap] = lambda array: reduce_mapped(array) or reduce_array(array)
     try:
         return dumps_by_value(_WithClasses(setup, _inputs_first(roots)), reducers)
     except Exception as error:

@@ -18,7 +18,8 @@ import numpy as np
 from datapipes._core.datasets import View, sample_digest
 from datapipes._core.map_stage import MapStage
 from datapipes._plan.sources import sources_of
-from datapipes._util.copying import IMMUTABLE, shallow_copy
+from datapipes._util.buffers import IMMUTABLE
+from datapipes._util.copying import shallow_copy
 from datapipes._util.torch_shim import IterPipe
 from reading_service._transport.segments import Segment
 

@@ -25,6 +25,7 @@ from reading_service._protocol.backend import WorkerBackend
 from reading_service._protocol.messages import Died, Setup
 from reading_service._protocol.pickling import dumps_pipeline
 from reading_service._transport import segments, worker_process
+from reading_service._transport.file_positions import own_file_positions
 from reading_service._transport.long_lists import pack_long_lists
 from reading_service._transport.segments import Segment
 from reading_service._transport.slots import SlotReader
@@ -173,7 +174,8 @@ class ProcessBackend(WorkerBackend):
             resource_tracker.ensure_running()  # starting it lifts the mask
         before = signal.pthread_sigmask(signal.SIG_BLOCK, TRAINERS_SIGNALS) if masks else None
         try:
-            process.start()
+            with own_file_positions():
+                process.start()
         finally:
             if before is not None:
                 signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -7,8 +7,11 @@ them, even after `kill -9`. Elsewhere they have a name until the second process 
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import sys
+import tempfile
+import weakref
 from contextlib import suppress
 from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
@@ -18,6 +21,19 @@ import numpy as np
 import torch
 
 from reading_service._transport.recycling import lease
+
+_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs; Python's mmap has no name for it
+_lent_segments: weakref.WeakSet[Segment] = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    """A child would share the batches that are in use, and see the worker overwrite them later."""
+    for segment in list(_lent_segments):
+        segment._make_private()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)
 
 
 def has_anonymous_memory() -> bool:
@@ -36,8 +52,20 @@ def _anonymous_file() -> int:
     return descriptor
 
 
+def _map_privately(address: int, size: int, descriptor: int) -> None:
+    """Replace the mapping at `address` in one step, so that other threads may go on reading it."""
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype = ctypes.c_void_p
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    if call(address, size, access, flags, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
 class Segment:
     """`handle` is a descriptor or a name, by which another process opens the same memory."""
+
+    private = False  # it is no longer shared, so its maker must not write into it again
 
     def __init__(self, size: int, handle: int | str) -> None:
         self.size, self.handle = size, handle
@@ -69,6 +97,24 @@ class Segment:
         segment.size, segment.handle = size, memory.name
         segment._attach(memory)
         return segment
+
+    def lend(self, batch_memory: Any) -> None:
+        """Note that users' batches lie on `batch_memory`, an array over the start of this segment."""
+        self._lent = weakref.ref(batch_memory), batch_memory.nbytes
+        _lent_segments.add(self)
+
+    def _make_private(self) -> None:
+        """If batches lie on this memory, put a copy at its address that no other process shares."""
+        memory, nbytes = self._lent
+        if self.private or memory() is None:
+            return
+        size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        anonymous = isinstance(self.handle, int)
+        with open(_anonymous_file(), "r+b") if anonymous else tempfile.TemporaryFile() as file:
+            file.write(self.array()[:size])
+            file.flush()
+            _map_privately(self.address, size, file.fileno())
+        self.private = True
 
     def array(self) -> Any:
         """All of it, as bytes."""

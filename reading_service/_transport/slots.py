@@ -2,6 +2,7 @@
 
 Invariants: a slot is the worker's until a reply names it, and then the training process's until the last
 array on it has died and its id has been sent back. So a worker that dies while writing spoils nothing.
+Before a fork, the slots under batches become private copies, and the worker retires them later.
 The worker never waits for a slot; their number is bounded by the requests it gets and by `_MOST_HELD`.
 """
 
@@ -57,10 +58,22 @@ class SlotWriter:
         self.nbytes = 0
         self._ids = itertools.count()
         self._used: dict[int, int] = {}
+        self._free: list[int] = []
         self._new: list[int] = []
         self._retired: list[int] = []
         self._wanted = 0  # the size of recent replies
         self._pickler = QuickPickler({torch.Tensor: self._reduce_tensor, np.ndarray: self._reduce_array})
+
+    def _take_back(self) -> None:
+        while self.returned:
+            if (slot := self.returned.popleft()) < 0:
+                self._retire(~slot)
+            else:
+                self._free.append(slot)
+
+    def _retire(self, slot: int) -> None:
+        del self.slots[slot]
+        self._retired.append(slot)
 
     def _reserve(self, nbytes: int) -> tuple[int, int]:
         size = -(-nbytes // ALIGNMENT) * ALIGNMENT
@@ -70,12 +83,12 @@ class SlotWriter:
                 self._used[slot] = offset + size
                 return slot, offset
         wanted = max(size, self._wanted)
-        while self.returned:
-            slot = self.returned.pop()  # the latest is the likeliest to be in the cache
+        self._take_back()
+        while self._free:
+            slot = self._free.pop()  # the latest is the likeliest to be in the cache
             if wanted <= self.slots[slot][0].size <= max(16 * wanted, _SMALLEST_SLOT):
                 break
-            del self.slots[slot]
-            self._retired.append(slot)
+            self._retire(slot)
         else:
             slot, segment = next(self._ids), self._create(max(2 * wanted, _SMALLEST_SLOT))
             self.slots[slot] = (segment, segment.array())
@@ -216,14 +229,16 @@ class SlotReader:
     def _records(self, records: Iterable[Any], slots: dict[int, Bytes]) -> Iterator[Any]:
         copy = len(self._held) - len(self._back) >= _MOST_HELD
         self._held.update(slots)
+        for slot in slots:
+            self.segments[slot].lend(slots[slot])
         yield from unpack(records, slots, copy)
 
     def returned(self) -> list[int]:
-        """The slots that have come free since the last call."""
-        slots = [self._back.popleft()[0] for _ in range(len(self._back))]
-        self._held.difference_update(slots)
-        self._lent -= len(slots)
-        return slots
+        """The slots that have come free since the last call. `~slot` stands for one that must be retired."""
+        back = [self._back.popleft() for _ in range(len(self._back))]
+        self._held.difference_update(slot for slot, _ in back)
+        self._lent -= len(back)
+        return [~slot if segment.private else slot for slot, segment in back]
 
     def large_slot_waits(self) -> bool:
         """Whether a slot has come free that is worth a message of its own."""

@@ -158,7 +158,8 @@ class Collator(ItemStage[Any]):
 
     def _declare(self) -> Traits:
         default = self.fn is default_collate
-        return replace(super()._declare(), user_code=not default, stacks=default and type(self) is Collator)
+        stacks = default and type(self) is Collator
+        return replace(super()._declare(), user_code=not default, lends=not default, stacks=stacks)
 
     def _detail(self) -> str:
         return "" if self.fn is default_collate else function_name(self.fn)

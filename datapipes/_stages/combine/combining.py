@@ -222,6 +222,9 @@ class Cycler(Stage[T_co]):
         super().__init__(source_datapipe)
         self.count = None if count is None else at_least(0, "count", count)
 
+    def _declare(self) -> Traits:
+        return replace(self._traits, endless=True) if self.count is None else self._traits
+
     def _detail(self) -> str:
         return "" if self.count is None else str(self.count)
 

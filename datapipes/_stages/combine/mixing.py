@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import accumulate
 from numbers import Real
 from typing import Any, Literal, TypeVar
@@ -71,6 +72,9 @@ class Mixer(Seeded, Combiner[T_co]):
         super().__init__(*weights)
         self.weights = [float(weight) for weight in weights.values()]
         self.stop = stop
+
+    def _declare(self) -> Traits:
+        return replace(self._traits, endless=True) if self.stop == "never" else self._traits
 
     def _detail(self) -> str:
         return self.stop

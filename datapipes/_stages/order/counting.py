@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeVar
 
 from datapipes._core.base import length_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
+from datapipes._core.graph import never_ends
 from datapipes._core.index import Fetch, Index
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage, TransparentStage
 from datapipes._core.traits import Kind, Traits
 from datapipes._util.checks import at_least
+from datapipes._util.errors import warn
 from datapipes._util.permutation import Places
 
 T_co = TypeVar("T_co", covariant=True)
@@ -59,7 +62,9 @@ class CountingStage(Stage[T_co]):
 
 
 class Header(CountingStage[T_co]):
-    """Stop after `limit` items; None means no limit. Where the input's length is unknown, `len()` is `limit`.
+    """Stop after `limit` items; None means no limit.
+
+    Where the input's length is unknown, `len()` is `limit`, with a warning unless the input is endless.
 
     >>> list(Header(range(100), 3))
     [0, 1, 2]
@@ -74,6 +79,9 @@ class Header(CountingStage[T_co]):
     def _detail(self) -> str:
         return str(self.limit)
 
+    def _declare(self) -> Traits:
+        return replace(self._traits, endless=None if self.limit is None else False)
+
     def _settings(self) -> list[Any]:
         return [self.limit]
 
@@ -83,6 +91,11 @@ class Header(CountingStage[T_co]):
         except TypeError:
             if self.limit is None:
                 raise
+            if self.limit and not never_ends(self.datapipe):
+                warn(
+                    f"The length of the input of header({self.limit}) is unknown, so len() gives the limit, "
+                    "and there may be fewer items. If you know their number, add set_length(n)."
+                )
             return self.limit
         return length if self.limit is None else min(length, self.limit)
 

@@ -72,6 +72,7 @@ class Mapper(ItemStage[T_co]):
     """
 
     _stage_name = "map"
+    _traits = Traits(Kind.ITEM, user_code=True, lends=True)
 
     def __init__(
         self,
@@ -110,7 +111,7 @@ class RandomMapper(Seeded, ItemStage[T_co]):
     """
 
     _stage_name = "random_map"
-    _traits = Traits(Kind.ITEM, user_code=True, takes_rng=True)
+    _traits = Traits(Kind.ITEM, user_code=True, lends=True, takes_rng=True)
 
     def __init__(
         self,
@@ -164,6 +165,7 @@ class FlatMapper(ExpandStage[T_co]):
     """
 
     _stage_name = "flatmap"
+    _traits = Traits(Kind.EXPAND, user_code=True, lends=True)
 
     def __init__(
         self,
