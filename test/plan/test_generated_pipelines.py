@@ -10,8 +10,9 @@ import torch
 from conformance import SERVICES, WITHOUT_THREADS, check_promises
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ill_behaved import FUNCTIONS, HOLDERS, LONGEST, READERS, cell, column, value
 
-from dataloader2 import DataLoader2, MultiProcessingReadingService
+from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
 from datapipes.iter import IterableWrapper, IterDataPipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -149,6 +150,42 @@ def test_lane_pipelines(source, length, head, lanes, body, size):
     expected = [batch for turn in zip_longest(*made) for batch in turn if batch is not None]
     # A skipped sample keeps its number, so which lane gets what is not modelled then.
     compare(check_promises(make, epochs=1), expected, head + body + ["shuffle"] * ("skip" in head))
+
+
+@pytest.mark.parametrize("reader", READERS)
+@settings(max_examples=4)
+@given(
+    st.sampled_from(list(HOLDERS)),
+    st.sampled_from([LONGEST, 7]),
+    names(FUNCTIONS, most=3),
+    st.sampled_from([None, 1]),
+    st.sampled_from([8, None, 3]),
+)
+def test_ill_behaved_code_gives_the_values_of_a_plain_loop(
+    tmp_path_factory, reader, holder, length, functions, lanes, size
+):
+    column().tofile(path := tmp_path_factory.mktemp("rows") / "rows")
+    with open(path, "rb") as file:
+        read, steps, expected = READERS[reader](file), [FUNCTIONS[name]() for name in functions], []
+        for index in range(length):
+            sample = read(index)
+            for step in steps:
+                sample = step(sample)
+            expected.append(value(sample))
+
+        # One thread, since several would share the buffers and the file, and get a warning.
+        for service in (None, ThreadedReadingService(1), MultiProcessingReadingService(2, "fork")):
+            pipe = IterableWrapper(HOLDERS[holder](length, READERS[reader](file)))
+            pipe = pipe.sharding_filter(lanes=lanes)
+            for name in functions:
+                pipe = pipe.map(FUNCTIONS[name]())
+            with DataLoader2(pipe.batch(size) if size else pipe, reading_service=service) as loader:
+                for _ in range(2):
+                    found = []
+                    for sample in chain.from_iterable(loader) if size else loader:
+                        found.append(value(sample))
+                        cell(sample)[0] = -1  # as the training loop may
+                    assert found == expected, service
 
 
 def noisy(n):
