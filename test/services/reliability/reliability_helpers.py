@@ -4,6 +4,9 @@ import mmap
 import multiprocessing
 import os
 import signal
+import time
+
+import psutil
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
 from datapipes.iter import IterableWrapper
@@ -78,6 +81,18 @@ def workers():
     return sorted(
         (child for child in children if child.name.startswith("dataloader2-")), key=lambda c: c.name
     )
+
+
+def has_ended(pid):
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline:
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        time.sleep(0.01)
+    return False
 
 
 def until_error(loader):

@@ -9,7 +9,7 @@ import weakref
 
 import psutil
 import pytest
-from reliability_helpers import SHAPES, die, on_processes, on_threads, shared_counts, until_error
+from reliability_helpers import SHAPES, die, has_ended, on_processes, on_threads, shared_counts, until_error
 
 from datapipes.iter import IterableWrapper
 
@@ -28,18 +28,6 @@ def in_child(work, daemon=False):
         return ours.recv()
     finally:
         child.kill()
-
-
-def has_ended(pid):
-    deadline = time.monotonic() + 5
-    while time.monotonic() < deadline:
-        try:
-            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-                return True
-        except psutil.NoSuchProcess:
-            return True
-        time.sleep(0.01)
-    return False
 
 
 @pytest.mark.parametrize("busy", [False, True])
