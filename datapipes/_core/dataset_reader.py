@@ -41,12 +41,14 @@ class DatasetReader:
         if len(kinds) == 1 or (kinds and self.together):
             kinds = {type(dataset): dataset}
         self._guards = {kind: make_guard(kind, part) for kind, part in kinds.items() if make_guard}
+        self._idle = not self._guards  # no sample needs a copy
 
     def one_by_one(self, keys: Iterator[Any]) -> list[Any]:
         """The samples by `__getitem__`. After an error, `keys` stands just behind the bad one."""
         dataset, guards = self._dataset, self._guards
-        if all(guard.idle for guard in guards.values()):
+        if self._idle:
             return [dataset[key] for key in keys]
+        self._idle = all(guard.idle for guard in guards.values())
         if len(guards) > 1:
             return [guards[type(_part_at(dataset, key))].call(dataset.__getitem__, key) for key in keys]
         (guard,) = guards.values()

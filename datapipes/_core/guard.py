@@ -14,8 +14,8 @@ from typing import Any
 
 from datapipes._core.base import label, plan_of
 from datapipes._core.cursor import END
-from datapipes._util.buffers import buffers_in
-from datapipes._util.copying import copy_buffers
+from datapipes._util.buffers import buffers_in, is_array
+from datapipes._util.copying import copy_buffers, copy_item
 from datapipes._util.errors import warn
 from datapipes._util.lending import WHOLE, Lending, Verdict
 from datapipes._util.torch_shim import AnyPipe
@@ -95,4 +95,10 @@ class Guard:
 
 
 def _copy(largest: int, keys: frozenset[Any] | None, sample: Any) -> Any:
+    if type(sample) is tuple and keys is not None and len(keys) == 1:  # such as a row and its label
+        (key,) = keys
+        if type(key) is int and key < len(sample) and is_array(array := sample[key]):
+            return (
+                (*sample[:key], copy_item(array), *sample[key + 1 :]) if array.nbytes <= largest else sample
+            )
     return copy_buffers(sample, {}, largest, keys)
