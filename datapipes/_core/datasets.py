@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from itertools import pairwise
+from typing import Any
 from zlib import crc32
 
 import numpy as np
@@ -129,5 +130,19 @@ def _digests(source: object) -> list[int]:
         return source[(places, *middle)].astype(np.int64).tolist()
     if not isinstance(source, CONTAINERS):
         return []
-    items = (source[place] for place in _spread(len(source), _REMEMBERED))
-    return [item if type(item) is int else digest(item, moved=True) for item in items]
+    items = [source[place] for place in _spread(len(source), _REMEMBERED)]
+    return [item if type(item) is int else digest(item, moved=True) for item in items] + _path_fields(items)
+
+
+def _path_fields(items: list[Any]) -> list[int]:
+    """For each field that holds a path in every record, a digest that includes the folders which differ."""
+    first = items[0] if items else None
+    keys = (
+        first.keys() if type(first) is dict else range(len(first)) if isinstance(first, list | tuple) else ()
+    )
+    found = []
+    for key in keys:
+        with suppress(TypeError, LookupError):
+            if "/" in os.fspath(items[0][key]):
+                found.append(names_digest([os.fspath(item[key]) for item in items]))
+    return sorted(found)

@@ -14,13 +14,13 @@ from zlib import crc32
 
 from datapipes._core.base import (
     affects_data,
-    has_method,
     is_stage,
     label,
     level_of,
     plan_of,
     stage_name,
     traits_of,
+    wrapped_by,
 )
 from datapipes._core.context import is_indexed
 from datapipes._core.datasets import type_name
@@ -30,7 +30,7 @@ from datapipes._plan.decisions import Decisions
 from datapipes._plan.outline import name_and_settings
 from datapipes._plan.plan import Plan
 from datapipes._plan.snapshot import Snapshot
-from datapipes._plan.sources import epoch_takers, sources_of
+from datapipes._plan.sources import datasets_with, epoch_takers, sources_of
 from datapipes._util.errors import LEAVE
 from datapipes._util.identity import Identity, difference
 from datapipes._util.torch_shim import IterPipe
@@ -122,10 +122,12 @@ def _stages_checksum(plan: Plan) -> int:
 
 
 def _settings(stage: IterPipe) -> Mapping[str, Any]:
-    own = cast(Any, stage).state_settings() if has_method(stage, "state_settings") else {}
-    if not isinstance(own, Mapping):
-        raise TypeError(f"state_settings() of {label(stage)} must return a dict, got {own!r:.200}.")
-    own = dict(own)
+    own: dict[str, Any] = {}
+    for each in datasets_with("state_settings", [stage, wrapped_by(stage)]):
+        if not isinstance(declared := cast(Any, each).state_settings(), Mapping):
+            raise TypeError(f"state_settings() of {label(stage)} must return a dict, got {declared!r:.200}.")
+        for name, value in declared.items():  # the parts of a ConcatDataset may use the same names
+            own[f"{name} ({len(own) + 1})" if name in own else name] = value
     if (level := level_of(stage)) not in (Level.NONE, Level.BOTH):
         own["sharding_group_filter"] = str(level.name).lower()
     if (count := traits_of(stage).applied_shard[1]) > 1:

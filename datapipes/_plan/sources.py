@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
-from datapipes._core.base import Pipe, is_stage, kind_of, label, traits_of, wrapped_by
+from datapipes._core.base import Pipe, has_method, is_stage, kind_of, label, traits_of, wrapped_by
 from datapipes._core.context import is_indexed
 from datapipes._core.datasets import has_index, sample_digest
 from datapipes._core.graph import walk, walk_all
@@ -48,20 +48,24 @@ def can_be_read_early(root: IterPipe) -> bool:
 def epoch_takers(root: IterPipe) -> list[Any]:
     streams = set(map(id, walk(root)))
     targets = [wrapped_by(pipe) if id(pipe) in streams else pipe for pipe in walk_all(root)]
+    return [each for each in datasets_with("set_epoch", targets) if id(each) not in streams]
+
+
+def datasets_with(method: str, outermost: list[Any]) -> list[Any]:
+    """Those that have this method, among these datasets and those that they wrap. One speaks for its own."""
     distinct: dict[int, Any] = {}
-    targets.reverse()
+    targets = outermost[::-1]
     while targets:
         if id(target := targets.pop()) not in distinct:
             distinct[id(target)] = target
-            targets += reversed(_wrapped_datasets(target))
-    return [each for key, each in distinct.items() if key not in streams and hasattr(type(each), "set_epoch")]
+            if not has_method(target, method):
+                targets += reversed(_wrapped_datasets(target))
+    return [each for each in distinct.values() if has_method(each, method)]
 
 
 def _wrapped_datasets(source: Any) -> list[Any]:
-    """The datasets that `source` wraps, unless it has a `set_epoch` to tell them with."""
     found: list[Any] = []
-    wraps = isinstance(source, Subset | ConcatDataset | ChainDataset | MapStage)
-    if wraps and not hasattr(type(source), "set_epoch"):
+    if isinstance(source, Subset | ConcatDataset | ChainDataset | MapStage):
         for name in ("dataset", "datapipe", "datasets", "datapipes"):
             inner = getattr(source, name, None)
             found += inner if name.endswith("s") and isinstance(inner, list | tuple) else [inner]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from operator import length_hint
 from typing import Any, ClassVar, TypeVar, overload
 
-from datapipes._core.base import has_method, label, unknown_length
+from datapipes._core.base import label, unknown_length
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.dataset_reader import DatasetReader
@@ -134,10 +134,6 @@ class IterableWrapper(IterDataPipe[T_co]):
 
     def _settings(self) -> list[Any]:
         return ["stateful"] * self._stateful + ["sharded"] * self._sharded
-
-    def state_settings(self) -> Mapping[str, Any]:
-        """What the wrapped object's `state_settings()` returns, if it has that method."""
-        return self.iterable.state_settings() if has_method(self.iterable, "state_settings") else {}
 
     def _wrapped(self) -> object:
         return self.iterable

@@ -8,7 +8,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 from saved_states import flat, loader_of, resume, save
-from torch.utils.data import Dataset, SubsetRandomSampler, TensorDataset, random_split
+from torch.utils.data import Dataset, Subset, SubsetRandomSampler, TensorDataset, random_split
 
 from datapipes import GroupStage
 from datapipes.iter import FileLister, IterableWrapper, IterDataPipe, mix
@@ -156,12 +156,15 @@ class Other(Counted):
         (TensorDataset(torch.rand(40), torch.arange(40)), TensorDataset(torch.rand(40), torch.arange(1, 41))),
         (split(0), split(1)),
         ([(f"a/{n}.jpg", n) for n in range(9)], [(f"a/{n}.jpg", n) for n in reversed(range(9))]),
+        tuple([{"path": f"/x/{kind}/{n}.jpg"} for kind in kinds for n in range(5)] for kinds in ("ab", "ba")),
         (Counted(1), Counted(2)),
+        (Subset(Counted(1), range(9)), Subset(Counted(2), range(9))),
+        (Counted(1) + Counted(1), Counted(1) + Counted(2)),
     ],
 )
 def test_other_items_of_the_same_number_are_refused(saved, loaded):
     _, state, _ = save(IterableWrapper(saved).shuffle(), 3)
-    with pytest.raises(ValueError, match=r"stage 1, IterableWrapper\(\w+\), (has other data|had version=1)"):
+    with pytest.raises(ValueError, match=r"stage 1, IterableWrapper\(\w+\), (has other data|had version)"):
         loader_of(IterableWrapper(loaded).shuffle()).load_state_dict(state)
 
 
