@@ -12,7 +12,12 @@ from datapipes._plan.outline import Outline
 from datapipes._plan.stage_plans import pinned_copy
 from datapipes._util.torch_shim import IterPipe
 from datapipes._util.watchdog import Watchdog
-from reading_service import MultiProcessingReadingService, RayReadingService, ThreadedReadingService
+from reading_service import (
+    InProcessReadingService,
+    MultiProcessingReadingService,
+    RayReadingService,
+    ThreadedReadingService,
+)
 from reading_service._engine.engine import Engine, EpochPass
 from reading_service._engine.opening import epoch_seed
 from reading_service._hooks import call_hook, engine_class
@@ -29,13 +34,22 @@ def _timeout(service: ReadingServiceInterface) -> float | None:
     return next((each.timeout for each in members_of(service) if isinstance(each, with_workers)), None)
 
 
+def _may_change(service: ReadingServiceInterface) -> bool:
+    """Whether the service may give a pass another pipeline than the one that it was set up with."""
+    if type(service) is InProcessReadingService:
+        return service.reset_fn is not None
+    if type(service) is MultiProcessingReadingService:
+        return service.worker_reset_fn is not None
+    return type(service).initialize_iteration is not ReadingServiceInterface.initialize_iteration
+
+
 class Passes:
     """Holds all that needs ending. It knows nothing of the loader, so it can end when that is collected."""
 
     def __init__(self, pipe: IterPipe, service: ReadingServiceInterface) -> None:
         self._users_pipe, self._service = pipe, service
         self.service_state: bytes | None = None  # loaded, and not yet given to the service
-        self.finished = False
+        self.finished = self.any_begun = False
         self._tally, self._uneven = Tally(), UnevenStats()
         self.outline: Outline | None = None
         self._placed: IterPipe | None = None
@@ -83,6 +97,12 @@ class Passes:
             self._engine = self.watchdog.call(make, self._placed, self._tally, self._uneven)
         return self._engine
 
+    def knows_its_plan(self) -> bool:
+        """False until a pass has shown what the service's hooks do to the pipeline."""
+        return self.any_begun or not (
+            self.engine().hooked or any(map(_may_change, members_of(self._service)))
+        )
+
     def begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
         return self.watchdog.call(self._begin, self.engine(), seed, seed_given, epoch, saved)
 
@@ -96,7 +116,7 @@ class Passes:
             pipe, self._per_pass = call_hook(change, clone(self._placed)), change is not None
             self._engine = engine = engine_class(pipe)(pipe, self._tally, self._uneven, self._per_pass)
         self._open = engine.begin(seed, seed_given, epoch, saved)
-        self.outline = self.take_outline()
+        self.outline, self.any_begun = self.take_outline(), True
         return self._open
 
     def end(self) -> None:

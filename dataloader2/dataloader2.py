@@ -15,6 +15,7 @@ import torch
 from dataloader2 import _state
 from dataloader2._attributes import batching_at_end, samples_of
 from dataloader2._passes import Passes
+from dataloader2._seeking import Bookmark, locate, seek
 from dataloader2._state import (
     RANDOMNESS_STATE_KEY_NAME,
     READING_SERVICE_STATE_KEY_NAME,
@@ -23,6 +24,7 @@ from dataloader2._state import (
 from dataloader2.adapter import Adapter
 from dataloader2.statistics import LoopTimes, Stats
 from datapipes._core.graph import clone
+from datapipes._core.index import Location
 from datapipes._core.pipe import as_pipe
 from datapipes._util.checks import at_least
 from datapipes._util.errors import LEAVE
@@ -100,6 +102,8 @@ class DataLoader2(Generic[T_co]):
         self._reached_before: tuple[Progress, Any] | None = None  # one batch earlier
         self._encoder: _state.Encoder | None = None
         self._iterator_id = 0
+        self._loaded_at: Bookmark | None = None  # in this epoch
+        self._sought = False  # the next batch comes from where `seek` went, whichever iterator asks
         self._step, self._times = 0, LoopTimes()
         self.is_padding = False
         """Whether the last batch only repeats an earlier one, under `uneven="pad"`."""
@@ -163,13 +167,41 @@ class DataLoader2(Generic[T_co]):
             self._move_to(0)
         self._seed, self._seed_given = int(seed), True
 
+    def seek(self, step: int) -> None:
+        """Make the next batch number `step` of this epoch, counted from 0, forwards or backwards.
+
+        A loop that is running goes on from there. On several ranks, all must call it alike. An indexed
+        pipeline loads nothing for it; any other is read up to that step.
+
+        >>> loader = DataLoader2(range(5))
+        >>> loader.seek(3)
+        >>> list(loader)
+        [3, 4]
+        """
+        self._check_open()
+        seek(self, at_least(0, "step", step))
+
+    def locate(self, step: int) -> list[list[Location]]:
+        """For each sample of this rank's batch number `step`, where it is stored. Nothing is loaded.
+
+        A `Location` has `source`, `file` and `index`. A packed row has one for each of its documents,
+        and a step that only pads has no samples.
+        The pipeline must be indexed and drop no samples; otherwise a `TypeError` says what is in the way.
+
+        >>> DataLoader2(["a", "b", "c"]).locate(2)
+        [[Location(source='IterableWrapper(list)', file=None, index=2)]]
+        """
+        self._check_open()
+        return locate(self, at_least(0, "step", step))
+
     def _move_to(self, epoch: int) -> None:
         if self._pass is not None:
             self._iterator_id += 1
         self._close_pass()
         self._epoch, self._restored, self._reached = epoch, None, None
         self._reached_before, self._step = None, 0
-        self._begun = self._just_loaded = False
+        self._begun = self._just_loaded = self._sought = False
+        self._loaded_at = None
 
     def _close_pass(self) -> None:
         self._pass = None
@@ -191,13 +223,14 @@ class DataLoader2(Generic[T_co]):
         self._finalize = self._passes.end_with(self)
         self._leave_begun_pass()
         self._iterator_id += 1
-        self._pass = self._passes.begin(self._seed, self._seed_given, self._epoch, self._restored)
-        self._seed, self._begun, self._just_loaded = self._pass.seed, True, False
+        if self._pass is None:  # else `seek` has read up to here
+            self._pass = self._passes.begin(self._seed, self._seed_given, self._epoch, self._restored)
+        self._seed, self._begun, self._just_loaded, self._sought = self._pass.seed, True, False, False
         self._times.start_pass()
         return self._iterator_id
 
     def _leave_begun_pass(self) -> None:
-        if self._begun:
+        if self._begun and not self._sought:
             self._move_to(self._epoch + 1)
 
     def _next(self, this: EpochPass) -> Any:
@@ -262,7 +295,9 @@ class DataLoader2(Generic[T_co]):
         try:
             outline.check(state.pipeline)
             if state.progress is not None and state.service is None:
-                self._passes.watchdog.call(self._passes.engine().check, state.progress)
+                self._passes.watchdog.call(
+                    self._passes.engine().check, state.progress, state.seed, state.epoch
+                )
         except ValueError as error:
             if LEAVE not in str(error):
                 raise
@@ -278,6 +313,7 @@ class DataLoader2(Generic[T_co]):
             True,
         )
         self._passes.outline, self._step = outline, state.step
+        self._loaded_at = Bookmark(state.progress, state.step) if state.progress else None
         self._passes.restore_service(state.service)
 
     @classmethod
@@ -355,7 +391,7 @@ class DataLoader2Iterator(Iterator[T_co]):
             raise StopIteration
         if self._limit is not None and self._given >= self._limit:
             raise PauseIteration
-        if self.iterator_id is None:
+        if self.iterator_id is None or (loader._sought and self.iterator_id == loader._iterator_id):
             try:
                 self.iterator_id = loader._begin()
             except StopIteration as error:  # from a hook or a source; it must not pass for an empty epoch

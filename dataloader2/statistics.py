@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
 from datapipes._core.base import kind_of, label, plan_of
-from datapipes._core.graph import inputs
+from datapipes._core.context import ReadContext, Seeds
+from datapipes._core.graph import inputs, walk
 from datapipes._core.meters import Count
+from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import Kind
 from datapipes._plan.explain import parts
+from datapipes._stages.combine.mixing import Mixer
 from reading_service._engine.engine import Engine
 
-__all__ = ["StageStats", "Stats"]
+__all__ = ["SourceStats", "StageStats", "Stats"]
 
 # Waiting for less than this share of the loop's time is not worth a change.
 _NEGLIGIBLE = 0.1
@@ -73,11 +77,39 @@ class StageStats:
 
 
 @dataclass(frozen=True)
+class SourceStats:
+    """One source of a `blend` or a `mix`. Items that workers have loaded ahead may be counted already."""
+
+    items: int  # that this rank has loaded
+    share: float  # of all that it has loaded from that blend or mix
+    # How far into the source a blend has come, with all ranks and before any resume: 1.5 is once and a half.
+    laps: float | None  # None for a mix, and for a source without a length
+
+
+def _sources(engine: Engine, out: dict[int, int]) -> dict[str, SourceStats]:
+    found: dict[str, SourceStats] = {}
+    for stage in reversed(engine.plan.pipes):
+        named = named_inputs(stage)
+        mixed = inputs(stage) if isinstance(stage, Mixer) else []
+        sources = named or {f"{place}: {label(walk(each)[0])}": each for place, each in enumerate(mixed, 1)}
+        total = sum(out[plan_of(source).node] for source in sources.values())
+        for name, source in sources.items():
+            node = plan_of(source).node
+            index = ReadContext(Seeds(0)).index(source, holes=True) if named else None
+            laps = engine.tally[node].furthest / index.length if index and index.length else None
+            names = (name if copy == 1 else f"{name} ({copy})" for copy in itertools.count(1))
+            unused = next(each for each in names if each not in found)
+            found[unused] = SourceStats(out[node], out[node] / (total or 1), laps)
+    return found
+
+
+@dataclass(frozen=True)
 class Stats:
     """This rank's work since the loader was made.
 
     `skipped` counts `on_error`'s samples, `dropped` those of `drop_last` and `uneven="drop"` (a lower bound
-    where lengths are unknown), and `padded` the steps that `uneven="pad"` added.
+    where lengths are unknown), and `padded` the steps that `uneven="pad"` added. A packer's `too_long`
+    adds to `dropped` or `truncated`. `sources` has those of each `blend` and `mix`, by name.
 
     >>> from dataloader2 import DataLoader2
     >>> from datapipes.iter import IterableWrapper
@@ -95,6 +127,8 @@ class Stats:
     padded: int
     restarts: int
     bottleneck: str
+    truncated: int = 0
+    sources: dict[str, SourceStats] = field(default_factory=dict)
 
     @classmethod
     def of(cls, engine: Engine, batches: int, waited: float, busy: float, starting: float = 0.0) -> Stats:
@@ -134,6 +168,8 @@ class Stats:
             engine.uneven.padded,
             engine.restarts,
             verdict,
+            sum(count.truncated for count in list(engine.tally.values())),
+            _sources(engine, out),
         )
 
     def __str__(self) -> str:
@@ -144,10 +180,15 @@ class Stats:
             for row in self.stages
         ]
         lines += [
+            f"source {name}: {source.items:,} items, {source.share:.1%}"
+            + ("" if source.laps is None else f", {source.laps:.3f} laps")
+            for name, source in self.sources.items()
+        ]
+        lines += [
             f"{self.batches:,} batches; the loop waited {self.wait_seconds:.3f} s"
             f" and worked {self.loop_seconds:.3f} s",
             f"skipped {self.skipped:,}, dropped {self.dropped:,}, padded {self.padded:,},"
-            f" restarts {self.restarts:,}",
+            f" restarts {self.restarts:,}" + f", truncated {self.truncated:,}" * bool(self.truncated),
             f"Bottleneck: {self.bottleneck}",
         ]
         return "\n".join(lines)

@@ -208,6 +208,8 @@ class _FirstOutputs(ConsistencyCheck):
 class _HookedEngine(Engine):
     """Gives its workers both plans, and learns from them before each pass which one holds."""
 
+    hooked = True
+
     def _may_continue_per_worker(self, saved: Progress) -> bool:
         return saved.per_worker
 

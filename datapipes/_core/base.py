@@ -67,6 +67,10 @@ class Pipe(TorchIterDataPipe[T_co]):
         """Plain values that shape only what is still to come. They may change where none is read twice."""
         return {}
 
+    def _advice(self, lanes: int) -> str | None:
+        """A warning for the training process, if the planned stage would serve the user badly."""
+        return None
+
     # For sources
 
     def _wrapped(self) -> object | None:

@@ -144,7 +144,7 @@ class ReadContext:
             cursor = replay(pipe, pipe.__iter__, NO_STREAM, at, digests=False)
         else:
             cursor = open_copy(self, pipe, at)
-        take = None if cursor.holes else cursor.take
+        take, skip = (None, None) if cursor.holes else (cursor.take, cursor.skip)
         if kind_of(pipe) is not Kind.ITEM and not self.plain:  # item stages time and blame themselves
             meter = self.meter(pipe)
             if cursor.blocks is None:
@@ -154,8 +154,8 @@ class ReadContext:
             cursor = Cursor(items, cursor.position, cursor.origin, cursor.holes)
             take = take and meter.timed(take, lambda taken: len(taken[0]))
         if holes:
-            return Cursor(cursor.items, cursor.position, cursor.origin, cursor.holes, take=take)
-        return Cursor(cursor.without_holes(), cursor.position, cursor.origin, take=take)
+            return Cursor(cursor.items, cursor.position, cursor.origin, cursor.holes, take=take, skip=skip)
+        return Cursor(cursor.without_holes(), cursor.position, cursor.origin, take=take, skip=skip)
 
     def index(self, pipe: IterPipe, holes: bool = False) -> Index | None:
         """Random access to `pipe`, or None if it can only be read in order. `holes` is as in `open`."""
@@ -183,13 +183,25 @@ class ReadContext:
             while index.length is None or given < index.length:
                 size = BLOCK if index.length is None else min(BLOCK, index.length - given)
                 fetch = index.select(np.arange(given, given + size, dtype=np.int64))
-                for start in range(0, size, step):
+                first = given
+                while (start := given - first) < size:
                     rng.seed(given)
                     for item in fetch(start, min(start + step, size)):
                         given += 1
                         yield item
+                        if step == 1:  # since a `skip`, the rest may be out of date
+                            break
 
-        return Cursor(items(), lambda: given, lambda: index.origin(given - 1) if given else None, index.holes)
+        def skip() -> bool:
+            nonlocal given, step
+            if index.length is not None and given >= index.length:
+                return False
+            given, step = given + 1, 1
+            return True
+
+        return Cursor(
+            items(), lambda: given, lambda: index.origin(given - 1) if given else None, index.holes, skip=skip
+        )
 
 
 def _applied_shards(pipe: IterPipe, known: dict[int, list[int]]) -> list[int]:

@@ -59,6 +59,8 @@ class Cursor:
     blocks: Iterator[Iterator[Any]] | None = None  # what `items` chains, if it was made by `of_blocks`
     # In place of `items`, where it is quicker: the next n items, or all that are left, and their origins.
     take: Take | None = None
+    # Where nothing need be loaded for it: pass over the next item, and say whether there was one.
+    skip: Callable[[], bool] | None = None
 
     @classmethod
     def of_blocks(
@@ -110,4 +112,5 @@ def verify_together(cursors: list[Cursor], marks: Sequence[Position]) -> list[Cu
 
         return Cursor(items(), lambda: held[place] if place in held else cursor.position(), cursor.origin)
 
-    return [wrapped(*pair) for pair in enumerate(cursors)] if waiting else cursors
+    by_index = all(cursor.skip for cursor in cursors)  # such inputs have nothing to check
+    return [wrapped(*pair) for pair in enumerate(cursors)] if waiting and not by_index else cursors

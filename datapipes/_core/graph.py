@@ -12,6 +12,7 @@ from typing import Any, TypeGuard, TypeVar
 
 from datapipes._core.base import is_stage, kind_of, traits_of
 from datapipes._core.depth import make_room
+from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import Kind
 from datapipes._util.copying import shallow_copy
 from datapipes._util.torch_shim import PIPES, AnyPipe, IterPipe, TorchIterDataPipe
@@ -70,6 +71,11 @@ def inputs(pipe: AnyPipe) -> list[IterPipe]:
 def walk(root: IterPipe) -> list[IterPipe]:
     """Every iterable pipe that feeds `root`, once, inputs before their consumers and `root` last."""
     return _post_order(root, inputs)
+
+
+def walk_scope(root: IterPipe) -> list[IterPipe]:
+    """Like `walk`, without what is in named inputs."""
+    return _post_order(root, lambda pipe: [] if named_inputs(pipe) else inputs(pipe))
 
 
 def walk_all(root: AnyPipe) -> list[AnyPipe]:

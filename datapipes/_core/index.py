@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,17 @@ FetchBatch = Callable[[int, int, Allocate | None], Any]
 BLOCK = 4096
 
 
+class Location(NamedTuple):
+    """Where a sample, or a document of a packed row, is stored."""
+
+    source: str  # its name in a blend; otherwise the source as `explain()` shows it
+    file: str | None  # None for a list or a dataset
+    index: int  # type: ignore[assignment]  # from 0, in that file, list or dataset
+
+
+Trace = list[list[Location]]  # for each sample of an item, which may be a batch, what it is made of
+
+
 @dataclass(slots=True)
 class Index:
     """Random access to a pipe.
@@ -32,6 +43,8 @@ class Index:
 
     `gather`, if there is one, is like `select` for whole batches: its `fetch(a, b, allocate)` gives what
     default collation makes of those items, or None if they must be loaded one by one.
+
+    `trace` says what an item is made of. A source without files needs none, since its `origin` tells.
     """
 
     length: int | None
@@ -41,18 +54,32 @@ class Index:
     holes: Holes = Holes.NONE
     only_moves: bool = False  # its `fetch` is another index's, so there is nothing to time
     gather: Callable[[Places], FetchBatch] | None = None
+    trace: Callable[[int], Trace] | None = None
+    move: Callable[[Places], Places] | None = None  # what `through` was given
+
+    def traced(self, place: int) -> Trace:
+        if self.trace is not None:
+            return self.trace(place)
+        origin = self.origin(place)
+        return [[] if origin is None else [Location(origin[0], None, origin[2])]]
 
     def through(self, length: int | None, move: Callable[[Places], Places]) -> Index:
         """The index whose item p is this one's item `move(p)`."""
         gather = self.gather
+
+        def moved(place: int) -> int:
+            return int(move(np.array([place], np.int64))[0])
+
         return Index(
             length,
             lambda places: self.select(move(places)),
-            lambda place: self.origin(int(move(np.array([place], np.int64))[0])),
+            lambda place: self.origin(moved(place)),
             self.user_code,
             self.holes,
             only_moves=True,
             gather=gather and (lambda places: gather(move(places))),
+            trace=lambda place: self.traced(moved(place)),
+            move=move,
         )
 
 
@@ -106,11 +133,21 @@ def joined(
 
         return fetch
 
-    def origin(place: int) -> Origin:
+    def found(place: int) -> tuple[Index, int]:
         which, local = locate(np.array([place], np.int64))
-        return part(int(which[0])).origin(int(local[0]))
+        return part(int(which[0])), int(local[0])
+
+    def origin(place: int) -> Origin:
+        index, local = found(place)
+        return index.origin(local)
 
     user_code, holes = any(each.user_code for each in like), max(each.holes for each in like)
     return Index(
-        length, select, origin, user_code, holes, gather=gather if all(each.gather for each in like) else None
+        length,
+        select,
+        origin,
+        user_code,
+        holes,
+        gather=gather if all(each.gather for each in like) else None,
+        trace=lambda place: Index.traced(*found(place)),
     )

@@ -70,7 +70,7 @@ class ItemStage(FallibleStage[T_co]):
             fetch, numbers = source.select(places), places.tolist()
             return lambda start, stop: executor.by_stage(fetch(start, stop), numbers[start:stop])
 
-        return Index(source.length, select, source.origin, True, executor.holes)
+        return Index(source.length, select, source.origin, True, executor.holes, trace=source.traced)
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         """Run this stage and those that are fused with it as one loop.
@@ -105,7 +105,8 @@ class ItemStage(FallibleStage[T_co]):
         def items() -> Iterator[Any]:
             nonlocal taken, ended
             pads = executor.holes is Holes.ALL
-            for item in executor.by_item(source.items, itertools.count(taken), rng, interval):
+            numbers = iter(lambda: taken, None) if skips else itertools.count(taken)
+            for item in executor.by_item(source.items, numbers, rng, interval):
                 taken += 1
                 if interval > 1 and (taken == resume_at or not taken % interval):
                     advance()
@@ -154,8 +155,22 @@ class ItemStage(FallibleStage[T_co]):
             unmarked = 0 < taken < interval and not ended
             return with_check((mark, taken), checksum(source.position()) if unmarked else None)
 
+        def skip() -> bool:
+            nonlocal taken
+            assert source.skip is not None
+            taken += (found := source.skip())
+            return found
+
+        skips = source.skip is not None and interval == 1 and not executor.loses
         in_bulk = source.take is not None and not executor.holes
-        return Cursor(items(), position, source.origin, executor.holes, take=take if in_bulk else None)
+        return Cursor(
+            items(),
+            position,
+            source.origin,
+            executor.holes,
+            take=take if in_bulk else None,
+            skip=skip if skips else None,
+        )
 
 
 def fused_with(stage: ItemStage[Any]) -> ItemStage[Any] | None:

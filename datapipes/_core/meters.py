@@ -19,19 +19,25 @@ from datapipes._util.errors import Origin, blame
 from datapipes._util.torch_shim import IterPipe
 
 T = TypeVar("T")
-Counts = dict[int, tuple[int, float, int, int]]
+Counts = dict[int, tuple[int, float, int, int, int, int]]
 
 
 class Count:
     """What one stage did."""
 
-    __slots__ = ("dropped", "items", "seconds", "skipped")
+    __slots__ = ("dropped", "furthest", "items", "seconds", "skipped", "truncated")
 
     def __init__(self) -> None:
         self.items = 0
         self.seconds = 0.0
         self.skipped = 0
         self.dropped = 0
+        self.truncated = 0
+        self.furthest = 0
+
+    def reach(self, items: int) -> None:
+        """The reading has come so far into the stage's outputs, counting those that others read."""
+        self.furthest = max(self.furthest, items)
 
 
 class Clock:
@@ -53,19 +59,28 @@ class Tally(defaultdict[int, Count]):
         """Return what was counted since the last call."""
         counts = {}
         for node, count in list(self.items()):
-            counts[node] = (count.items, count.seconds, count.skipped, count.dropped)
-            count.items = count.skipped = count.dropped = 0
+            counts[node] = (
+                count.items,
+                count.seconds,
+                count.skipped,
+                count.dropped,
+                count.truncated,
+                count.furthest,
+            )
+            count.items = count.skipped = count.dropped = count.truncated = 0
             count.seconds = 0.0
         return counts
 
     def add(self, counts: Counts) -> None:
         """Add another tally's drained counts."""
-        for node, (items, seconds, skipped, dropped) in counts.items():
+        for node, (items, seconds, skipped, dropped, truncated, furthest) in counts.items():
             count = self[node]
             count.items += items
             count.seconds += seconds
             count.skipped += skipped
             count.dropped += dropped
+            count.truncated += truncated
+            count.reach(furthest)
 
 
 class Meter:

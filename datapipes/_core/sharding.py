@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from datapipes._core.base import Pipe, changed_data, label, plan_of, traits_of
@@ -72,6 +72,8 @@ class HeadReader:
 
     def take(self, number: int) -> Any:
         """Move on to item `number` and return it, or END."""
+        if (skip := self.cursor.skip) is not None:
+            self._pass_over(skip, number)
         for item in self.cursor.items:
             count = self.count
             self.count += 1
@@ -88,6 +90,15 @@ class HeadReader:
         if self._report:
             self._report(f"the length of {self._name}", self.count)
         return END
+
+    def _pass_over(self, skip: Callable[[], bool], number: int) -> None:
+        """Such a head reads its sources by index, so readers compare those, and only its very first item."""
+        if self.count == self._sample == 0 < number:
+            self.take(0)
+        while self.count < number and skip():
+            self.count += 1
+            if self.count == self._check_at and checksum(self.cursor.position()) != self._check:
+                raise changed_data(self._pipe)
 
     def __iter__(self) -> Iterator[Any]:
         while (item := self.take(self.count)) is not END:

@@ -90,7 +90,8 @@ class StagePlan:
     """What the planner has decided for one stage of a loader's private graph."""
 
     node: int = -1  # its place in the graph; keys the statistics. Negative for stand-ins
-    number: int = 0  # keys the seeds; stages that leave the data alone do not shift it
+    # Keys the seeds. Stages that leave the data alone do not shift it. It is negative inside a named input.
+    number: int = 0
     seed_interval: int = 1  # how many items share one seeding of the global generators
     # How to read a pipe with its own `__iter__`.
     open_copy: Callable[[ReadContext, IterPipe, Position], Cursor] | None = None

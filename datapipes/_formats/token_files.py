@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import NDArray
 
 from datapipes._io.errors import unreadable
 from datapipes._util.permutation import Places
@@ -53,6 +54,17 @@ def idx_dtype(name: str, start: bytes) -> np.dtype[Any]:
     if code not in IDX_DTYPES:
         raise unreadable(name, f"its dtype code {code} is none of the integer types {sorted(IDX_DTYPES)}")
     return IDX_DTYPES[code]
+
+
+def idx_pieces(lengths: NDArray[Any], dtype: np.dtype[Any]) -> list[bytes]:
+    """The `.idx` file of documents with these lengths, each of which is one sequence."""
+    code = next(code for code, each in IDX_DTYPES.items() if each == dtype)
+    offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize
+    arrays = lengths.astype("<i4"), offsets.astype("<i8"), np.arange(len(lengths) + 1, dtype="<i8")
+    return [
+        IDX_HEADER.pack(IDX_MAGIC, 1, code, len(lengths), len(lengths) + 1),
+        *map(np.ndarray.tobytes, arrays),
+    ]
 
 
 def document_bounds(name: str, data: bytes, bin_size: int) -> Places:

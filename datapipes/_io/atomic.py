@@ -32,6 +32,18 @@ def local_path(path: Any) -> str:
     return str(os.fspath(path))
 
 
+def numbered_pattern(given: str | os.PathLike[str], example: str) -> str:
+    """A local path with a place for one number."""
+    pattern = os.fspath(given)
+    if "://" in pattern:
+        raise ValueError(f"pattern must be a local path, got {mask(pattern)!r}. Upload with save_by_fsspec.")
+    try:
+        pattern % 0
+    except (TypeError, ValueError):
+        raise ValueError(f"pattern needs one number, as in {example!r}, got {pattern!r}.") from None
+    return pattern
+
+
 @contextmanager
 def atomic(path: str, tag: str | None = None) -> Iterator[IO[bytes]]:
     """Write beside `path`, then rename. A writer that holds a lock passes a `tag`, to reuse what a killed

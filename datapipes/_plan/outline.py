@@ -1,7 +1,8 @@
 """The stages of a user's pipeline, as every saved state lists them.
 
 An outline is all that a state from between two epochs must agree on. It is that of format 1, and so it never
-changes: what a stage comes to need besides belongs in the `Signature`.
+changes: what a stage comes to need besides belongs in the `Signature`. So do named inputs, which are free
+to change between epochs.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import json
 from typing import Any
 
 from datapipes._core.base import affects_data, has_method, is_stage, label, stage_name, wrapped_by
-from datapipes._core.graph import walk
+from datapipes._core.graph import walk_scope
 from datapipes._util import old_behaviour
 from datapipes._util.errors import LEAVE
 from datapipes._util.torch_shim import IterPipe
@@ -25,7 +26,7 @@ class Outline:
     """Taken from a pinned graph. `lengths` is off where each rank has data of its own."""
 
     def __init__(self, pipe: IterPipe, lengths: bool) -> None:
-        self._pipes = list(filter(affects_data, walk(pipe)))
+        self._pipes = list(filter(affects_data, walk_scope(pipe)))
         self._lengths = [_fixed_length(stage) if lengths else None for stage in self._pipes]
         entries = [
             [*name_and_settings(stage), *[length] * (length is not None)]
@@ -46,10 +47,10 @@ class Outline:
             fix = _ALIAS * old_behaviour.enabled + f"Restore the pipeline, {LEAVE}."
             raise ValueError(
                 f"The state belongs to another pipeline, so its position would mean other samples: "
-                f"{self._difference(saved)}. {fix}\nsaved: {_spell(*saved)}\nnow:   {_spell(*self.stages)}"
+                f"{self.difference(saved)}. {fix}\nsaved: {_spell(*saved)}\nnow:   {_spell(*self.stages)}"
             )
 
-    def _difference(self, saved: Stages) -> str:
+    def difference(self, saved: Stages) -> str:
         for number, (was, now, stage, length) in enumerate(
             zip(saved, self.stages, self._pipes, self._lengths), 1
         ):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from datapipes._core.base import affects_data, kind_of, label, level_of, plan_of, plans_for_skips, traits_of
 from datapipes._core.context import is_indexed
 from datapipes._core.graph import clone, inputs, walk
+from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import Kind, Level
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.points import fixed_lanes, idle_after_dispatch, sharding_levels
@@ -39,7 +40,7 @@ class Partition:
         self.points = [stage for stage in self.pipes if level_of(stage)]
         self.fixed_lanes = fixed_lanes(self.pipes)
         self.trunk = [self.output]
-        while len(found := inputs(self.trunk[-1])) == 1:
+        while len(found := inputs(self.trunk[-1])) == 1 and not named_inputs(self.trunk[-1]):
             self.trunk += found
         self.trunk.reverse()
         self.lane_cause: str | None = None  # in words, why this is no item pipeline

@@ -21,7 +21,7 @@ from datapipes._core.base import (
 from datapipes._core.context import ReadContext, Seeds, is_indexed
 from datapipes._core.cursor import Cursor, Holes
 from datapipes._core.datasets import remembers_passes
-from datapipes._core.graph import clone, inputs, replace_inputs, walk
+from datapipes._core.graph import clone, inputs, replace_inputs, walk, walk_scope
 from datapipes._core.item_stage import ItemStage, fused_with
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
@@ -202,6 +202,7 @@ class Plan(Partition):
         body = self.body
         read_in_order = walk(body.root) if body.head is None else [] if body.indexed else walk(body.head)
         items = [stage for stage in (*read_in_order, *walk(self.reader)) if kind_of(stage) is Kind.ITEM]
+        items = [stage for stage in items if plan_of(stage).number > 0]  # named inputs are read by index
         return Decisions(
             head=None if self.start is None else plan_of(self.trunk[self.start - 1]).number,
             body=plan_of(body.root).number,
@@ -245,7 +246,7 @@ class Plan(Partition):
     def fixed_batch_sizes(self) -> list[int]:
         """The batch sizes that a position inside an epoch depends on."""
         free = set(map(id, [*self.body.stages, *self.tail] if self.flat_tail else []))
-        batches = [stage for stage in self.pipes if kind_of(stage) is Kind.BATCH]
+        batches = [stage for stage in walk_scope(self.output) if kind_of(stage) is Kind.BATCH]
         return [batching_of(stage).size for stage in batches if id(stage) not in free]
 
 

@@ -37,6 +37,15 @@ def with_body(position: Position, tag: str, body: Position) -> Position:
     return position
 
 
+def after_steps(plan: Plan, items: int, steps: int) -> Position:
+    """Of a rank that has had so many items in so many steps, if its tail gives one output for each input."""
+    stages = {plan_of(stage).number: stage for stage in plan.tail if affects_data(stage)}
+    position = item_position(items)
+    for _ in _loops(stages, plan.decisions.fused, plan.decisions.body):
+        position = (position, steps)
+    return position
+
+
 def translator(kept: Decisions, plan: Plan) -> Callable[[Position], Position]:
     """Turns positions saved under `kept` into those of a plan that kept as much of it as it could."""
     now = plan.decisions
@@ -54,7 +63,7 @@ def translator(kept: Decisions, plan: Plan) -> Callable[[Position], Position]:
                 f"{label(stage)} would now run in another place, where its saved position means nothing",
                 "Take out the to_device, pin_memory or on_error that was added before it",
             )
-    stopped_skipping = any(not traits_of(stages[number]).skips for number in kept.skips)
+    stopped_skipping = any(not traits_of(stages[number]).skips for number in kept.skips if number in stages)
     old_loops = _loops(stages, kept.fused, kept.body)
     gone = sum(min(loop) > now.body and max(loop) <= kept.body for loop in _loops(stages, kept.fused, 0))
 

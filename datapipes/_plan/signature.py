@@ -7,7 +7,7 @@ text where they are keys, since the signature is stored as JSON.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 from zlib import crc32
@@ -24,10 +24,11 @@ from datapipes._core.base import (
 )
 from datapipes._core.context import is_indexed
 from datapipes._core.datasets import type_name
-from datapipes._core.graph import inputs, walk
+from datapipes._core.graph import inputs, walk, walk_scope
+from datapipes._core.scheduled import Scheduled, named_inputs
 from datapipes._core.traits import Kind, Level
 from datapipes._plan.decisions import Decisions
-from datapipes._plan.outline import name_and_settings
+from datapipes._plan.outline import Outline, Stages, name_and_settings
 from datapipes._plan.plan import Plan
 from datapipes._plan.snapshot import Snapshot
 from datapipes._plan.sources import datasets_with, epoch_takers, sources_of
@@ -46,6 +47,8 @@ class Signature:
     tunables: dict[str, dict[str, Any]] = field(default_factory=dict)
     data: dict[str, Identity] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)  # of the wrapped datasets, if they are of several
+    schedules: dict[str, Any] = field(default_factory=dict)  # of the stages with named inputs
+    named: dict[str, dict[str, Stages]] = field(default_factory=dict)  # the outlines of those inputs
     fixed_lanes: bool = False
     per_pass: bool = False  # a service changes the pipeline for each pass, so only a pass can check it
 
@@ -87,7 +90,12 @@ class Identities:
 
 def sign(plan: Plan, data: dict[str, Identity], per_pass: bool = False) -> Signature:
     stages = _numbered(plan)
-    inputs_of = {key: [_number_through(each) for each in inputs(stage)] for key, stage in stages.items()}
+    inputs_of = {
+        key: [_number_through(each) for each in inputs(stage)]
+        for key, stage in stages.items()
+        if not named_inputs(stage)
+    }
+    scheduled = {key: stage for key, stage in stages.items() if isinstance(stage, Scheduled)}
     scanning = [stage for stage in stages.values() if traits_of(stage).scans_index]
     indexed = {plan_of(stage).number for stage in scanning if is_indexed(stage)}
     if plan.body.indexed and plan.decisions.head is not None:
@@ -102,6 +110,8 @@ def sign(plan: Plan, data: dict[str, Identity], per_pass: bool = False) -> Signa
         _by_stage(stages, lambda stage: stage._tunables() if is_stage(stage) else {}),
         data,
         classes if len(set(classes)) > 1 else [],
+        {key: stage._stored_schedule() for key, stage in scheduled.items()},
+        {key: _outlines(stage) for key, stage in scheduled.items()},
         plan.fixed_lanes is not None,
         per_pass,
     )
@@ -111,6 +121,10 @@ def _numbered(plan: Plan) -> dict[str, IterPipe]:
     return {str(plan_of(stage).number): stage for stage in plan.pipes if affects_data(stage)}
 
 
+def _outlines(stage: Scheduled) -> dict[str, Stages]:
+    return {name: Outline(source, lengths=False).stages for name, source in stage._named_inputs().items()}
+
+
 def _number_through(pipe: IterPipe) -> int:
     while not affects_data(pipe):
         pipe = inputs(pipe)[0]
@@ -118,7 +132,8 @@ def _number_through(pipe: IterPipe) -> int:
 
 
 def _stages_checksum(plan: Plan) -> int:
-    return crc32(json.dumps(list(map(name_and_settings, _numbered(plan).values()))).encode())
+    stages = filter(affects_data, walk_scope(plan.output))
+    return crc32(json.dumps(list(map(name_and_settings, stages))).encode())
 
 
 def _settings(stage: IterPipe) -> Mapping[str, Any]:
@@ -159,11 +174,46 @@ def check_stages(saved: Signature, plan: Plan) -> None:
         raise refusal("the reading service adds other stages to the pipeline than it did", "Restore them")
 
 
-def check_signature(saved: Signature, now: Signature, plan: Plan, lanes: int | None) -> None:
-    """Raise a `ValueError` that names the first difference that would change what a position means."""
-    stages = _numbered(plan)
-    for key, stage in stages.items():
-        number, name = int(key), f"stage {key}, {label(stage)},"
+def check_signature(
+    saved: Signature, now: Signature, plan: Plan, lanes: int | None, given: Callable[[], int | None]
+) -> None:
+    """Raise a `ValueError` that names the first difference that would change what a position means.
+
+    If the trunk starts with a scheduled stage, `given()` says how many items that has given, or None if any.
+    It may have to read, so it is asked only when something has changed.
+    """
+    try:
+        return _check(saved, now, plan, lanes, None)
+    except ValueError:
+        if not named_inputs(plan.trunk[0]) or (items := given()) is None:
+            raise
+    _check(saved, now, plan, lanes, items)
+
+
+def _stages_read(
+    saved: Signature, root: IterPipe, given: dict[int, int | None], where: str = ""
+) -> Iterator[tuple[IterPipe, str]]:
+    """The stages that the past depends on, each with its name for messages. Checks schedules on the way."""
+    for count, stage in enumerate(filter(affects_data, walk_scope(root)), 1):
+        key, name = str(plan_of(stage).number), f"stage {count}{where}, {label(stage)},"
+        yield stage, name
+        if not isinstance(stage, Scheduled):
+            continue
+        if departure := stage._departure(saved.schedules[key], given.get(id(stage))):
+            raise refusal(f"{name} {departure[0]}", departure[1])
+        for own in sorted(stage._inputs_read(saved.schedules[key], given.get(id(stage)))):
+            source, was = stage._named_inputs()[own], saved.named[key][own]
+            if (outline := Outline(source, lengths=False)).stages != was:
+                raise refusal(
+                    f"the source {own!r}{where} has been read, and {outline.difference(was)}",
+                    "Restore it and add the new one under another name",
+                )
+            yield from _stages_read(saved, source, {}, f" of the source {own!r}{where}")
+
+
+def _check(saved: Signature, now: Signature, plan: Plan, lanes: int | None, given: int | None) -> None:
+    for stage, name in _stages_read(saved, plan.output, {id(plan.trunk[0]): given}):
+        key = str(number := plan_of(stage).number)
         was, present = (each.inputs.get(key, [number - 1]) for each in (saved, now))
         if was != present:
             raise refusal(f"{name} read the stages {was}, and now reads {present}")

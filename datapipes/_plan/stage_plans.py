@@ -7,15 +7,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from datapipes._core.base import affects_data, is_stage, kind_of, plan_of, traits_of
-from datapipes._core.graph import clone, inputs, walk
+from datapipes._core.graph import clone, inputs, walk, walk_scope
+from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import UNPLANNED, Kind, StagePlan
 from datapipes._core.user_pipes import open_copy
 from datapipes._plan.decisions import Decisions
+from datapipes._util.seeds import derive
 from datapipes._util.torch_shim import IterPipe
 
 # Seeding the global generators costs more than a line of text does, so such records share a seeding.
 # A resume replays up to that many, so anything that may be a whole file or a batch is seeded alone.
 SEED_INTERVAL = 64
+# A named input's stages are numbered from a hash of its name. Saved states depend on these.
+_SCOPES, _SCOPE_SIZE = 1 << 47, 1 << 16
 
 
 def set_plan(pipe: IterPipe, plan: StagePlan) -> None:
@@ -61,14 +65,13 @@ def _write_plans(pipes: list[IterPipe], start: Callable[[int, int, StagePlan], S
     records = _record_streams(pipes)
     evened = {id(each) for mark in pipes if traits_of(mark).evens_ranks for each in walk(mark)}
     regrouped: set[int] = set()
-    number = 0
+    numbers = _numbers(pipes[-1], 0)
     for node, pipe in enumerate(pipes):
-        number += affects_data(pipe)
         later = consumers[id(pipe)]
         if id(pipe) in regrouped or traits_of(pipe).regroups_shards:
             regrouped.update(map(id, later))
         plan = replace(
-            start(node, number, plan_of(pipe)),
+            start(node, numbers[id(pipe)], plan_of(pipe)),
             seed_interval=SEED_INTERVAL if id(pipe) in records else 1,
             open_copy=None if is_stage(pipe) else open_copy,
             stacked_next=kind_of(pipe) is Kind.BATCH
@@ -92,6 +95,17 @@ def plan_guards(root: IterPipe, sent: bool, threads: bool) -> None:
         if traits.user_code or (id(pipe) in exposed and not traits.stacks):
             exposed.update(map(id, inputs(pipe)))
         set_plan(pipe, replace(plan_of(pipe), copied_next=id(pipe) not in exposed, on_threads=threads))
+
+
+def _numbers(root: IterPipe, number: int) -> dict[int, int]:
+    """By id, the numbers of the stages up to `root`, which begin after `number`."""
+    numbers = {}
+    for pipe in walk_scope(root):
+        numbers[id(pipe)] = number = number + affects_data(pipe)
+        for name, source in named_inputs(pipe).items():
+            scope = derive(number, *name.encode(errors="surrogatepass")) % _SCOPES
+            numbers |= _numbers(source, -(scope + 1) * _SCOPE_SIZE)
+    return numbers
 
 
 def _record_streams(pipes: list[IterPipe]) -> set[int]:

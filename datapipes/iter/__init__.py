@@ -13,6 +13,7 @@ from datapipes._stages.batch.grouping import BucketBatcher, Grouper, InBatchShuf
 from datapipes._stages.batch.padding import pad_collate
 from datapipes._stages.cache.disk import EndOnDiskCacheHolder, OnDiskCacheHolder
 from datapipes._stages.cache.memory import InMemoryCacheHolder
+from datapipes._stages.combine.blending import blend
 from datapipes._stages.combine.branching import Demultiplexer, Forker, RoundRobinDemultiplexer, UnZipper
 from datapipes._stages.combine.combining import Concater, Cycler, Zipper
 from datapipes._stages.combine.joining import (
@@ -59,7 +60,10 @@ from datapipes._stages.retired import (
 )
 from datapipes._stages.shard.fullsync import FullSync
 from datapipes._stages.shard.sharding import ShardingFilter, ShardingRoundRobinDispatcher
+from datapipes._stages.tokens.indexed_packing import IndexedPacker
 from datapipes._stages.tokens.packing import Packer
+from datapipes._stages.tokens.rows import cumulative_lengths
+from datapipes._stages.tokens.writing import write_tokens
 from datapipes._stages.transform.columns import Dropper, Flattener, IndexAdder, Rows2Columnar, Slicer
 from datapipes._stages.transform.concurrent import BatchAsyncMapper, ThreadPoolMapper
 from datapipes._stages.transform.expanding import BatchMapper, Repeater, Sampler, ShuffledFlatMapper
@@ -105,6 +109,7 @@ __all__ = [
     "InBatchShuffler",
     "InMemoryCacheHolder",
     "IndexAdder",
+    "IndexedPacker",
     "IoPathFileLister",
     "IoPathFileOpener",
     "IoPathSaver",
@@ -166,7 +171,10 @@ __all__ = [
     "ZipArchiveLoader",
     "Zipper",
     "ZipperLongest",
+    "blend",
+    "cumulative_lengths",
     "mix",
     "pad_collate",
     "write_tar_shards",
+    "write_tokens",
 ]

@@ -29,8 +29,10 @@ from datapipes._util.identity import Identity
 from datapipes._util.rng_streams import GlobalRngOwner, surely_followed
 from datapipes._util.torch_shim import IterPipe
 from datapipes._util.watchdog import Stuck
+from reading_service._engine.given import items_given
 from reading_service._engine.opening import epoch_seed, open_here, open_tail
 from reading_service._engine.padding import spare_batch
+from reading_service._engine.steps import Steps
 from reading_service._engine.workforce import Workforce
 from reading_service._protocol.messages import Job, Setup
 from reading_service._protocol.placement import RankInfo, RankPlacement, WorkerPlacement, Workers
@@ -58,6 +60,8 @@ class EpochPass:
 
 class Engine:
     """`per_pass` says that a service has changed `pipe` for one pass."""
+
+    hooked = False  # whether worker hooks may change the pipeline
 
     def __init__(self, pipe: IterPipe, tally: Tally, uneven: UnevenStats, per_pass: bool = False) -> None:
         self._pipe, self._per_pass = pipe, per_pass
@@ -147,7 +151,7 @@ class Engine:
         lengths = [rank_length(plan, rank, rank_info.ranks, lanes) for rank in ranks]
         return max(lengths) if rank_info.uneven == "pad" else min(lengths)
 
-    def check(self, saved: Progress) -> None:
+    def check(self, saved: Progress, seed: int, epoch: int) -> None:
         """Refuse a state at once, if it is already clear that no pass could continue it."""
         if saved.signature is not None and saved.signature.per_pass:
             return
@@ -155,13 +159,16 @@ class Engine:
             rank_info = self._rank_info()
         else:  # the process group may be yet to come, so suppose that it will be as it was
             rank_info = RankInfo(saved.only or 0, len(saved.positions), shard=saved.own_data is None)
-        self._continued(saved, rank_info, epoch_is_set=False)
+        self._continued(saved, rank_info, seed, epoch, epoch_is_set=False)
 
-    def _continued(self, saved: Progress, rank_info: RankInfo, epoch_is_set: bool) -> tuple[Plan, Progress]:
+    def _continued(
+        self, saved: Progress, rank_info: RankInfo, seed: int, epoch: int, epoch_is_set: bool
+    ) -> tuple[Plan, Progress]:
         plan_with = functools.partial(
             self._plan_for, rank_info, per_worker=self._may_continue_per_worker(saved)
         )
-        return continued(saved, plan_with, self._data(rank_info, epoch_is_set), rank_info)
+        given = functools.partial(items_given, epoch_seed(seed, epoch), epoch)
+        return continued(saved, plan_with, self._data(rank_info, epoch_is_set), rank_info, given)
 
     def _may_continue_per_worker(self, saved: Progress) -> bool:
         return False
@@ -169,6 +176,18 @@ class Engine:
     def _data(self, rank_info: RankInfo, epoch_is_set: bool) -> dict[str, Identity]:
         """A state is the same on all ranks, so it cannot hold the identity of data that is one rank's own."""
         return self._identities.of(self.plan, epoch_is_set) if rank_info.shard else {}
+
+    def steps(self, seed: int, epoch: int, saved: Progress | None) -> Steps:
+        """The arithmetic of an epoch that has come as far as `saved`. It disturbs no pass."""
+        rank_info = self._rank_info()
+        plan = self._plan_for(rank_info, per_worker=self.plan.per_worker)
+        forward_epoch(plan.output, epoch)
+        if saved is not None:
+            plan, saved = self._continued(saved, rank_info, seed, epoch, epoch_is_set=True)
+        else:
+            saved = Progress([None] * rank_info.count, batch_sizes=plan.fixed_batch_sizes())
+        signature = sign(plan, self._data(rank_info, True), self._per_pass)
+        return Steps(plan, rank_info, epoch_seed(seed, epoch), epoch, replace(saved, signature=signature))
 
     def begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
         begin = functools.partial(self._begin, seed, seed_given, epoch, saved)
@@ -203,9 +222,9 @@ class Engine:
         own_data: list[list[int]] | None,
     ) -> EpochPass:
         if saved is not None:
-            self.plan, saved = self._continued(saved, rank_info, epoch_is_set=True)
+            self.plan, saved = self._continued(saved, rank_info, seed, epoch, epoch_is_set=True)
         if self._passes == 1:
-            self._warn(rank_info)
+            self._warn(rank_info, (saved and saved.lanes) or self._lanes(self.plan, rank_info))
         salt = () if rank_info.shard else (rank_info.index,)
         job = Job(epoch_seed(seed, epoch), epoch, rank_info.rank, rank_info.ranks, rank_info.ranks, salt)
         consistency = self._consistency_check(shared=rank_info.ranks > 1 or rank_info.peers > 1)
@@ -244,12 +263,12 @@ class Engine:
     def _consistency_check(self, shared: bool) -> ConsistencyCheck:
         return ConsistencyCheck(shared)
 
-    def _warn(self, rank_info: RankInfo) -> None:
+    def _warn(self, rank_info: RankInfo, all_lanes: int) -> None:
         workers = self.workers
         hooked = workers is not None and (workers.init_fn or workers.reset_fn) is not None
         lanes = (self.plan.fixed_lanes or 0) // rank_info.ranks or self.worker_count
         risks = hazards(self.plan, self.worker_count, lanes, hooked)
-        for message in advice(self.plan, workers.count if workers else 0) + risks:
+        for message in advice(self.plan, workers.count if workers else 0, all_lanes) + risks:
             warn(message)
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         if several and self._ranks is None:

@@ -7,6 +7,7 @@ from typing import Any
 from zlib import crc32
 
 from datapipes._core.base import affects_data, kind_of, label
+from datapipes._core.scheduled import Scheduled
 from datapipes._core.traits import Kind
 from datapipes._plan.outline import name_and_settings
 from datapipes._plan.plan import Plan
@@ -85,6 +86,8 @@ def _spell(stage: IterPipe) -> str:
     if kind_of(stage) is Kind.BATCH:
         return label(stage)
     name, *settings = name_and_settings(stage)
+    if isinstance(stage, Scheduled):
+        settings.append(stage._stored_schedule())
     return f"{name}({', '.join(map(str, settings))})"
 
 

@@ -38,10 +38,12 @@ def continued(
     plan_with: Callable[[Decisions | None], Plan],
     data: dict[str, Identity],
     rank_info: RankInfo,
+    given: Callable[[Plan, Progress], int | None],
 ) -> tuple[Plan, Progress]:
     """The plan that continues `saved`, and `saved` in its terms. Raises `ValueError` if there is none.
 
     `plan_with(kept)` plans today's pipeline with those decisions, and `data` identifies its sources.
+    `given` is for `check_signature`.
     """
     plan, signature = plan_with(None), saved.signature
     if signature is not None:
@@ -61,9 +63,13 @@ def continued(
         raise refusal(
             "its position does not fit these stages", "Restore on_error, prefetch and to_device as they were"
         )
+
+    def translated() -> Progress:
+        return replace(saved, positions=list(map(translate, saved.positions)))
+
     if signature is not None:
-        check_signature(signature, sign(plan, data), plan, saved.lanes)
-    saved = replace(saved, positions=list(map(translate, saved.positions)))
+        check_signature(signature, sign(plan, data), plan, saved.lanes, lambda: given(plan, translated()))
+    saved = translated()
     if len(saved.positions) == rank_info.count:
         return plan, saved
     if plan.rank_point is not None and not kept.first_ranks and plan.flat_tail:
@@ -118,6 +124,8 @@ def _on_other_ranks(saved: Progress, plan: Plan, rank_info: RankInfo) -> Progres
             f"The state was saved on {was} ranks, and this pipeline cannot move to {ranks} inside an epoch, "
             f"because each rank has a stream or a buffer of its own. Use {was} ranks, {LEAVE}."
         )
+    if all(position is None for position in saved.positions):  # `seek` has gone back to the start
+        return replace(saved, positions=[None] * ranks)
     places = [next(find_tagged(position, tag))[tag] for position in saved.positions]
     layouts = saved.layouts
     if saved.lanes is not None:

@@ -32,6 +32,7 @@ from datapipes.iter import (
     Sampler,
     TarSource,
     TokenSource,
+    blend,
     mix,
     pad_collate,
 )
@@ -750,6 +751,37 @@ def jsonl_source(at):
 @pinned(NO_LANES)
 def tar_source(at):
     return at.shard(TarSource("data/tar").shuffle(chunks=4)).map(lambda sample: sample[".cls"].decode())
+
+
+@pinned((*NO_LANES, "ranks_workers", "moved"))
+def blend_in_phases(at):
+    sources = {"a": shuffled(6), "b": shuffled(4, 10), "c": shuffled(3, 20)}
+    return at.shard(blend(sources, {0: {"a": 3, "b": 1}, 64: {"b": 1}, 68: {"c": 1}}, 71)).batch(8)
+
+
+@pinned(("in_process",))
+def blend_in_laps(at):
+    pipe = blend({"a": shuffled(4), "b": shuffled(3, 10)}, {0: {"a": 1}, 8: {"b": 1}}, 11)
+    return at.shard(pipe)
+
+
+def token_lists(count):
+    return IterableWrapper([tokens(number) for number in range(count)]).shuffle()
+
+
+@pinned((*NO_LANES, "moved"))
+def pack_indexed(at):
+    return at.shard(token_lists(20).pack_indexed(5, eos_id=99, pad_id=-1))
+
+
+@pinned(NO_LANES)
+def pack_indexed_whole(at):
+    return at.shard(token_lists(24).pack_indexed(6, pad_id=-1, split=False))
+
+
+@pinned()
+def pack_whole(at):
+    return at.shard(token_lists(24)).pack(6, pad_id=-1, split=False, buffer_size=8)
 
 
 # Those whose packages take seconds to load have "slow" in their names. They come last, since

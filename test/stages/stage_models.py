@@ -247,6 +247,16 @@ def pack(share):
     return [padded(row, 5) for row in chunks(flat([*tokens(n), 99] for n in share(range(16))), 5)]
 
 
+@model(view=itemgetter("input_ids"), same_values=False)
+def pack_indexed(share):
+    return share([padded(row, 5) for row in chunks(flat([*tokens(n), 99] for n in range(20)), 5)])
+
+
+@model(ordered=False)
+def blend_in_laps(share):
+    return share([*range(4), *range(4), *range(10, 13)])
+
+
 @model(view=without_draws, threads=False)
 def in_memory_cache(share):
     return share([*range(8), *range(5)])

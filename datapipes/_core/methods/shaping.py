@@ -110,10 +110,12 @@ class ShapingMethods(Generic[T_co]):
         max_len: int | None = None,
         buffer_size: int = 1000,
         include_padding: bool = False,
+        *,
+        shuffle: bool = False,
     ) -> IterDataPipe[list[T_co]]:
         """Make batches within a budget of tokens. See `MaxTokenBucketizer`."""
         return stages.MaxTokenBucketizer(
-            self, max_token_count, len_fn, min_len, max_len, buffer_size, include_padding
+            self, max_token_count, len_fn, min_len, max_len, buffer_size, include_padding, shuffle=shuffle
         )
 
     def groupby(
@@ -138,10 +140,43 @@ class ShapingMethods(Generic[T_co]):
         )
 
     def pack(
-        self, length: int, *, eos_id: int | None = None, pad_id: int | None = None
+        self,
+        length: int,
+        *,
+        eos_id: int | None = None,
+        pad_id: int | None = None,
+        split: bool = True,
+        too_long: Literal["raise", "truncate", "drop"] = "raise",
+        pad_values: Mapping[str, float] | None = None,
+        buffer_size: int = 4000,
     ) -> IterDataPipe[dict[str, torch.Tensor]]:
         """Join token sequences and cut them into rows of `length`. See `Packer`."""
-        return stages.Packer(self, length, eos_id=eos_id, pad_id=pad_id)
+        return stages.Packer(
+            self,
+            length,
+            eos_id=eos_id,
+            pad_id=pad_id,
+            split=split,
+            too_long=too_long,
+            pad_values=pad_values,
+            buffer_size=buffer_size,
+        )
+
+    def pack_indexed(
+        self,
+        length: int,
+        eos_id: int | None = None,
+        pad_id: int | None = None,
+        split: bool = True,
+        lengths: Any = None,
+        *,
+        too_long: Literal["raise", "truncate", "drop"] = "raise",
+        pad_values: Mapping[str, float] | None = None,
+    ) -> IterDataPipe[dict[str, torch.Tensor]]:
+        """The rows of `pack`, read by index. See `IndexedPacker`."""
+        return stages.IndexedPacker(
+            self, length, eos_id, pad_id, split, lengths, too_long=too_long, pad_values=pad_values
+        )
 
     def mux(self, *datapipes_: Any) -> IterDataPipe[Any]:
         """Yield one item from each pipe in turn, until the shortest ends. See `Multiplexer`."""

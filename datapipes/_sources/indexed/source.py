@@ -16,7 +16,7 @@ import numpy as np
 from datapipes._core.base import holes_of, label, unknown_length
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import HOLE, Cursor
-from datapipes._core.index import Fetch, Index
+from datapipes._core.index import Fetch, Index, Location, Trace
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.skips import OnError, check_on_error
@@ -281,6 +281,10 @@ class Source(IterDataPipe[T_co]):
         chunks, meter, on_error = self._open_chunks(ctx), ctx.meter(self), self.on_error
         origin = functools.partial(self._origin, chunks.catalog)
 
+        def trace(place: int) -> Trace:
+            file, number = chunks.catalog.in_file(place)
+            return [[Location(label(self), file.name, number)]]
+
         def select(places: Places) -> Fetch:
             load = self._select(chunks, places)
 
@@ -299,7 +303,9 @@ class Source(IterDataPipe[T_co]):
 
             return fetch
 
-        return Index(chunks.catalog.length, select, origin, self._traits.user_code, holes_of(self))
+        return Index(
+            chunks.catalog.length, select, origin, self._traits.user_code, holes_of(self), trace=trace
+        )
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         return ctx.scan(self, self._indexed(ctx), at)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
+from datapipes._core.context import ReadContext
 from datapipes._core.index import Fetch, FetchBatch
 from datapipes._formats.index_file import Arrays
 from datapipes._formats.token_files import IDX_HEADER, NPY_HEADER_SIZE, document_bounds, idx_dtype, npy_layout
@@ -66,7 +67,7 @@ class TokenSource(SpanSource[torch.Tensor]):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(paths, storage_options=storage_options)
-        self._dtype = None if dtype is None else _integer_dtype(dtype)
+        self._dtype = None if dtype is None else integer_dtype(dtype)
         if length is None and stride is not None:
             raise ValueError(f"stride={stride!r} is the step between windows. Pass length= too, or neither.")
         self._length = None if length is None else at_least(1, "length", length)
@@ -179,8 +180,10 @@ class TokenSource(SpanSource[torch.Tensor]):
 
         return entry_name("range", file.key, start, stop), pieces
 
-    def _spans(self, chunks: OpenChunks, places: Places) -> tuple[_Load, list[int]]:
-        """How to load the items at `places`, and their lengths."""
+    def _spans(
+        self, chunks: OpenChunks, places: Places, within: tuple[Places, Places] | None = None
+    ) -> tuple[_Load, list[int]]:
+        """How to load the items at `places`, or the tokens `within` two bounds of each, and their lengths."""
         catalog = chunks.catalog
         numbers = catalog.chunks_of(places)
         codes, chunk_starts = catalog["dtypes"][numbers], catalog["chunk starts"][numbers]
@@ -190,6 +193,8 @@ class TokenSource(SpanSource[torch.Tensor]):
         else:
             starts = chunk_starts + (places - catalog.chunk_starts[numbers]) * self._stride * widths
             lengths = np.full(len(places), self._length)
+        if within is not None:
+            starts, lengths = starts + within[0] * widths, within[1] - within[0]
         # A local file is opened once, as its first chunk. A remote chunk is a file of its own in the cache.
         remote = catalog.are_remote[files := catalog.chunk_files[numbers]]
         opened = np.where(remote, numbers, catalog.first_chunks[files]).tolist()
@@ -203,6 +208,18 @@ class TokenSource(SpanSource[torch.Tensor]):
             return [np.frombuffer(each, code.decode()) for each, code in zip(data, codes[start:stop])]
 
         return load, lengths.tolist()
+
+    def _parts(self, ctx: ReadContext, places: Places, starts: Places, stops: Places) -> Fetch:
+        """As `Index.select`, for the tokens between two bounds of each item, as read-only arrays."""
+        load, lengths = self._spans(self._open_chunks(ctx), places, (starts, stops))
+
+        def fetch(start: int, stop: int) -> list[Any]:
+            if len(parts := load(start, stop)) > 1:
+                return parts
+            end = 0
+            return [parts[0][end : (end := end + length)] for length in lengths[start:stop]]
+
+        return ctx.meter(self).timed(fetch, len)
 
     def _select(self, chunks: OpenChunks, places: Places) -> Fetch:
         load, lengths = self._spans(chunks, places)
@@ -232,7 +249,7 @@ class TokenSource(SpanSource[torch.Tensor]):
         return fetch
 
 
-def _integer_dtype(given: Any) -> np.dtype[Any]:
+def integer_dtype(given: Any) -> np.dtype[Any]:
     try:
         dtype = np.dtype(str(given).removeprefix("torch.") if isinstance(given, torch.dtype) else given)
     except (TypeError, ValueError):

@@ -16,7 +16,7 @@ from datapipes._core.batching import Batching
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.expand_stage import ExpandStage
-from datapipes._core.index import BLOCK, Fetch, Index
+from datapipes._core.index import BLOCK, Fetch, Index, Trace
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
@@ -97,8 +97,14 @@ class Batcher(Stage[Any]):
 
             return lambda start, stop: [load(place) for place in range(start, min(stop, len(positions)))]
 
+        def trace(number: int) -> Trace:
+            places = range(source.length or (number + 1) * size)[number * size :][:size]
+            return [sample for place in places for sample in source.traced(place)]
+
         length = None if source.length is None else batching.count(source.length)
-        return Index(length, select, lambda number: source.origin(number * size), source.user_code)
+        return Index(
+            length, select, lambda number: source.origin(number * size), source.user_code, trace=trace
+        )
 
 
 class UnBatcher(ExpandStage[T_co]):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -157,6 +158,7 @@ class MaxTokenBucketizer(GroupStage[Any]):
 
     With `include_padding`, a batch counts as its rows times its longest item. Items shorter than `min_len` or
     longer than `max_len` are dropped and counted; without `max_len`, one that fits no batch also warns.
+    The batches of a few buffers come from short to long, unless `shuffle` puts them in a random order.
 
     >>> list(MaxTokenBucketizer(["aaa", "b", "cc", "d"], 4))
     [['b', 'd', 'cc'], ['aaa']]
@@ -173,6 +175,8 @@ class MaxTokenBucketizer(GroupStage[Any]):
         max_len: int | None = None,
         buffer_size: int = 1000,
         include_padding: bool = False,
+        *,
+        shuffle: bool = False,
     ) -> None:
         super().__init__(datapipe)
         if not max_token_count > 0:
@@ -185,16 +189,22 @@ class MaxTokenBucketizer(GroupStage[Any]):
         self.max_token_count, self.min_len, self.max_len = max_token_count, min_len, max_len
         self.len_fn = check_callable("len_fn", len_fn)
         self.buffer_size = at_least(1, "buffer_size", buffer_size)
-        self.include_padding = include_padding
+        self.include_padding, self.shuffles = include_padding, bool(shuffle)
         self._traits = Traits(Kind.GROUP, user_code=len_fn is not len)
 
     def _detail(self) -> str:
         return str(self.max_token_count)
 
     def _settings(self) -> list[Any]:
-        return [self.max_token_count, self.min_len, self.max_len, self.buffer_size, self.include_padding]
+        sizes = [self.max_token_count, self.min_len, self.max_len, self.buffer_size]
+        return [*sizes, self.include_padding, *["shuffle"] * self.shuffles]
 
-    def group(self, feed: Feed) -> Iterator[Any]:
+    def group(self, feed: Feed) -> Iterable[Any]:
+        if self.len_fn is len:
+            _check_len_counts_tokens(feed.peek())
+        return _reordered(list(self._batches(feed)), feed._key) if self.shuffles else self._batches(feed)
+
+    def _batches(self, feed: Feed) -> Iterator[Any]:
         batch: list[Any] = []
         total = longest = 0.0
 
@@ -236,6 +246,16 @@ class MaxTokenBucketizer(GroupStage[Any]):
                 "batch. Cut them first, or pass max_len= to say that you mean it."
             )
         return False
+
+
+def _check_len_counts_tokens(item: Any) -> None:
+    problem = f"max_token_bucketize() measures each {type(item).__name__} by len(), which counts its fields."
+    if isinstance(item, Mapping):
+        raise TypeError(f"{problem} Pass len_fn=, such as lambda row: len(row['input_ids']).")
+    if isinstance(item, tuple) and not (
+        all(isinstance(part, Number) for part in item) or all(isinstance(part, str) for part in item)
+    ):
+        warn(f"{problem} To count tokens, pass len_fn=, such as lambda row: len(row[0]).")
 
 
 class Grouper(GroupStage[Any]):

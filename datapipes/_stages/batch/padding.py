@@ -13,6 +13,8 @@ from torch.utils.data import default_collate
 
 from datapipes._util.checks import at_least
 
+Dims = int | Sequence[int]
+
 
 def pad_collate(
     batch: Sequence[Any],
@@ -20,16 +22,20 @@ def pad_collate(
     pad_value: float | Mapping[Any, float] = 0,
     multiple_of: int = 1,
     with_lengths: bool = False,
+    dim: Dims | Mapping[Any, Dims] = 0,
 ) -> Any:
     """Collate as torch does, but first pad each sequence at its end to the longest in the batch.
 
-    Sequences are lists of numbers, and tensors or arrays along their first dimension. Dicts and tuples are
+    Sequences are lists of numbers, and tensors or arrays along `dim`. Dicts and tuples are
     collated field by field. Set the options with `functools.partial`.
 
     Args:
         pad_value: one value, or a dict of values by field; fields that it leaves out get 0.
         multiple_of: round the padded length up to a multiple of this.
         with_lengths: give `(padded, lengths)` in place of each padded tensor.
+        dim: the dimension of a sample to pad, or several, or a dict of those by field. It is -1 for audio of
+            `[channels, time]`, and `(-2, -1)` for images. With several, `lengths` has a column for each.
+            A field with one dimension is always padded in that.
 
     >>> pad_collate([{"ids": [1, 2], "label": 0}, {"ids": [3], "label": 1}], pad_value=-1)
     {'ids': tensor([[ 1,  2],
@@ -39,12 +45,13 @@ def pad_collate(
     if isinstance(batch, Mapping) or not len(batch):
         raise ValueError("pad_collate needs a list of at least one sample. Put batch() before collate().")
     values = pad_value if isinstance(pad_value, Mapping) else {}
-    unused = set(values)
+    dims = dim if isinstance(dim, Mapping) else {}
+    unused = {*values, *dims}
 
-    def collate(column: Sequence[Any], name: str, value: Any) -> Any:
+    def collate(column: Sequence[Any], name: str, value: Any, along: Dims) -> Any:
         first = column[0]
         if _are_sequences(column):
-            padded, lengths = _padded(column, name, value, multiple_of)
+            padded, lengths = _padded(column, name, value, multiple_of, along)
             return (padded, torch.tensor(lengths)) if with_lengths else padded
         if not isinstance(first, Mapping | tuple | list):
             return default_collate(list(column))
@@ -58,15 +65,24 @@ def pad_collate(
             )
         unused.difference_update(keys)
         fields = [
-            collate([row[key] for row in column], f"{name}[{key!r}]", values.get(key, value)) for key in keys
+            collate(
+                [row[key] for row in column], f"{name}[{key!r}]", values.get(key, value), dims.get(key, along)
+            )
+            for key in keys
         ]
         if isinstance(first, Mapping):
             return dict(zip(keys, fields))
         return getattr(first, "_make", list)(fields)
 
-    result = collate(batch, "sample", 0 if isinstance(pad_value, Mapping) else pad_value)
+    result = collate(
+        batch,
+        "sample",
+        0 if isinstance(pad_value, Mapping) else pad_value,
+        0 if isinstance(dim, Mapping) else dim,
+    )
     if unused:
-        raise ValueError(f"pad_value names the fields {sorted(unused, key=str)}, which the samples lack.")
+        option = "pad_value" if unused & values.keys() else "dim"
+        raise ValueError(f"{option} names the fields {sorted(unused, key=str)}, which the samples lack.")
     return result
 
 
@@ -92,23 +108,40 @@ def _tensor(row: Any) -> torch.Tensor:
     return torch.tensor(row) if len(row) else torch.empty(0, dtype=torch.int64)
 
 
-def _padded(column: Sequence[Any], name: str, value: Any, multiple_of: int) -> tuple[torch.Tensor, list[int]]:
+def _axes(dim: Dims, ndim: int, name: str) -> list[int]:
+    given = list(dim) if isinstance(dim, Sequence) else [dim]
+    if ndim == 1:
+        return [0]
+    if not given or not all(isinstance(each, int) and -ndim <= each < ndim for each in given):
+        raise ValueError(f"{name} has {ndim} dimensions, so dim={dim!r} cannot be padded. Pass dim by field.")
+    return [each % ndim for each in given]
+
+
+def _padded(
+    column: Sequence[Any], name: str, value: Any, multiple_of: int, dim: Dims
+) -> tuple[torch.Tensor, list[Any]]:
     rows = [_tensor(row) for row in column]
-    lengths = [len(row) for row in rows]
     filled = [row for row in rows if len(row)] or rows
-    if len(shapes := {tuple(row.shape[1:]) for row in filled}) > 1:
+    ndim = filled[0].ndim
+    axes = _axes(dim, ndim, name)
+    others = {tuple(size for axis, size in enumerate(row.shape) if axis not in axes) for row in filled}
+    if len(others) > 1 or any(row.ndim != ndim for row in filled):
+        padded_only = "the first dimension" if axes == [0] else f"dim={dim!r}"
         raise ValueError(
-            f"pad_collate pads the first dimension only, and the others of {name} differ: {sorted(shapes)}. "
-            "Move the dimension that varies to the front."
+            f"pad_collate pads {padded_only} only, and the others of {name} differ: {sorted(others)}. "
+            "Pass all that vary, such as dim=(-2, -1)."
         )
     dtype = functools.reduce(torch.promote_types, {row.dtype for row in filled})
     if not (dtype.is_floating_point or dtype.is_complex):
         low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         if not low <= value <= high or value != int(value):
             raise ValueError(f"{name} is {dtype}, which cannot hold the pad_value {value!r}.")
-    width = -(-max(lengths) // multiple_of) * multiple_of
-    padded = filled[0].new_full((len(rows), width, *shapes.pop()), value, dtype=dtype)
+    lengths = [[row.shape[axis] if row.ndim == ndim else 0 for axis in axes] for row in rows]
+    shape = list(filled[0].shape)
+    for axis, sizes in zip(axes, zip(*lengths)):
+        shape[axis] = -(-max(sizes) // multiple_of) * multiple_of
+    padded = filled[0].new_full((len(rows), *shape), value, dtype=dtype)
     for place, row in enumerate(rows):
-        if lengths[place]:
-            padded[place, : lengths[place]] = row
-    return padded, lengths
+        if len(row):
+            padded[place][tuple(slice(size) for size in row.shape)] = row
+    return padded, lengths if len(axes) > 1 else [length for (length,) in lengths]

@@ -165,7 +165,7 @@ class InMemoryCacheHolder(Stage[T_co]):
             fetch, numbers = source.select(positions), positions.tolist()
             return lambda start, stop: [load(fetch, place, numbers[place]) for place in range(start, stop)]
 
-        return Index(source.length, select, source.origin, source.user_code)
+        return Index(source.length, select, source.origin, source.user_code, trace=source.traced)
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         if self._obstacle() is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.depth import Chained
 from datapipes._core.graph import walk
-from datapipes._core.index import Fetch, FetchBatch, Index, joined
+from datapipes._core.index import Fetch, FetchBatch, Index, Trace, joined
 from datapipes._core.pipe import IterDataPipe, as_pipe
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
@@ -112,8 +112,14 @@ class Zipper(Combiner[tuple[Any, ...]]):
                 [fetch(start, stop, allocate) for fetch in fetches]
             )
 
+        def trace(place: int) -> Trace:
+            sides = zip_longest(*(source.traced(place) for source in sources), fillvalue=[])
+            return [[found for side in sample for found in side] for sample in sides]
+
         length = min((source.length for source in sources if source.length is not None), default=None)
-        index = Index(length, select, sources[0].origin, any(source.user_code for source in sources))
+        index = Index(
+            length, select, sources[0].origin, any(source.user_code for source in sources), trace=trace
+        )
         return replace(index, gather=gather) if len(gathers) == len(sources) else index
 
 

@@ -10,13 +10,14 @@ from itertools import accumulate
 from numbers import Real
 from typing import Any, Literal, TypeVar
 
-from datapipes._core.base import label, length_of, unknown_length
-from datapipes._core.context import ReadContext
+from datapipes._core.base import kind_of, label, length_of, level_of, unknown_length
+from datapipes._core.context import ReadContext, Seeds
 from datapipes._core.cursor import END, Cursor, verify_together
+from datapipes._core.graph import walk
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.seeded import Seeded
-from datapipes._core.traits import Kind, Traits
+from datapipes._core.traits import UNPLANNED, Kind, Traits
 from datapipes._stages.combine.combining import Combiner
 from datapipes._util.checks import at_least
 from datapipes._util.errors import warn
@@ -44,14 +45,32 @@ class _Part:
     def position(self) -> Position:
         return self.lap, self.taken, self.cursor.position()
 
-    def take(self) -> Any:
-        item = next(self.cursor.items, END)
+    def _next(self, load: bool) -> Any:
+        if load or self.cursor.skip is None:
+            return next(self.cursor.items, END)
+        return None if self.cursor.skip() else END
+
+    def take(self, load: bool) -> Any:
+        item = self._next(load)
         if item is END and self._again and self.taken:
             self.lap, self.taken = self.lap + 1, 0
             self.cursor = self._ctx.lap(self.lap).open(self._pipe)
-            item = next(self.cursor.items, END)
+            item = self._next(load)
         self.taken += item is not END
         return item
+
+
+def _shared_unevenly(pipe: IterPipe, lanes: int) -> bool:
+    """Whether lanes may get very different amounts of `pipe`, or nothing."""
+    stages = walk(pipe)
+    points = [stage for stage in stages if level_of(stage)]
+    if not points:
+        return False
+    later = stages[stages.index(points[0]) :]
+    if any(kind_of(stage) in (Kind.SOURCE, Kind.EXPAND, Kind.OPAQUE) for stage in later):
+        return True
+    index = ReadContext(Seeds(0)).index(points[0], holes=True)
+    return index is not None and index.length is not None and index.length < lanes
 
 
 class Mixer(Seeded, Combiner[T_co]):
@@ -86,6 +105,17 @@ class Mixer(Seeded, Combiner[T_co]):
         total = sum(self.weights)
         return {"weights": [round(weight / total, 12) for weight in self.weights]}
 
+    def _advice(self, lanes: int) -> str | None:
+        if self.stop != "never" or lanes == 1 or self._stage_plan is UNPLANNED:
+            return None
+        if (uneven := next((pipe for pipe in self.datapipes if _shared_unevenly(pipe, lanes)), None)) is None:
+            return None
+        return (
+            f"mix(stop='never') runs on {lanes} lanes, each with its own files or items of "
+            f"{label(walk(uneven)[0])}. A lane that gets none goes on without that source, so the weights do "
+            "not hold, and one that gets few repeats them long before the source is spent. Use blend()."
+        )
+
     def __len__(self) -> int:
         if self.stop == "never":
             raise TypeError("mix(stop='never') is endless and has no length. Add header(n) to end it.")
@@ -102,7 +132,7 @@ class Mixer(Seeded, Combiner[T_co]):
         for part, cursor in zip(parts, cursors):
             part.cursor = cursor
         key = ctx.key(self) if self.seed is None else derive(self.seed, *ctx.seeds.salt)
-        last = 0
+        last, load = 0, True
 
         def items() -> Iterator[Any]:
             nonlocal step, live, last
@@ -110,21 +140,30 @@ class Mixer(Seeded, Combiner[T_co]):
             while live:
                 for draw in generator(key, step // _DRAWN).random(_DRAWN)[step % _DRAWN :].tolist():
                     last = live[bisect_right(bounds, draw * bounds[-1], hi=len(live) - 1)]
-                    item = parts[last].take()
+                    item = parts[last].take(load)
                     step += 1
                     if item is not END:
                         yield item
                         continue
-                    if self.stop == "never":
+                    if self.stop == "never" and self._advice(ctx.reader.lanes) is None:
                         warn(f"Pipe {last} of {label(self)} is empty in a lane, which goes on without it.")
                     live = () if self.stop == "first" else tuple(place for place in live if place != last)
                     bounds = list(accumulate(self.weights[place] for place in live))
                     break
 
+        stream = items()
+
+        def skip() -> bool:
+            nonlocal load
+            load = False
+            found, load = next(stream, END) is not END, True
+            return found
+
         return Cursor(
-            items(),
+            stream,
             lambda: (step, live, [part.position() for part in parts]),
             lambda: parts[last].cursor.origin(),
+            skip=skip if all(cursor.skip for cursor in cursors) else None,
         )
 
 
@@ -133,6 +172,7 @@ def mix(weights: Mapping[Any, float], stop: Stop = "all") -> IterDataPipe[Any]:
 
     `stop` says what happens when a chosen pipe has ended. "first": the mix ends. "all": the others go on, so
     every item comes once. "never": the pipe starts again, with new shuffles. The loader seeds the choices.
+    For weights that hold on any number of ranks and workers, use `blend`.
 
     >>> from datapipes.iter import IterableWrapper
     >>> sorted(mix({IterableWrapper("ab"): 3, IterableWrapper("xy"): 1}, stop="all"))

@@ -13,7 +13,7 @@ from typing import Any
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._formats.extensions import encode
-from datapipes._io.atomic import atomic, local_path
+from datapipes._io.atomic import atomic, local_path, numbered_pattern
 from datapipes._io.codecs import CODECS, codec_by_name
 from datapipes._io.items import pair
 from datapipes._io.reading import chunks
@@ -142,13 +142,7 @@ def write_tar_shards(
     """
     at_least(1, "max_samples", max_samples)
     at_least(1, "max_bytes", max_bytes)
-    pattern = os.fspath(pattern)
-    if "://" in pattern:
-        raise ValueError(f"pattern must be a local path, got {mask(pattern)!r}. Upload with save_by_fsspec.")
-    try:
-        pattern % 0
-    except (TypeError, ValueError):
-        raise ValueError(f"pattern needs one number, as in 'train-%06d.tar', got {pattern!r}.") from None
+    pattern = numbered_pattern(pattern, "train-%06d.tar")
     compressing = CODECS[codec].writer if (codec := codec_by_name(pattern)) else nullcontext
     paths: list[str] = []
     remaining = _files(samples)

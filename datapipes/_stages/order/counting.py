@@ -57,7 +57,12 @@ class CountingStage(Stage[T_co]):
         length = min((n for n in (source.length, self.limit) if n is not None), default=None)
         unchanged = type(self)._numbered is CountingStage._numbered
         return Index(
-            length, select, source.origin, source.user_code, gather=source.gather if unchanged else None
+            length,
+            select,
+            source.origin,
+            source.user_code,
+            gather=source.gather if unchanged else None,
+            trace=source.traced,
         )
 
 

@@ -6,6 +6,7 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 
 from datapipes._core.base import has_method
 from datapipes._sources.wrappers import IterableWrapper
+from datapipes._stages.batch.grouping import MaxTokenBucketizer
 from datapipes._stages.combine.mixing import Mixer
 from datapipes._util.torch_shim import IterPipe
 
@@ -18,6 +19,8 @@ def varies(pipe: IterPipe) -> bool:
         return draws or has_method(source, "set_epoch")
     if isinstance(pipe, Mixer):
         return pipe.seed is None
+    if isinstance(pipe, MaxTokenBucketizer):
+        return pipe.shuffles
     if has_method(pipe, "set_shuffle"):
         return bool(getattr(pipe, "_enabled", True))
     return has_method(pipe, "set_seed") or has_method(pipe, "set_epoch")

@@ -74,7 +74,7 @@ def test_pack_agrees_with_a_token_by_token_packer(seed):
     assert dropping.dropped == len({n for _, n in flat[whole * length :]})
 
 
-@pytest.mark.parametrize("document", ["text", [0.5], [[1, 2]], {"input_ids": [1]}, 7])
+@pytest.mark.parametrize("document", ["text", [0.5], [[1, 2]], {"ids": [1]}, 7])
 def test_pack_takes_only_token_ids(document):
     with pytest.raises(TypeError, match="returns the token ids"):
         list(W([document]).pack(4))

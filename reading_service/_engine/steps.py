@@ -1,0 +1,128 @@
+"""The arithmetic from a step's number to each rank's position and items, where a pipeline allows it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from datapipes._core.base import batching_of, kind_of, label, traits_of
+from datapipes._core.context import ReadContext, Seeds, is_indexed
+from datapipes._core.index import Location
+from datapipes._core.position import find_tagged
+from datapipes._core.sharding import shard_size
+from datapipes._core.traits import Kind
+from datapipes._plan.lengths import outputs_of
+from datapipes._plan.partition import drops
+from datapipes._plan.plan import Plan
+from datapipes._plan.positions import ITEMS, after_steps
+from reading_service._protocol.messages import Job
+from reading_service._protocol.placement import RankInfo
+from reading_service._ranks.progress import Progress
+from reading_service._worker.rank_items import RankItems
+
+_ONE_FOR_ONE = (Kind.ITEM, Kind.TRANSPARENT, Kind.COUNT, Kind.DEVICE)
+
+
+class Steps:
+    """The steps that follow `start`, counted from 0. Only `obstacle` may be asked if there is one."""
+
+    def __init__(self, plan: Plan, rank_info: RankInfo, seed: int, epoch: int, start: Progress) -> None:
+        self._plan, self._rank_info, self._start = plan, rank_info, start
+        salt = () if rank_info.shard else (rank_info.index,)
+        self._job = Job(seed, epoch, rank_info.rank, rank_info.ranks, rank_info.ranks, salt)
+
+    @property
+    def ranks(self) -> int:
+        return self._rank_info.count
+
+    def obstacle(self) -> str | None:
+        """Why only reading can tell what a step holds, if that is so."""
+        plan = self._plan
+        if plan.body.lanes:
+            return f"it runs as lanes, because {plan.lane_cause}"
+        if (dropping := next(filter(drops, plan.pipes), None)) is not None:
+            return f"{label(dropping)} may drop samples"
+        if not plan.body.indexed:
+            first = next(stage for stage in plan.pipes if not is_indexed(stage))
+            return f"{label(first)} is not read by index"
+        if regrouping := [stage for stage in plan.tail if kind_of(stage) not in _ONE_FOR_ONE]:
+            return f"{label(regrouping[0])} regroups the samples in the training process"
+        return None
+
+    @property
+    def knows_all_ranks(self) -> bool:
+        """Whether this rank can work out the others' positions too."""
+        return self.ranks == 1 or (self._rank_info.shard and self._plan.body.shared_head)
+
+    @functools.cached_property
+    def _items(self) -> RankItems:
+        job = replace(self._job, layouts=self._start.layouts)
+        return RankItems(self._plan.body, job, ReadContext(Seeds(job.seed)))
+
+    @functools.cached_property
+    def _had(self) -> list[int]:
+        """Each rank's items before the first step."""
+        return [next(find_tagged(at, ITEMS))[ITEMS][0] if at else 0 for at in self._start.positions]
+
+    def _length(self, rank: int) -> int | None:
+        total = self._items.total
+        return (
+            self._items.length
+            if total is None or not self.knows_all_ranks
+            else shard_size(total, rank, self.ranks)
+        )
+
+    def _left(self, rank: int) -> int | None:
+        length = self._length(rank)
+        return None if length is None else outputs_of(self._plan, max(0, length - self._had[rank]))
+
+    def left(self, before: int) -> int | None:
+        """How many steps this rank has, after `before` earlier ones. None is endless."""
+        uneven = self._rank_info.uneven if self.knows_all_ranks else "keep"
+        ranks = [self._rank_info.index] if uneven == "keep" else range(self.ranks)
+        known = [left for rank in ranks if (left := self._left(rank)) is not None]
+        limits = [(max if uneven == "pad" else min)(known)] if known else []
+        headers = [stage for stage in self._plan.tail if traits_of(stage).kind is Kind.COUNT]
+        limits += [
+            max(0, limit - before) for each in headers if (limit := getattr(each, "limit", None)) is not None
+        ]
+        return min(limits, default=None)
+
+    def as_from_the_beginning(self, before: int) -> bool:
+        """Whether `before` steps of today's ranks and batch size would have given just the same items."""
+        layouts = [*self._start.layouts, self._had]
+        if not self.knows_all_ranks:
+            return self._had[self._rank_info.index] == before * self._plan.body.task_size
+        whole = before * self._plan.body.task_size * self.ranks
+        total = self._items.index and self._items.index.length
+        return sum(map(sum, layouts)) in (whole, min(whole, total or whole))
+
+    def progress(self, steps: int, before: int) -> Progress:
+        """Where all ranks are after so many steps."""
+        positions = []
+        for rank, had in enumerate(self._had):
+            left, length = self._left(rank), self._length(rank)
+            own = steps if left is None else min(steps, left)
+            items = had + steps * self._plan.body.task_size
+            positions.append(
+                after_steps(self._plan, items if length is None else min(items, length), before + own)
+            )
+        return replace(self._start, positions=positions)
+
+    def locate(self, step: int) -> list[list[Location]]:
+        """The samples of this rank's step. One that only pads has none of its own."""
+        body, rank, index = self._plan.body, self._rank_info.index, self._items.index
+        assert index is not None
+        if (left := self._left(rank)) is not None and step >= left:
+            return []
+        first = self._had[rank] + step * body.task_size
+        groups = [[place] for place in self._items.places(first, first + body.task_size).tolist()]
+        for batching in [batching_of(stage) for stage in body.stages if kind_of(stage) is Kind.BATCH]:
+            batches = [
+                groups[start : start + batching.size] for start in range(0, len(groups), batching.size)
+            ]
+            kept = [
+                batch[batching.own_part(len(batch))] for batch in batches if len(batch) >= batching.smallest
+            ]
+            groups = [[place for group in batch for place in group] for batch in kept]
+        return [sample for place in groups[0] for sample in index.traced(place)]
