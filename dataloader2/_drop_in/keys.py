@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sized
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch.utils.data import (
@@ -18,6 +19,7 @@ from torch.utils.data import (
 
 from dataloader2._drop_in.draws import ALL, TORCH_ONLY, GlobalGenerators
 from dataloader2._drop_in.memory import Memory, Unsaved
+from dataloader2._drop_in.orders import array_batches, has_array_order
 from dataloader2._drop_in.stream import Place, Source, Stream, keys_digest
 from datapipes._core.cursor import END
 from datapipes._util import plain_data
@@ -43,8 +45,11 @@ def is_distributed(sampler: object) -> bool:
     return torchdatas or _iterates_as(sampler, DistributedSampler)
 
 
-def sampler_source(sampler: Any, memory: Memory, generators: GlobalGenerators) -> Source:
-    """torch's `BatchSampler` is taken apart, so that the sampler inside can be asked and understood."""
+def sampler_source(sampler: Any, memory: Memory, generators: GlobalGenerators, as_arrays: bool) -> Source:
+    """torch's `BatchSampler` is taken apart, so that the sampler inside can be asked and understood.
+
+    With `as_arrays`, a batch of keys may be an array where the sampler would give a list.
+    """
     size, drop_last = None, False
     if batches := _iterates_as(sampler, BatchSampler) and not hasattr(sampler, "state_dict"):
         sampler, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
@@ -60,6 +65,7 @@ def sampler_source(sampler: Any, memory: Memory, generators: GlobalGenerators) -
         draws_from=TORCH_ONLY if known else ALL,
         draws_once=known,
         asked=not is_distributed(sampler),
+        in_batches=partial(array_batches, size) if size and as_arrays and has_array_order(sampler) else None,
     )
 
 

@@ -172,19 +172,18 @@ class DataLoaderIterator(Iterator[T_co]):
         self._run.times.start_pass()
 
     def __next__(self) -> T_co:
-        if profiler_enabled():
-            with torch.profiler.record_function("DataLoader.wait_for_batch"):
-                return self._next()
-        return self._next()
-
-    def _next(self) -> Any:
         run, epoch, start = self._run, self._epoch, perf_counter()
         assert epoch is not None
         if epoch.closed:
             raise StopIteration
         if run.current is not epoch or not epoch.used:
             run.use(epoch)
-        if (batch := epoch.batches.next()) is END:
+        if profiler_enabled():
+            with torch.profiler.record_function("DataLoader.wait_for_batch"):
+                batch = epoch.batches.next()
+        else:
+            batch = epoch.batches.next()
+        if batch is END:
             run.end(epoch, finished=True)
             if not self._persistent:
                 self._shutdown_workers()

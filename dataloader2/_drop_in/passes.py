@@ -14,7 +14,6 @@ from dataloader2._drop_in.fetching import Fetcher
 from dataloader2._drop_in.keys import Keys
 from dataloader2._drop_in.stream import Place, Stream
 from datapipes._core.cursor import END
-from datapipes._util.rng_streams import GlobalRngOwner
 
 
 class Pass(ABC):
@@ -74,9 +73,9 @@ class KeysPass(Pass):
 
 
 class KeysHere(KeysPass):
-    def __init__(self, keys: Keys, fetcher: Fetcher, owner: GlobalRngOwner) -> None:
+    def __init__(self, keys: Keys, fetcher: Fetcher) -> None:
         super().__init__(keys)
-        self._fetch, self._release = fetcher.fetch, owner.release
+        self._fetch = fetcher.fetch
 
     def next(self) -> Any:
         if self._failed is not None:
@@ -89,8 +88,6 @@ class KeysHere(KeysPass):
         except Exception:
             self._failed = task[0]
             raise
-        finally:
-            self._release()
         self._done(task[0])
         return batch
 

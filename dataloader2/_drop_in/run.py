@@ -25,7 +25,6 @@ from datapipes._core.context import ReadContext
 from datapipes._core.meters import Meters, Tally
 from datapipes._util.errors import ChangedDataError
 from datapipes._util.identity import Identity
-from datapipes._util.rng_streams import GlobalRngOwner
 from datapipes._util.seeds import derive
 from datapipes._util.torch_shim import TorchIterDataPipe, seed_pipe, shard_pipe
 from reading_service._protocol.messages import Job
@@ -75,7 +74,7 @@ class Run:
         self._seeding: Seeding | None = None
         self._resumed = False
         self._lanes: list[Place | None] | None = None
-        self._generators, self._owner, self._recycler = GlobalGenerators(), GlobalRngOwner(), Recycler()
+        self._generators, self._recycler = GlobalGenerators(), Recycler()
         if handover is None:
             self._memory = Memory(_roots(loader), None if _recipe(loader).iterable else loader.dataset)
         else:
@@ -102,7 +101,9 @@ class Run:
         recipe, self._memory.roots = _recipe(loader), _roots(loader)
         if recipe.iterable:
             return recipe.source(self._memory, self._generators)
-        return sampler_source(loader._index_sampler, self._memory, self._generators)
+        return sampler_source(
+            loader._index_sampler, self._memory, self._generators, recipe.batch_size is not None
+        )
 
     def begin(self, loader: DataLoader[Any], previous: Epoch | None) -> Epoch:
         """Start an epoch. `previous` is the last one of the same persistent workers."""
@@ -202,10 +203,10 @@ class Run:
         rank, ranks = checks.present_rank() or (0, 1)
         if crew is None:
             shard_pipe(recipe.dataset, ranks, rank)
-            fetcher = Fetcher(recipe, seed, self._owner, self._recycler.allocate, self.tally)
+            fetcher = Fetcher(recipe, seed, self._generators, self._recycler.allocate, self.tally)
             if recipe.iterable:
                 return SamplesHere(Stream(source), fetcher)
-            return KeysHere(opened or Keys(source), fetcher, self._owner)
+            return KeysHere(opened or Keys(source), fetcher)
         if places is None or len(places) != crew.count:
             places = [None] * crew.count
         job = Job(seed, self._next_number, rank, ranks, crew.count, mark=seeding.shared)

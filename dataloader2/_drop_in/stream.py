@@ -25,11 +25,14 @@ from datapipes._util.errors import ChangedDataError
 from datapipes._util.nested import fields
 
 Place = dict[str, Any]  # plain values, never changed in place
+_INDEX = np.dtype("<i8")
 _OPENING = -1  # the number of the read that is the call of `iter`
 
 
 def keys_digest(keys: Any, number: int, running: int) -> int:
     """Continues a checksum with the indices, or other keys, of a batch."""
+    if type(keys) is np.ndarray and keys.dtype == _INDEX:
+        return crc32(keys.tobytes(), running)
     try:
         data = struct.pack(f"<{len(keys)}q", *keys) if type(keys) is list else struct.pack("<q", keys)
     except (struct.error, TypeError):
@@ -69,6 +72,8 @@ class Source:
     draws_from: Sequence[int] = ALL
     draws_once: bool = False  # from the global generators, in its first read at the latest
     asked: bool = True  # for its `state_dict`, if it has one
+    # In place of `iter(items)`, gives them `size` at a time, and ends with a short batch.
+    in_batches: Callable[[Any], Iterator[Any]] | None = None
 
     def __post_init__(self) -> None:
         self.opens_late |= inspect.isgeneratorfunction(getattr(type(self.items), "__iter__", None))
@@ -111,7 +116,7 @@ class Stream:
         if self.start is None:
             self.start = self.source.memory.snapshot()
             self._own_start = own_state(self.source.items) if self.source.asked else None
-        self.iterator = iter(self.source.items)
+        self.iterator = (self.source.in_batches or iter)(self.source.items)
         return self.iterator
 
     def read(self) -> Any:
@@ -145,10 +150,10 @@ class Stream:
             item = next(iterator, END)
             self.ended = item is END
             return item
-        items = list(islice(iterator, size))
+        items = next(iterator) if self.source.in_batches else list(islice(iterator, size))
         if len(items) < size:
             self.ended = True
-            return END if not items or self.source.drop_last else items
+            return END if not len(items) or self.source.drop_last else items
         return items
 
     def _read_as_first(self) -> Any:

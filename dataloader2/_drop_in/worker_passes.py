@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from dataloader2._drop_in.fetching import Record
 from dataloader2._drop_in.keys import Keys, Task
 from dataloader2._drop_in.passes import KeysPass, Pass
 from dataloader2._drop_in.stream import Place
+from dataloader2._drop_in.torch_worker import Record
 from dataloader2._drop_in.workers import Crew, TurnScheduler
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END

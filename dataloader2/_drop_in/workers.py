@@ -10,9 +10,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from dataloader2._drop_in.fetching import Recipe, Record, TorchWorker, WorkerRecipe
+from dataloader2._drop_in.fetching import Recipe
 from dataloader2._drop_in.keys import Task
 from dataloader2._drop_in.stream import Place
+from dataloader2._drop_in.torch_worker import Record, TorchWorker, WorkerRecipe
 from datapipes._core.context import ReadContext
 from datapipes._plan.plan import Body
 from reading_service._engine.pool import Pool, Ticket
