@@ -66,8 +66,7 @@ def main() -> None:
             print(f"resumed at step {schedule.last_epoch}")
 
         for epoch in range(loader.epoch, args.epochs):
-            done = schedule.last_epoch - epoch * len(loader)
-            for images, labels in tqdm(loader, f"epoch {epoch}", initial=done):
+            for images, labels in tqdm(loader, f"epoch {epoch}", initial=loader.step):
                 loss = nn.functional.cross_entropy(model(images), labels)
                 optimizer.zero_grad()
                 loss.backward()

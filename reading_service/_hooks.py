@@ -7,11 +7,21 @@ as one lane. All that this takes is here: the engine only knows that a plan can 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from datapipes._core.base import has_method, is_stage, kind_of, label, level_of, plan_of, traits_of
+from datapipes._core.base import (
+    function_name,
+    has_method,
+    is_stage,
+    kind_of,
+    label,
+    level_of,
+    plan_of,
+    traits_of,
+)
 from datapipes._core.context import ReadContext
 from datapipes._core.graph import clone, inputs, walk, walk_all
 from datapipes._core.pipe import as_pipe
@@ -55,6 +65,26 @@ def call_hook(hook: Hook | None, pipe: IterPipe, *args: Any) -> IterPipe:
         name = getattr(hook, "__name__", repr(hook))
         raise TypeError(f"{name} returned {result!r:.100}. It must return the pipe, changed or not.")
     return as_pipe(result)
+
+
+def check_init_fn(hook: Hook | None) -> Hook | None:
+    """Refuse a function that was written for torch's loader."""
+    if hook is not None and _takes(hook, 1) and not _takes(hook, 2):
+        raise TypeError(
+            f"worker_init_fn={function_name(hook)} takes one argument, as torch's worker_init_fn(worker_id) "
+            "does. Here it gets (datapipe, worker_info) and returns the pipe; the id is "
+            "worker_info.worker_id. If it only seeds, leave it out: the loader seeds every worker. To keep "
+            "it as it is, use dataloader2.DataLoader."
+        )
+    return hook
+
+
+def _takes(function: Hook, count: int) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*[None] * count)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _given_seeds(root: IterPipe) -> dict[tuple[int, str], tuple[IterPipe, object]]:

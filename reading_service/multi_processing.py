@@ -10,6 +10,7 @@ from typing import Any
 
 from datapipes._util.checks import at_least
 from datapipes._util.errors import warn
+from reading_service._hooks import check_init_fn
 from reading_service._protocol.placement import WorkerPlacement, Workers
 from reading_service._transport.processes import ProcessBackend
 from reading_service._worker_count import (
@@ -70,7 +71,7 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         if worker_prefetch_cnt is not None:
             self.worker_prefetch_cnt = at_least(0, "worker_prefetch_cnt", worker_prefetch_cnt)
         self.main_prefetch_cnt = at_least(0, "main_prefetch_cnt", main_prefetch_cnt)
-        self.worker_init_fn, self.worker_reset_fn = worker_init_fn, worker_reset_fn
+        self.worker_init_fn, self.worker_reset_fn = check_init_fn(worker_init_fn), worker_reset_fn
         self.timeout = check_timeout(timeout)
         self.max_restarts = at_least(0, "max_restarts", max_restarts)
         self.prefetch_bytes = at_least(1, "prefetch_bytes", prefetch_bytes)

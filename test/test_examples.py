@@ -130,6 +130,14 @@ def test_services(meanwhile):
     assert rows["ray"] not in other_seed.result() and "ray" not in other_seed.result()
 
 
+def test_drop_in_ends_with_the_same_weights_after_a_killed_worker_and_a_restart(tmp_path):
+    options = ["--checkpoint", tmp_path / "run.pt"]
+    run("drop_in", *options, "--kill-worker-at", 5, "--stop-at", 80)
+    resumed = run("drop_in", *options, "--workers", 1, "--kill-worker-at", 101)
+    assert "resumed in epoch 1 at step 25\nworkers replaced 1" in resumed
+    assert figures("weights", resumed) == figures("weights", run("drop_in", "--workers", 0))
+
+
 @needs_fashion
 def test_fashion_mnist_ends_with_the_same_weights_after_a_kill(meanwhile, tmp_path):
     whole = meanwhile("fashion_mnist", "--epochs", 2, "--workers", 0)

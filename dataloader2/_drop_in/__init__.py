@@ -4,7 +4,7 @@ torch's loader has no graph to plan, so this layer only says what the workers do
 processes, their replacement, the transport and the collation are the engine's. From the top down:
 
 - `loader`: the class and its iterator. `run`: its epochs and seeds. `saved` and `checks`: its state.
-- `passes` and `worker_passes`: one epoch. `workers`: the link to the pool.
+- `passes` and `worker_passes`: one epoch. `workers`: the link to the pool, and `pinning`.
 - `fetching`: what makes a batch, here or in a `torch_worker`.
 - `keys`: the batches of indices that were read from a sampler and are not delivered yet.
   `orders` makes those of the two default samplers quickly.

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from dataloader2._drop_in import saved
 from dataloader2._drop_in.fetching import COLLATE, DATASET
+from dataloader2._drop_in.pinning import pins
 from dataloader2._drop_in.run import Epoch, Run
 from dataloader2._drop_in.workers import DefaultPrefetch
 from dataloader2.statistics import Stats, dataset_stats
@@ -153,7 +154,7 @@ class DataLoaderIterator(Iterator[T_co]):
             raise AssertionError(f"timeout={loader.timeout} needs workers. Leave it out, or set num_workers.")
         if loader.num_workers and loader.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be greater than 0.")
-        self._run, self._persistent, self._pins = loader._run, loader.persistent_workers, _pins(loader)
+        self._run, self._persistent, self._pins = loader._run, loader.persistent_workers, pins(loader)
         self._epoch: Epoch | None = None
         self._finalize: Finalize[Any] | None = None
         self._reset(loader)
@@ -164,7 +165,7 @@ class DataLoaderIterator(Iterator[T_co]):
         self._promised = (
             loader._IterableDataset_len_called if isinstance(self._dataset, IterableDataset) else None
         )
-        self._epoch = self._run.begin(loader, self._epoch)
+        self._epoch = self._run.begin(loader, self._epoch, self._pins)
         if self._finalize is not None:
             self._finalize.cancel()
         # Unlike `weakref.finalize`, this runs before multiprocessing waits for children, and in no child.
@@ -188,7 +189,7 @@ class DataLoaderIterator(Iterator[T_co]):
             if not self._persistent:
                 self._shutdown_workers()
             raise StopIteration
-        if self._pins:
+        if self._pins and epoch.crew is None:
             batch = pin_as_torch(batch)
         if self._promised is not None and epoch.batches.step > self._promised:
             warn(
@@ -209,17 +210,3 @@ class DataLoaderIterator(Iterator[T_co]):
         """Private in torch too, where it is the usual way to end persistent workers."""
         assert self._finalize is not None
         self._finalize()
-
-
-def _pins(loader: DataLoader[Any]) -> bool:
-    if not loader.pin_memory:
-        return False
-    if loader.pin_memory_device:
-        warn(
-            f"pin_memory_device={loader.pin_memory_device!r} is deprecated: the current accelerator is used."
-        )
-    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    if device is None or device.type == "mps":
-        warn("'pin_memory' argument is set as true but no accelerator that pins memory is found.")
-        return False
-    return True

@@ -16,6 +16,7 @@ from dataloader2._drop_in.fetching import Fetcher, Recipe
 from dataloader2._drop_in.keys import Keys, sampler_source
 from dataloader2._drop_in.memory import Memory, is_stateful, load_own_state, own_state
 from dataloader2._drop_in.passes import KeysHere, Pass, SamplesHere
+from dataloader2._drop_in.pinning import Pinner
 from dataloader2._drop_in.saved import Saved, Seeding
 from dataloader2._drop_in.stream import Place, Source, Stream
 from dataloader2._drop_in.worker_passes import KeysOnWorkers, Lanes, SamplesOnWorkers
@@ -105,7 +106,7 @@ class Run:
             loader._index_sampler, self._memory, self._generators, recipe.batch_size is not None
         )
 
-    def begin(self, loader: DataLoader[Any], previous: Epoch | None) -> Epoch:
+    def begin(self, loader: DataLoader[Any], previous: Epoch | None, pins: bool) -> Epoch:
         """Start an epoch. `previous` is the last one of the same persistent workers."""
         if previous is not None:
             self.end(previous)
@@ -136,6 +137,7 @@ class Run:
             crew.close()
         if workers and (crew is None or crew.closed):
             crew = self._hire(loader, seeding, workers, continues=len(lanes or ()) == workers)
+            crew.pinner = Pinner() if pins else None
         before = source.at_rest() if workers and recipe.iterable else None
         try:
             batches = self._pass(loader, source, seeding, crew if workers else None, lanes, opened)

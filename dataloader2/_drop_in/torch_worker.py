@@ -90,7 +90,7 @@ class TorchWorker(BodyReader):
     def answer(self, job: Job, items: list[Any], ctx: ReadContext) -> Iterator[Record]:
         fetch, stateful = self._fetcher_for(job, ctx).fetch, is_stateful(self._recipe.dataset)
         for task in items:
-            yield _attempt(fetch, task), self.probe() if stateful else None, task[0]
+            yield attempt(fetch, task), self.probe() if stateful else None, task[0]
 
     def lane(self, job: Job, lane: int, ctx: ReadContext) -> Iterator[Any]:
         assert self._source is not None
@@ -109,7 +109,7 @@ class TorchWorker(BodyReader):
 
         output, mark = None, sent.get("mark")
         while output is not END:
-            output = _attempt(next_batch, perf_counter())
+            output = attempt(next_batch, perf_counter())
             if not stream.ended and self._mark_every and not stream.count % self._mark_every:
                 mark = stream.mark()
             place = stream.place(mark) | ({"rest": self._source.at_rest()} if stream.ended else {})
@@ -120,7 +120,7 @@ class TorchWorker(BodyReader):
             output = END if output is END else None  # or its memory could not be used for the next
 
 
-def _attempt(function: Callable[[Any], Any], argument: Any) -> Any:
+def attempt(function: Callable[[Any], Any], argument: Any) -> Any:
     """As under torch's loader, an error takes the place of one batch, and the loop may go on after it."""
     try:
         return function(argument)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from dataloader2._drop_in.fetching import Recipe
 from dataloader2._drop_in.keys import Task
+from dataloader2._drop_in.pinning import Pinner
 from dataloader2._drop_in.stream import Place
 from dataloader2._drop_in.torch_worker import Record, TorchWorker, WorkerRecipe
 from datapipes._core.context import ReadContext
@@ -52,6 +53,7 @@ class Crew:
         setup = Setup(Body(WorkerRecipe(recipe, worker_init_fn)), True, reader)
         self.pool = Pool(settings.make_backend(setup, settings.count), settings)
         self.count, self.budget = settings.count, PrefetchBudget(settings)
+        self.pinner: Pinner | None = None
         self.closed = False
 
     def start(self) -> None:
@@ -66,6 +68,8 @@ class Crew:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
+            if self.pinner is not None:
+                self.pinner.close()
             with self.pool.lock:
                 self.pool.stop()
                 self.pool.backend.close()
@@ -76,6 +80,7 @@ class TurnScheduler(Scheduler):
 
     def __init__(self, crew: Crew, job: Job, ctx: ReadContext, in_order: bool) -> None:
         super().__init__(crew.pool, crew.budget, replace(job, positions=dict(job.positions)), ctx)
+        self._pinner = crew.pinner
         self._tickets: list[deque[Ticket]] = [deque() for _ in range(crew.count)]
         self._lanes: list[Iterator[Record]] = [self._records(tickets) for tickets in self._tickets]
         # Out of order, all replies go to one ticket that never ends, and their lanes are kept beside it.
@@ -110,6 +115,8 @@ class TurnScheduler(Scheduler):
                 return
             reply.final = False
             self._arrivals.append(lane)
+        if self._pinner is not None:
+            reply.records = self._pinner.start(reply.records)
         super().received(ticket, reply)
 
     def _rest(self, request: WorkRequest, reply: Reply) -> WorkRequest:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ChainDataset, ConcatDataset, Subset
+from torch.utils.data import ChainDataset, ConcatDataset, DistributedSampler, Subset
 
 from datapipes._core.base import Pipe, has_method, is_stage, kind_of, label, traits_of, wrapped_by
 from datapipes._core.context import is_indexed
@@ -43,6 +43,21 @@ def can_be_read_early(root: IterPipe) -> bool:
     )
     # A source may keep its epoch in shared memory, where a worker that is ahead would change it for all.
     return not iterates and not epoch_takers(root)
+
+
+def check_not_divided(root: IterPipe, ranks: int) -> None:
+    """Refuse to divide among ranks what a `DistributedSampler` has divided already."""
+    for pipe in walk(root):
+        found = wrapped_by(pipe)
+        for _ in range(3):  # a loader holds a batch sampler, and that a sampler
+            if isinstance(found, DistributedSampler) and found.num_replicas == ranks:
+                raise ValueError(
+                    f"{label(pipe)} has a DistributedSampler, which already gives each rank its share. Pass "
+                    "DistributedReadingService(shard=False), or replace the sampler with "
+                    "IterableWrapper(dataset).shuffle().sharding_filter()."
+                )
+            held = getattr(found, "__dict__", {})
+            found = held["batch_sampler"] if held.get("batch_sampler") is not None else held.get("sampler")
 
 
 def epoch_takers(root: IterPipe) -> list[Any]:

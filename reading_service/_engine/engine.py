@@ -23,7 +23,7 @@ from datapipes._plan.lengths import outputs_of, rank_length
 from datapipes._plan.plan import Plan, Setting
 from datapipes._plan.positions import ITEMS
 from datapipes._plan.signature import Identities, sign
-from datapipes._plan.sources import forward_epoch
+from datapipes._plan.sources import check_not_divided, forward_epoch
 from datapipes._util.errors import warn
 from datapipes._util.identity import Identity
 from datapipes._util.rng_streams import GlobalRngOwner, surely_followed
@@ -99,6 +99,8 @@ class Engine:
 
     def _rank_info(self) -> RankInfo:
         rank_info = RankInfo() if self._ranks is None else self._ranks.rank_info()
+        if rank_info.ranks > 1:
+            check_not_divided(self.plan.output, rank_info.ranks)
         if rank_info.ranks > 1 and Level.RANKS not in self.plan.level:
             raise ValueError(
                 "DistributedReadingService needs a sharding point, and never splits ranks by guess. Add "

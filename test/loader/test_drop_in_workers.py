@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -198,3 +199,44 @@ def test_stats_count_samples_and_batches(workers):
     stats = loader.stats()
     assert [(row.name, row.items_out) for row in stats.stages] == [("Numbers", 20), ("default_collate", 6)]
     assert "6 batches" in str(stats)
+
+
+class Pinnable:
+    def __init__(self, samples):
+        self.samples, self.pinned_by = samples, None
+
+    def pin_memory(self):
+        self.pinned_by = threading.current_thread()
+        return self
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("dataset", [Numbers, Shards])
+def test_with_an_accelerator_batches_are_pinned_and_beside_the_loop_if_there_are_workers(
+    monkeypatch, dataset, workers
+):
+    devices = []
+    fakes = {
+        "is_available": lambda: True,
+        "current_accelerator": lambda: torch.device("cuda"),
+        "current_device_index": lambda: 3,
+        "set_device_index": devices.append,
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.accelerator, name, fake)
+    batches = list(DataLoader(dataset(40), 2, num_workers=workers, collate_fn=Pinnable, pin_memory=True))
+    assert {sample for batch in batches for sample in batch.samples} == set(range(40))
+    (thread,) = {batch.pinned_by for batch in batches}
+    assert thread is not None
+    assert (thread is threading.current_thread(), devices) == (not workers, [3] * bool(workers))
+
+
+def test_the_benchmark_runs_and_checks_the_samples(capsys):
+    from benchmarks import drop_in
+
+    threads = torch.get_num_threads()
+    try:
+        drop_in.main(["--quick", "--rounds", "1", "--only", "tensors", "start"])
+    finally:
+        torch.set_num_threads(threads)
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()[2:]] == ["tensors", "start"]

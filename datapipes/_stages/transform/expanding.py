@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
@@ -152,6 +153,9 @@ class ShuffledFlatMapper(Shuffling, GroupStage[T_co]):
 class Sampler(IterableWrapper[Any]):
     """Yield what a torch sampler gives for a pipe of known length: indices, not items.
 
+    `sampler` is a sampler, or a class to call with the arguments. The pipe is its `data_source` or its
+    `dataset`, if it takes one.
+
     >>> list(Sampler(["a", "b", "c"]))
     [0, 1, 2]
     """
@@ -161,7 +165,7 @@ class Sampler(IterableWrapper[Any]):
     def __init__(
         self,
         datapipe: Any,
-        sampler: Callable[..., Iterable[Any]] = SequentialSampler,
+        sampler: Callable[..., Iterable[Any]] | Iterable[Any] = SequentialSampler,
         sampler_args: tuple[Any, ...] | None = None,
         sampler_kwargs: dict[str, Any] | None = None,
     ) -> None:
@@ -169,7 +173,18 @@ class Sampler(IterableWrapper[Any]):
             raise TypeError(
                 f"Sampler needs a length, and {type(datapipe).__name__} has none. Add set_length(n)."
             )
-        check_callable("sampler", sampler)
-        super().__init__(
-            sampler(*(sampler_args or ()), **{**(sampler_kwargs or {}), "data_source": datapipe})
-        )
+        if callable(sampler) or sampler_args or sampler_kwargs:
+            make = check_callable("sampler", sampler)
+            args, kwargs = sampler_args or (), sampler_kwargs or {}
+            sampler = make(
+                *args, **{**kwargs, **dict.fromkeys(_data_parameter(make, args, kwargs), datapipe)}
+            )
+        super().__init__(sampler)
+
+
+def _data_parameter(make: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """The name by which a sampler's class takes the data, if it does."""
+    parameters = inspect.signature(make).parameters
+    if "data_source" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return ["data_source"]
+    return ["dataset"] if "dataset" in list(parameters)[len(args) :] and "dataset" not in kwargs else []
