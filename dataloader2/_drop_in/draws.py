@@ -36,11 +36,9 @@ _MOST_ENTRIES = 64  # of 7 KB each
 def _same(ours: Any, theirs: Any) -> bool:
     if type(ours) is tuple:
         return ours == theirs
-    return (
-        torch.equal(ours, theirs)
-        if type(ours) is torch.Tensor
-        else pickle.dumps(ours) == pickle.dumps(theirs)
-    )
+    if type(ours) is torch.Tensor:  # `torch.equal` takes twice as long
+        return ours.numpy().tobytes() == theirs.numpy().tobytes()
+    return pickle.dumps(ours) == pickle.dumps(theirs)
 
 
 def _set(states: Snapshot) -> None:

@@ -92,22 +92,32 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.check_worker_number_rationality()
         return DataLoaderIterator(self)
 
+    # Programs for torch's loader may keep values of their own under these two names.
+
     @property
     def epoch(self) -> int:
         """The number of the current pass, or of the coming one."""
-        return self._run.epoch
+        return vars(self).get("epoch", self._run.epoch)
+
+    @epoch.setter
+    def epoch(self, value: int) -> None:
+        vars(self)["epoch"] = value
 
     @property
     def step(self) -> int:
         """How many batches of that epoch are behind. After a resume, a progress bar starts here."""
-        return self._run.step
+        return vars(self).get("step", self._run.step)
+
+    @step.setter
+    def step(self, value: int) -> None:
+        vars(self)["step"] = value
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch `epoch`, and tell the samplers and the dataset that have a `set_epoch`.
 
         A loaded position in that epoch is kept, and one in any other is dropped.
         """
-        if at_least(0, "epoch", epoch) != self.epoch:
+        if at_least(0, "epoch", epoch) != self._run.epoch:
             self._run.leave(self, int(epoch))
         inner = getattr(self.batch_sampler, "sampler", None)
         takers = {id(each): each for each in (self.batch_sampler, inner, self.sampler, self.dataset)}
@@ -122,7 +132,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next iterator continue from a state. With an empty dict it starts an epoch instead."""
         if isinstance(state_dict, Mapping) and not state_dict:
-            self._run.leave(self, self.epoch)
+            self._run.leave(self, self._run.epoch)
         else:
             self._run.load(self, saved.decode(state_dict))
             self._iterator = None  # persistent workers are somewhere else

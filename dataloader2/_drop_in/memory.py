@@ -19,7 +19,9 @@ import torch
 from datapipes._core.base import has_method
 from datapipes._util import plain_data
 
-Snapshot = dict[str, str]  # `plain_data` texts, by a path such as "source.sampler.epoch"
+# `plain_data` texts by path: "source.sampler.rng" for a generator, and "source.sampler:epoch" for an
+# attribute. An object whose attributes are left out has an empty text.
+Snapshot = dict[str, str]
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _NOT_SEARCHED = (int, float, str, type(None), type, ModuleType, torch.Tensor, random.SystemRandom)
@@ -82,13 +84,22 @@ def set_generator_state(generator: Any, text: str) -> None:
         generator.set_state(state)
 
 
+def _generator_for(state: Any) -> Any:
+    """A new generator of the kind that has such a state."""
+    if not isinstance(state, dict):
+        return torch.Generator() if isinstance(state, torch.Tensor) else random.Random()
+    kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+    bits = kinds[state["bit_generator"]](0)
+    return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
+
+
 class Memory:
     """Watches the objects in `roots`, by name, and those that they hold. It never looks into `ignored`."""
 
     def __init__(self, roots: dict[str, Any], ignored: object = None) -> None:
         self.roots, self._ignored = roots, ignored
         self._initial = {
-            f"{path}.{name}": text
+            f"{path}:{name}": text
             for path, holder in self._found()
             for name, text in self._attributes(holder).items()
         }
@@ -101,11 +112,12 @@ class Memory:
         for path, holder in self._found():
             texts = self._attributes(holder)
             changed = {
-                name: text for name, text in texts.items() if text != self._initial.get(f"{path}.{name}", "")
+                name: text for name, text in texts.items() if text != self._initial.get(f"{path}:{name}", "")
             }
             if None in changed.values():  # it has opened something, and a flag may say so
                 changed = {name: text for name, text in changed.items() if name == "epoch"}
-            snapshot.update({f"{path}.{name}": text for name, text in changed.items() if text is not None})
+                snapshot[path] = ""
+            snapshot.update({f"{path}:{name}": text for name, text in changed.items() if text is not None})
         return snapshot
 
     def restore_generators(self, snapshot: Snapshot) -> None:
@@ -116,13 +128,25 @@ class Memory:
     def restore(self, snapshot: Snapshot) -> None:
         """Attributes that the snapshot lacks go back to what they were when the loader was made."""
         for path, holder in list(self._found()):
-            present = self._attributes(holder)
-            opened = any(text is None and self._initial.get(f"{path}.{n}", "") for n, text in present.items())
-            for key, text in (snapshot if opened else {**self._initial, **snapshot}).items():
-                owner, _, name = key.rpartition(".")
-                if owner == path and text is not None and present.get(name, text) not in (None, text):
-                    _assign(holder, name, plain_data.loads(text))
+            if not isinstance(holder, _GENERATORS):
+                self._restore_attributes(path, holder, snapshot)
         self.restore_generators(snapshot)
+
+    def _restore_attributes(self, path: str, holder: Any, snapshot: Snapshot) -> None:
+        present, attributes = self._attributes(holder), vars(holder)
+        opened = path in snapshot or any(
+            text is None and self._initial.get(f"{path}:{name}", "") for name, text in present.items()
+        )
+        for key, text in (snapshot if opened else {**self._initial, **snapshot}).items():
+            owner, _, name = key.rpartition(":")
+            if owner != path or text is None or f"{path}.{name}" in snapshot:
+                continue
+            if present.get(name, "") not in (None, text) and not isinstance(attributes.get(name), str):
+                _assign(holder, name, plain_data.loads(text))
+        for key, text in snapshot.items():  # generators that it makes when it first needs them
+            owner, _, name = key.rpartition(".")
+            if owner == path and ":" not in name and text and attributes.get(name) is None and not opened:
+                attributes[name] = _generator_for(plain_data.loads(text))
 
     def _found(self) -> Iterator[tuple[str, Any]]:
         """The generators and the iterable objects, each once, with the shortest path to it."""
@@ -184,7 +208,7 @@ def _size(value: Any, depth: int) -> float:
 def _assign(holder: Any, name: str, value: Any) -> None:
     """A container is filled in place: others may hold it too, and it may have a factory or a bound."""
     present = vars(holder).get(name)
-    if name not in vars(holder):
+    if name == "epoch" and name not in vars(holder) and has_method(holder, "set_epoch"):
         holder.set_epoch(value)
     elif isinstance(present, list | deque) and isinstance(value, list | deque):
         present.clear()

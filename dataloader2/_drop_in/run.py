@@ -130,7 +130,7 @@ class Run:
             opened = None
         else:
             seeding, opened = self._seed(loader, source, kept=previous is not None)
-        lanes = place.get("lanes") if place is not None else self._lanes
+        lanes = place.get("lanes") if place is not None else self._lanes if seeding.age else None
         workers = checks.worker_count(loader, place, recipe)
         crew = None if previous is None else previous.crew
         if crew is not None and (place is not None or crew.count != workers):

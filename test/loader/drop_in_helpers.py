@@ -122,8 +122,10 @@ class ShufflesInPlace:
 
 
 class CountsItsEpochs:
+    _passes = 0
+
     def __init__(self, length):
-        self.length, self._passes = length, 0
+        self.length = length
 
     def __len__(self):
         return self.length
@@ -131,6 +133,20 @@ class CountsItsEpochs:
     def __iter__(self):
         self._passes += 1
         return iter(torch.randperm(self.length, generator=seeded(self._passes)))
+
+
+class MakesItsGenerators:
+    def __init__(self, length):
+        self.length, self.numpys = length, None
+
+    def __iter__(self):
+        if self.numpys is None:
+            self.numpys, self.old = np.random.default_rng(0), np.random.RandomState(0)
+            self.pythons, self.torchs = random.Random(0), seeded(0)
+        order = self.old.permutation(self.numpys.permutation(self.length))
+        yield from self.pythons.sample(
+            order[torch.randperm(self.length, generator=self.torchs).numpy()].tolist(), self.length
+        )
 
 
 # Each gives the loader's arguments that decide the order of n samples.
@@ -148,6 +164,7 @@ ORDERS = {
     "distributed": lambda n: {"sampler": DistributedSampler(range(n), 2, 1)},
     "in place": lambda n: {"sampler": ShufflesInPlace(n)},
     "counting": lambda n: {"sampler": CountsItsEpochs(n)},
+    "late generators": lambda n: {"sampler": MakesItsGenerators(n)},
     "batches": lambda n: {"batch_sampler": BatchSampler(RandomSampler(range(n)), 4, True)},
     "buckets": lambda n: {"batch_sampler": Buckets(n)},
     "buckets by generator": lambda n: {

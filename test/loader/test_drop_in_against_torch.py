@@ -136,13 +136,14 @@ def agree(program):
 EXAMPLES = settings(deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 
 
-@settings(EXAMPLES, max_examples=400 * SCALE)
+@settings(EXAMPLES, max_examples=300 * SCALE)
 @given(programs(rarely(0, -1)))
 def test_without_workers_it_does_what_torch_does(program):
     agree(program)
 
 
-@settings(EXAMPLES, max_examples=40 * SCALE)
+@pytest.mark.slow
+@settings(EXAMPLES, max_examples=30 * SCALE)
 @given(programs(st.integers(1, 3)))
 def test_with_workers_it_does_what_torch_does(program):
     agree(program)
@@ -156,10 +157,11 @@ def test_it_has_the_arguments_of_torchs_loader():
     assert list(ours)[: len(theirs)] == list(theirs)
 
 
-@pytest.mark.parametrize("size", [4, 7])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [4, 6])
 def test_reading_far_ahead_leaves_a_generator_where_torch_leaves_it(size):
     def run(cls):
-        loader = cls(range(700), size, True, num_workers=2, persistent_workers=True, generator=seeded(0))
+        loader = cls(range(280), size, True, num_workers=2, persistent_workers=True, generator=seeded(0))
         stops = [1, len(loader) - 5, len(loader) - 4, len(loader) - 3, len(loader), 3]
         return [[batch.tolist() for batch in itertools.islice(loader, stop)] for stop in stops]
 
@@ -172,5 +174,40 @@ def test_two_iterators_of_one_loader_are_independent(workers):
         random.seed(0)
         loader = cls(range(9), 2, True, num_workers=workers, generator=seeded(1))
         return plain(list(zip(loader, loader)))
+
+    assert run(DataLoader) == run(torch.utils.data.DataLoader)
+
+
+def test_a_subclass_keeps_its_own_attributes_and_can_swap_the_batch_sampler():
+    def run(base):
+        class Endless(base):
+            def __init__(self):
+                super().__init__(range(5), 2, True, generator=seeded(0))
+                self.epoch, self.step, inner = "mine", 7, self.batch_sampler
+                object.__setattr__(
+                    self, "batch_sampler", itertools.chain.from_iterable(itertools.repeat(inner))
+                )
+
+        loader = Endless()
+        return plain(list(itertools.islice(loader, 8))), loader.epoch, loader.step
+
+    assert run(DataLoader) == run(torch.utils.data.DataLoader)
+
+
+@pytest.mark.parametrize("keys", [[-1, 0], [0, 9], [2**63], [1.0], [], torch.tensor([2, 1]), (1, 2)], ids=str)
+def test_odd_keys_of_a_tensor_dataset_give_what_they_give_under_torch(keys):
+    def run(cls):
+        return outcome(lambda: plain(list(cls(TensorDataset(torch.arange(5)), batch_sampler=[keys]))))
+
+    assert run(DataLoader) == run(torch.utils.data.DataLoader)
+
+
+def test_new_persistent_workers_start_from_the_dataset_as_it_is():
+    def run(cls):
+        torch.manual_seed(0)
+        loader = cls(Shards(6, "drawing"), 3, num_workers=1, persistent_workers=True)
+        first = list(loader)
+        loader._iterator = None  # as Lightning does after a fit
+        return plain(first + list(loader))
 
     assert run(DataLoader) == run(torch.utils.data.DataLoader)

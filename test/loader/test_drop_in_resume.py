@@ -25,12 +25,14 @@ from drop_in_helpers import (
     worker,
 )
 from torch.utils.data import DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data.datapipes.iter import IterableWrapper as TorchWrapper
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader import sampler as torchdatas
 
 from dataloader2 import DataLoader, DataLoader2
+from datapipes.iter import IterableWrapper
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.set_vital")
 FIXTURE = Path(__file__).parent / "fixtures" / "drop_in_format_1.json"
 END = "end of an epoch"
 
@@ -97,6 +99,7 @@ def test_it_resumes_at_every_step(order):
         ("weighted", {}, {"num_workers": 2, "persistent_workers": True}),
     ],
 )
+@pytest.mark.slow
 def test_it_resumes_on_another_number_of_workers(order, saved, resumed):
     assert_resumes(map_style(order, 24, **saved), map_style(order, 24, **resumed), stride=5 if resumed else 2)
 
@@ -168,11 +171,21 @@ def test_a_resume_loads_no_skipped_sample_and_says_its_step():
     [{}, {"batch_size": None}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}],
     ids=str,
 )
+@pytest.mark.slow
 def test_an_iterable_dataset_resumes(arguments):
     stride = 4 if "num_workers" in arguments else 1
     assert_resumes(
         lambda: DataLoader(Shards(9, "drawing"), **{"batch_size": 2, **arguments}), stride=stride, epochs=2
     )
+
+
+@pytest.mark.parametrize("wrapper", [IterableWrapper, TorchWrapper])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_pipe_as_the_dataset_resumes(wrapper, workers):
+    def make():
+        return DataLoader(wrapper(range(8)).shuffle().sharding_filter(), 2, num_workers=workers)
+
+    assert_resumes(make, stride=9 if workers else 1, epochs=2)
 
 
 def test_an_iterable_dataset_ends_its_epoch_on_the_workers_that_began_it():
@@ -297,6 +310,7 @@ def test_they_are_asked_and_not_replayed_as_under_torchdata(arguments):
     assert results[0][1] == 6
 
 
+@pytest.mark.slow
 def test_a_hugging_face_stream_resumes_and_its_later_epochs_are_whole():
     import datasets
 

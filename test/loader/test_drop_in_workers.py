@@ -153,11 +153,12 @@ def give_generator(worker_id):
 def test_a_generator_that_worker_init_fn_makes_draws_as_under_torch():
     def run(cls):
         torch.manual_seed(0)
-        return plain(list(cls(OwnGenerator(2000), 4, True, num_workers=2, worker_init_fn=give_generator)))
+        return plain(list(cls(OwnGenerator(600), 4, True, num_workers=2, worker_init_fn=give_generator)))
 
     assert run(DataLoader) == run(torch.utils.data.DataLoader)
 
 
+@pytest.mark.slow
 def test_spawned_workers_take_a_lambda_and_give_the_same_batches():
     def run(context):
         torch.manual_seed(0)

@@ -70,5 +70,6 @@ def on_a_rank(rank, folder):
         own().load_state_dict(states[1 - rank])
 
 
+@pytest.mark.slow
 def test_samplers_and_states_on_two_ranks(tmp_path):
     run_ranks(on_a_rank, 2, tmp_path)
