@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 from datapipes._core.base import batching_of, kind_of, plan_of, traits_of
 from datapipes._core.batching import Batching
 from datapipes._core.context import ReadContext
-from datapipes._core.cursor import Marker
+from datapipes._core.cursor import Holes, Marker
 from datapipes._core.executor import Executor
 from datapipes._core.index import Fetch, FetchBatch, Index
 from datapipes._core.item_stage import ItemStage
@@ -99,7 +99,8 @@ class Tasks:
                 rows[-1].append(stage)
             else:
                 rows.append([])
-        self._early = Executor(ctx, rows[0], index.origin if index else lambda _: self._loaded.origin)
+        holes = Holes.ERRORS if body.drops else Holes.NONE  # the head may have skipped some of the items
+        self._early = Executor(ctx, rows[0], index.origin if index else lambda _: self._loaded.origin, holes)
         self._levels = [
             _Level(batching_of(stage), ctx.meter(stage), Executor(ctx, row, lambda _: None))
             for stage, row in zip(batches, rows[1:])

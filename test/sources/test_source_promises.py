@@ -198,14 +198,14 @@ def test_data_may_move_but_not_change(tmp_path, data, name):
 
 @pytest.mark.parametrize("how", ["rewritten", "cut", "removed"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_file_that_changes_during_a_pass_is_an_error(data, cache, name, how):
+def test_a_file_that_changes_during_a_pass_is_an_error(data, name, how):
     extension, write, make = FORMATS[name][:3]
     path = written(data, name) / f"2.{extension}"
     os.utime(path, (0, 0))
     options = {} if extension == "bin" else {"on_error": "skip"}
-    batches = iter(DataLoader2(make(data, **options).batch(1)))
-    next(batches)
-    shutil.rmtree(cache / "chunks", ignore_errors=True)  # what is cached is still what was indexed
+    loader = DataLoader2(make(data, **options).batch(1).collate())
+    assert numbers(name, loader) == ALL
+    next(batches := iter(loader))
     changes = {"rewritten": lambda: write(path, range(20, 24)), "cut": lambda: os.truncate(path, 3)}
     changes.get(how, path.unlink)()
     with pytest.raises(RuntimeError, match=rf"2\.{extension} has (changed|been removed) since"):
@@ -219,7 +219,7 @@ def damaged(folder, bad=(3, 4, 17)):
 
 def test_skipping_keeps_the_permutation_and_the_promises(data):
     def make(**options):
-        return JsonlSource(data, **options).shuffle().sharding_filter().batch(6)
+        return JsonlSource(data, **options).shuffle().sharding_filter().map(int).batch(6)
 
     damaged(data, ())
     whole = [n for batch in DataLoader2(make(), seed=7) for n in batch]
