@@ -77,6 +77,8 @@ def arrow_columns(table: Any) -> dict[Any, Column]:
 
 
 def _taken(array: Any, places: Places) -> list[Any]:
+    if len(places) <= 4:  # a call of `take` costs as much as picking several
+        return _picked(array, places)
     try:
         return array.take(places).to_pylist()
     except NotImplementedError:  # Arrow cannot `take` from every type

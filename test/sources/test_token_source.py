@@ -28,6 +28,7 @@ def any_chunks(request, monkeypatch):
     monkeypatch.setattr(tokens, "CHUNK_TOKENS", request.param)
 
 
+@pytest.mark.filterwarnings("ignore:.*finds no item")
 @pytest.mark.parametrize("length, stride", [(4, None), (4, 3), (2, 11), (1, 1), (23, 1), (24, 1)])
 def test_windows_never_cross_files(data, any_chunks, length, stride):
     arrays = [np.arange(size, dtype="uint16") + 40_000 + 100 * size for size in (23, 0, 3, 10)]
@@ -39,6 +40,12 @@ def test_windows_never_cross_files(data, any_chunks, length, stride):
     assert source.document_lengths().tolist() == [length] * len(expected)
     with serving(data) as server:
         assert values(TokenSource(server.url + "/{0..3}.bin", torch.uint16, length, stride)) == expected
+
+
+def test_files_that_are_shorter_than_a_window_get_a_warning(data):
+    np.save(data / "a.npy", np.arange(3))
+    with pytest.warns(UserWarning, match="finds no item"):
+        assert list(TokenSource(data, length=4).shuffle(chunks=2)) == []
 
 
 def test_npy_files_state_their_own_dtypes(data):

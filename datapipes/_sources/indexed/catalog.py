@@ -62,7 +62,7 @@ class Catalog:
         return self[name][start:stop]
 
     def file_of(self, chunk: int) -> DataFile:
-        return self.files[int(self.chunk_files[chunk])]
+        return self.files[self.chunk_files.item(chunk)]
 
     def chunks_of(self, places: Places) -> Places:
         return self.chunk_starts.searchsorted(places, "right") - 1

@@ -63,9 +63,9 @@ def _tidy() -> None:
                 _handles.pop(key, None)
 
 
-def close_all(owner: int) -> None:
-    for key in _handles.copy():
-        if key[0] == owner:
+def close_all(owner: int, only_cached: bool = False) -> None:
+    for key, handle in _handles.copy().items():
+        if key[0] == owner and not (only_cached and handle.entry is None):
             _handles.pop(key, None)
 
 
@@ -114,8 +114,7 @@ class OpenChunks:
                 list(on_threads(lambda entry: self.catalog.cache.fill(*entry), absent))
 
     def check(self, chunks: Collection[int]) -> None:
-        """Call it after reading these chunks: it raises if a file that is read in place has changed."""
-        in_place, file_of = self.in_place, self.catalog.file_of
-        for chunk in chunks:
-            if in_place[chunk]:
-                file_of(chunk).check()
+        """Call it after reading these chunks: it raises if a local file has changed."""
+        for file in set(map(self.catalog.file_of, chunks)):
+            if file.storage is None:
+                file.check()

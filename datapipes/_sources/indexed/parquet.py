@@ -178,6 +178,7 @@ def _take(
     for chunk, turns in by_chunk.items():
         taken = chunks[chunk].value.take(rows[turns])
         by_layout.setdefault(taken.layout, []).append((turns, taken))
+    chunks.check(by_chunk)
     found = []
     for pairs in by_layout.values():
         turns, parts = np.concatenate([turns for turns, _ in pairs]), [taken for _, taken in pairs]

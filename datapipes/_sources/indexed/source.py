@@ -231,6 +231,8 @@ class Source(IterDataPipe[T_co]):
             arrays = indexer.joined(files)
             known.arrays = None if indexer.name is not None and indexer.cached else arrays
         catalog = Catalog(files, arrays, known.cache)
+        if not catalog.length:
+            warn(f"{label(self)} finds no item in its {len(files):,} files, such as {files[0].name!r}.")
         weakref.finalize(catalog, close_all, id(catalog))
         sizes = [file.size for file in files]
         known.cached_sizes = self._cached_sizes(catalog)
@@ -268,7 +270,8 @@ class Source(IterDataPipe[T_co]):
         in_place = self._known.in_place
         if ("chunks", id(catalog)) not in ctx.links.shared:
             ctx.links.shared["chunks", id(catalog)] = catalog
-            ctx.links.closers.add(functools.partial(close_all, id(catalog)))
+            # Our own handles on data files outlast a pass: mapping a file again costs a fault for every page.
+            ctx.links.closers.add(functools.partial(close_all, id(catalog), not self._traits.user_code))
         return OpenChunks(
             catalog,
             lambda chunk: None if in_place[chunk] else self._entry(catalog, chunk),

@@ -22,7 +22,7 @@ from datapipes._io.progress import Report
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.finding import Found, on_threads
 from datapipes._sources.indexed.open_chunks import OpenChunks
-from datapipes._sources.indexed.spans import SpanSource, read_spans
+from datapipes._sources.indexed.spans import SpanSource, join_spans, read_spans
 from datapipes._util.checks import at_least
 from datapipes._util.collate import Allocate
 from datapipes._util.errors import Origin
@@ -32,8 +32,8 @@ from datapipes._util.permutation import Places
 # A chunk is the items that begin within so many tokens of a file. `shuffle(chunks=)` depends on it for ever.
 CHUNK_TOKENS = 1 << 25
 
-# Gives the tokens of some of the selected items, one after another, in parts of one dtype each.
-_Load = Callable[[int, int], list[NDArray[Any]]]
+# Gives the tokens of some of the selected items, one after another, in any integer dtype.
+_Load = Callable[[int, int], NDArray[Any]]
 
 
 class TokenSource(SpanSource[torch.Tensor]):
@@ -201,11 +201,14 @@ class TokenSource(SpanSource[torch.Tensor]):
         offsets, sizes = (starts - chunk_starts * remote).tolist(), (lengths * widths).tolist()
         only = np.dtype(codes[0].decode()) if len(codes) and (codes == codes[0]).all() else None
 
-        def load(start: int, stop: int) -> list[NDArray[Any]]:
-            data = read_spans(chunks, opened[start:stop], offsets[start:stop], sizes[start:stop])
+        def load(start: int, stop: int) -> NDArray[Any]:
+            spans = chunks, opened[start:stop], offsets[start:stop], sizes[start:stop]
             if only is not None:
-                return [np.frombuffer(b"".join(data), only)]
-            return [np.frombuffer(each, code.decode()) for each, code in zip(data, codes[start:stop])]
+                return np.frombuffer(join_spans(*spans), only)
+            parts = zip(read_spans(*spans), codes[start:stop])
+            return np.concatenate(
+                [np.frombuffer(data, code.decode()).astype(np.int64) for data, code in parts]
+            )
 
         return load, lengths.tolist()
 
@@ -227,9 +230,7 @@ class TokenSource(SpanSource[torch.Tensor]):
         def fetch(start: int, stop: int) -> list[Any]:
             if not (wanted := lengths[start:stop]):
                 return []
-            parts = load(start, stop)
-            tokens = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.int64, casting="unsafe")
-            items, end = [], 0
+            tokens, items, end = load(start, stop), [], 0
             for length in wanted:  # each gets memory of its own, so that none keeps the others alive
                 items.append(torch.from_numpy(tokens[end : (end := end + length)].astype(np.int64)))
             return items
@@ -243,7 +244,7 @@ class TokenSource(SpanSource[torch.Tensor]):
             if len(set(wanted := lengths[start:stop])) != 1:
                 return None
             batch = empty_batch((len(wanted), wanted[0]), np.int64, allocate)
-            np.concatenate(load(start, stop), out=batch.reshape(-1), casting="unsafe")
+            batch.ravel()[:] = load(start, stop)
             return torch.from_numpy(batch)
 
         return fetch
