@@ -20,10 +20,9 @@ from dataloader2 import (
     MultiProcessingReadingService,
     SequentialReadingService,
 )
-from datapipes.iter import FileLister, write_tar_shards
+from datapipes.iter import TarSource, write_tar_shards
 
-LANES = 4  # fixed, so that an epoch can go on with 1, 2 or 4 ranks
-SHARDS = 5 * LANES  # equal lanes, so that no rank has batches left over
+SHARDS = 20
 
 
 def main() -> None:
@@ -50,8 +49,7 @@ def main() -> None:
         model = nn.parallel.DistributedDataParallel(network)
     optimizer = torch.optim.Adam(model.parameters(), 2e-3)
 
-    pipe = FileLister(shards, "*.tar").shuffle().sharding_filter(lanes=LANES).open_files("b").load_from_tar()
-    pipe = pipe.webdataset().shuffle(buffer_size=1000).decode(mode="L").batch(50).collate()
+    pipe = TarSource(shards).shuffle().sharding_filter().decode(mode="L").batch(50).collate()
     service = SequentialReadingService(
         DistributedReadingService(), MultiProcessingReadingService(args.workers)
     )

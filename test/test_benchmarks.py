@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -55,3 +57,15 @@ def test_ours_beside_dataloader(tmp_path, capsys):
 def test_delivery_is_checked(second, fault):
     row = dataclasses.replace(ROWS["rows"], samples=4)
     assert delivery.fault(row, np.array([1, 3, 0, 2, *second]), [4, len(second)]) == fault
+
+
+@pytest.mark.slow
+def test_the_rows_of_sources_run_and_deliver(capsys, monkeypatch):
+    from benchmarks import sources
+
+    monkeypatch.setattr(sources, "find_spec", lambda name: None)  # no peers
+    monkeypatch.setattr(sources.torch, "set_num_threads", lambda count: None)
+    with mock.patch.dict(os.environ):
+        sources.main(["--rounds", "1", "--scale", "0.01"])
+    rows = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines() if " | ours | " in line]
+    assert rows == ["| tokens", "| parquet", "| jsonl", "| tar"]
