@@ -164,18 +164,17 @@ def test_image_shards_stop_on_two_ranks_and_finish_on_one(tmp_path):
     assert figures("accuracy", finished)[0] > max(70, *figures("accuracy", stopped))
 
 
-@pytest.mark.parametrize("source", [[], ["--streaming"]], ids=["map-style", "streaming"])
-def test_language_model_resumes(source, meanwhile, tmp_path):
+def test_language_model_resumes_on_other_ranks_and_anneals(meanwhile, tmp_path):
     rng = random.Random(0)
 
     def document(prefix):  # counts upwards, so a token tells the next
         start = rng.randrange(20)
         return " ".join(f"{prefix}{number % 20}" for number in range(start, start + rng.randrange(5, 40)))
 
-    for part in range(2):
-        (tmp_path / f"{part}.txt").write_text("\n\n".join(document("a") for _ in range(30)))
-        rows = [json.dumps({"text": document("b")}) for _ in range(50)]
-        (tmp_path / f"{part}.jsonl").write_text("\n".join(rows))
+    for name, prefix in (("web", "a"), ("books", "b")):
+        (tmp_path / name).mkdir()
+        rows = [json.dumps({"text": document(prefix)}) for _ in range(100)]
+        (tmp_path / name / "0.jsonl").write_text("\n".join(rows))
     words = ["<|endoftext|>", "?", *(f"{prefix}{number}" for prefix in "ab" for number in range(20))]
     model = {"type": "WordLevel", "unk_token": "?", "vocab": {word: n for n, word in enumerate(words)}}
     tokenizer = tmp_path / "tokenizer.json"
@@ -183,14 +182,21 @@ def test_language_model_resumes(source, meanwhile, tmp_path):
         json.dumps({"version": "1.0", "model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}})
     )
 
-    options, cache = [tmp_path, "--tokenizer", tokenizer, *source], {"HF_HOME": str(tmp_path / "cache")}
-    whole = meanwhile("language_model", *options, "--steps", 30, "--workers", 0, **cache)
-    options += ["--checkpoint", tmp_path / "checkpoint.pt"]
-    first = run("language_model", *options, "--steps", 13, "--workers", 2, **cache)
-    rest = run("language_model", *options, "--steps", 30, "--workers", 1, **cache)
-    assert rest.startswith("step 14 ") and first + rest == whole.result()
+    options, saving = [tmp_path, "--tokenizer", tokenizer], ["--checkpoint", tmp_path / "checkpoint.pt"]
+    first = run("language_model", *options, *saving, "--steps", 13)
+    options += ["--anneal", 20, "--steps", 30, "--workers", 0]
+    whole = meanwhile("language_model", *options)
+    rest = run("language_model", *options, *saving, ranks=2)
     losses = figures("loss", whole.result())
+    assert rest.startswith("step 13 ") and figures("loss", first + rest) == pytest.approx(losses, abs=1e-3)
     assert len(losses) == 30 and losses[-1] < losses[0] / 2
+    looked = run("language_model", *options, "--look", 25)
+    assert "row 11: " in looked and re.search(r"books, document \d+ of .*books-000.bin", looked)
+
+
+def test_fine_tuning_learns_the_answers():
+    output = run("fine_tuning")
+    assert figures("loss", output)[-1] < 0.05 and min(figures("filled", output)) >= 0.99
 
 
 def test_tables_score_each_row_once(tmp_path):
