@@ -217,10 +217,10 @@ class TokenSource(SpanSource[torch.Tensor]):
         load, lengths = self._spans(self._open_chunks(ctx), places, (starts, stops))
 
         def fetch(start: int, stop: int) -> list[Any]:
-            if len(parts := load(start, stop)) > 1:
-                return parts
-            end = 0
-            return [parts[0][end : (end := end + length)] for length in lengths[start:stop]]
+            if not (wanted := lengths[start:stop]):
+                return []
+            tokens, end = load(start, stop), 0
+            return [tokens[end : (end := end + length)] for length in wanted]
 
         return ctx.meter(self).timed(fetch, len)
 
