@@ -8,7 +8,7 @@ PYTEST = .venv/bin/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile 
 # The tests start many interpreters. With this set, each would compile the library again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint docs benchmark
+.PHONY: demo quick test test-transformers lint docs benchmark
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/train_loop.py
@@ -18,6 +18,9 @@ quick: .venv/installed
 
 test: .venv/installed
 	$(PYTEST) $(ARGS)
+
+test-transformers: .venv-transformers/installed
+	.venv-transformers/bin/python -m pytest test/services/ranks/test_ranks_transformers.py test/test_docs.py -k transformers
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -41,6 +44,14 @@ benchmark: .venv/installed .venv-legacy/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable '.[test,lint,docs]'
+	touch $@
+
+# transformers needs an older tokenizers than .venv has. This environment takes all else from .venv.
+SITE_PACKAGES = -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+.venv-transformers/installed: .venv/installed
+	.venv/bin/python -m venv --clear --without-pip $(@D)
+	.venv/bin/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/base.pth"
+	$(@D)/bin/python $(PIP) transformers
 	touch $@
 
 # torchdata 0.9 cannot share an environment with the torchdata that we depend on.

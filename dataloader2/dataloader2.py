@@ -14,6 +14,7 @@ import torch
 
 from dataloader2 import _state
 from dataloader2._attributes import batching_at_end, samples_of
+from dataloader2._callers import report_rebuilding
 from dataloader2._passes import Passes
 from dataloader2._seeking import Bookmark, locate, seek
 from dataloader2._state import (
@@ -148,6 +149,11 @@ class DataLoader2(Generic[T_co]):
     def initial_seed(self) -> int:
         """The seed in use. On several ranks it is rank 0's, from the first batch on."""
         return self._seed
+
+    @property
+    def multiprocessing_context(self) -> None:
+        """None, since the reading service starts the workers."""
+        report_rebuilding(fatal=True)
 
     batch_sampler = None  # Lightning reads it of any validation loader that has a `sampler`
 

@@ -51,6 +51,8 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("module", PUBLIC)
 def test_public_names_are_the_listed_ones_and_have_docstrings(module):
+    if module == "dataloader2.transformers":
+        pytest.importorskip("transformers", reason="make test-transformers runs it")
     loaded = importlib.import_module(module)
     listed = {name for parent, _, name in (each.rpartition(".") for each in NAMES) if parent == module}
     assert set(loaded.__all__) == listed

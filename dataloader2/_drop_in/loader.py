@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
+from dataloader2._callers import report_rebuilding
 from dataloader2._drop_in import saved
 from dataloader2._drop_in.fetching import COLLATE, DATASET
 from dataloader2._drop_in.pinning import pins
@@ -23,6 +24,7 @@ from datapipes._util.errors import warn
 from datapipes._util.torch_shim import pin_as_torch, profiler_enabled
 
 T_co = TypeVar("T_co", covariant=True)
+_START_METHOD: Any = torch.utils.data.DataLoader.multiprocessing_context  # a property, whose setter is kept
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -91,6 +93,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _get_iterator(self) -> Any:
         self.check_worker_number_rationality()
         return DataLoaderIterator(self)
+
+    @_START_METHOD.getter
+    def multiprocessing_context(self) -> Any:
+        """How workers are started, as in torch."""
+        report_rebuilding(fatal=False)
+        return super().multiprocessing_context
 
     # Programs for torch's loader may keep values of their own under these two names.
 

@@ -19,6 +19,8 @@ import torch
 import torch.distributed as dist
 from torch.optim import LBFGS, Optimizer
 
+from dataloader2._callers import caller_in
+
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.stateful import Stateful
 
@@ -69,6 +71,7 @@ class ShardedOptimizer(Optimizer):
         self._local: Any = None
         self._zero: Any = None
         self._consolidated: dict[torch.Tensor, Any] | None = None
+        self._consolidated_on: int | None = None  # the rank that has it, which all ranks know
         super().__init__(params, dict(defaults))
 
         groups = [_unnamed(group) for group in self.param_groups]
@@ -93,7 +96,7 @@ class ShardedOptimizer(Optimizer):
 
         A closure works even when the inner optimizer's ``step`` takes none. Other keywords are passed on.
         """
-        self._consolidated = None
+        self._consolidated = self._consolidated_on = None
         loss = None
         if closure is not None and self._takes_closure:
             kwargs["closure"] = closure
@@ -110,7 +113,7 @@ class ShardedOptimizer(Optimizer):
         """Add a parameter group. Call it on all ranks; tensors already dealt out stay where they are."""
         super().add_param_group(param_group)
         if self._local is not None:  # The base constructor calls this too.
-            self._consolidated = None
+            self._consolidated = self._consolidated_on = None
             (self._zero or self._local).add_param_group(_unnamed(self.param_groups[-1]))
 
     def consolidate_state_dict(self, to: int = 0) -> None:
@@ -120,7 +123,7 @@ class ShardedOptimizer(Optimizer):
             raise ValueError(f"to={to!r} is not a rank of the group; pass one from 0 to {ranks - 1}")
         if self._zero is None:
             return
-        self._consolidated = None
+        self._consolidated, self._consolidated_on = None, to
         self._zero.consolidate_state_dict(to)
         if self._zero.rank == to:
             params = _parameters(self)
@@ -135,10 +138,20 @@ class ShardedOptimizer(Optimizer):
         """Return the whole state, in the plain optimizer's format. This does not communicate.
 
         With several ranks it raises unless ``consolidate_state_dict`` has brought the state to this
-        rank since the last step.
+        rank since the last step. Only Accelerate's ``save_state`` has that done for it.
         """
         if self._zero is None:
             return super().state_dict()
+        if caller_in(
+            "accelerate.optimizer", "__init__"
+        ):  # it moves the state to the device, and loads it again
+            return super().state_dict()
+        saving = caller_in("accelerate.checkpointing", "save_accelerator_state")
+        if saving is not None and not saving.f_locals.get("save_on_each_node"):
+            if self._consolidated_on != 0:
+                self.consolidate_state_dict()
+            if self._zero.global_rank != 0:  # all ranks are asked, and only the first one's answer is kept
+                return super().state_dict()
         if self._consolidated is None:
             raise RuntimeError(
                 f"Rank {self._zero.rank} does not hold the present state of the other ranks. Call "
@@ -157,7 +170,7 @@ class ShardedOptimizer(Optimizer):
         The state may come from any number of ranks, or from the plain optimizer.
         """
         super().load_state_dict({**state_dict, "state": {}})  # Checks the groups and takes their options.
-        self._consolidated = None
+        self._consolidated = self._consolidated_on = None
         saved_ids = (index for group in state_dict["param_groups"] for index in group["params"])
         id_of = dict(zip(_parameters(self), saved_ids, strict=True))
         groups = [

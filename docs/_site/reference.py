@@ -41,7 +41,8 @@ TASKS = {
     "Your own stages": ["datapipes._core", "datapipes.testing"],
     "Graphs and adapters": ["dataloader2.graph", "dataloader2.adapter", "datapipes.utils.to_graph"],
     "Training": ["dataloader2.training"],
-    "Other frameworks": ["dataloader2.compat", "dataloader2.lightning", "dataloader2.nodes"],
+    "Other frameworks": ["dataloader2.compat", "dataloader2.nodes"],
+    "Trainers": ["dataloader2.accelerate", "dataloader2.lightning", "dataloader2.transformers"],
     "Other names": [""],
     "Retired names": ["datapipes._stages.retired"],
 }
@@ -77,7 +78,9 @@ def find_entries() -> list[Entry]:
     entries: dict[Any, Entry] = {}
     for name in sorted(NAMES, key=lambda name: (name.count("."), len(name))):
         module, _, last = name.rpartition(".")
-        entry = Entry(name, pkgutil.resolve_name(f"{module}:{last}"))
+        # transformers is in an environment of its own, and mkdocstrings needs only the source.
+        absent = module == "dataloader2.transformers"
+        entry = Entry(name, object() if absent else pkgutil.resolve_name(f"{module}:{last}"))
         if inspect.ismodule(entry.value):
             continue
         first = entries.setdefault((id(entry.value), last), entry)

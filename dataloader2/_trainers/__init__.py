@@ -1,0 +1,1 @@
+"""What `dataloader2.accelerate`, `dataloader2.transformers` and `dataloader2.lightning` are made of."""
