@@ -38,7 +38,16 @@ class Unsaved:
 
 
 def is_stateful(value: object) -> bool:
-    return has_method(value, "state_dict") and has_method(value, "load_state_dict")
+    asked = has_method(value, "state_dict") and has_method(value, "load_state_dict")
+    return asked and not _has_shuffle_buffer(getattr(value, "_ex_iterable", None))
+
+
+def _has_shuffle_buffer(stage: object) -> bool:
+    """A Hugging Face stream leaves the samples in such a buffer out of its state, so it must be replayed."""
+    if stage is None or type(stage).__name__ == "BufferShuffledExamplesIterable":
+        return stage is not None
+    inputs = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    return any(map(_has_shuffle_buffer, inputs))
 
 
 def own_state(value: Any) -> str | Unsaved | None:
