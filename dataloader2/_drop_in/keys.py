@@ -108,7 +108,7 @@ class Keys:
     def place(self, mark: Place | None) -> Place:
         place, waiting = self.stream.place(mark), list(self.waiting.values())
         if not place["ended"] and place["count"] <= self.readable_early():  # as if it had not been read yet
-            while waiting and waiting[-1][0] == place["count"] - 1:
+            while waiting and waiting[-1][0] == place["count"] - 1 > 0:  # but the first read has drawn
                 place["count"], place["digest"] = waiting.pop()[:2]
         # A sampler that is asked is past these, and cannot give them again.
         place["waiting"] = [task[0] for task in waiting]

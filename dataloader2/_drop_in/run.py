@@ -39,6 +39,8 @@ Handover = tuple[Memory, int, Saved | None]
 
 @dataclass(eq=False)
 class Epoch:
+    """A pass that has begun, with what is needed to save it and to end it."""
+
     number: int
     seeding: Seeding
     batches: Pass
@@ -130,7 +132,8 @@ class Run:
             opened = None
         else:
             seeding, opened = self._seed(loader, source, kept=previous is not None)
-        lanes = place.get("lanes") if place is not None else self._lanes if seeding.age else None
+        kept_lanes = self._lanes if seeding.age else None  # a new seed means new workers
+        lanes = kept_lanes if place is None else place.get("lanes")
         workers = checks.worker_count(loader, place, recipe)
         crew = None if previous is None else previous.crew
         if crew is not None and (place is not None or crew.count != workers):
@@ -213,10 +216,8 @@ class Run:
             places = [None] * crew.count
         job = Job(seed, self._next_number, rank, ranks, crew.count, mark=seeding.shared)
         job.positions = dict(enumerate(places))
-        ctx, have_places = (
-            ReadContext(meters=Meters(self.tally)),
-            recipe.iterable or is_stateful(recipe.dataset),
-        )
+        ctx = ReadContext(meters=Meters(self.tally))
+        have_places = recipe.iterable or is_stateful(recipe.dataset)
         lanes = Lanes(crew, job, ctx, loader.prefetch_factor or 2, loader.in_order, have_places)
         crew.start()
         if recipe.iterable:

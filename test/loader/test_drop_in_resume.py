@@ -104,6 +104,19 @@ def test_it_resumes_on_another_number_of_workers(order, saved, resumed):
     assert_resumes(map_style(order, 24, **saved), map_style(order, 24, **resumed), stride=5 if resumed else 2)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("order", ["shuffle", "shuffle by generator", "weighted", "in place", "buckets"])
+def test_a_state_from_between_iter_and_the_first_batch_continues_exactly(order, workers):
+    seed_everything(0)
+    loader = map_style(order, 24, num_workers=workers)()
+    batches, state = iter(loader), loader.state_dict()
+    expected = plain([*batches, *loader])
+    seed_everything(1)
+    resumed = map_style(order, 24)()
+    resumed.load_state_dict(state)
+    assert plain([*resumed, *resumed]) == expected
+
+
 def test_global_draws_are_the_same_on_any_number_of_workers_and_differ_by_batch_and_epoch():
     runs = []
     for workers in (0, 1, 3):
