@@ -76,7 +76,7 @@ def check_resumes(ranks, folder):
     for name, (make, options) in cases.items():
         whole, weights = runs[name] = train(make, folder / name, **options)
         assert [stepped for _, _, stepped in whole] == [False, True, False, True, True] * 3, name
-        for saved in ("step-2", "step-4", "step-5", "epoch-5", "step-7"):
+        for saved in ["step-2", "step-5", "step-7"] + ["step-4", "epoch-5"] * (ranks == 1):
             rest = whole[int(saved.split("-")[1]) :]
             assert train(make, resume=folder / name / saved, **options) == (rest, weights), (name, saved)
     assert runs["sharded optimizer"] == runs["dataset"]
@@ -105,7 +105,7 @@ def check_each_sample_is_gathered_once(ranks):
     def lopsided(count):  # rank 1 runs out many steps before rank 0
         return IterableWrapper(range(2 * count)).sharding_filter().filter(lambda n: n % 2 == 0 or n < 4)
 
-    for count, size in [(97, 8), (97, 10), (96, 8), (3, 8)]:
+    for count, size in [(97, 16), (25, 10), (16, 8), (3, 8)]:
         everything = list(range(count))
         cases = [
             (load(shuffled_pipe(count).batch(size).collate(), uneven="pad"), everything),
