@@ -40,7 +40,8 @@ def stages_missing_from(pipes):
     """The full names of the stages that none of these pipelines uses."""
     for package in PACKAGES:
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            importlib.import_module(module.name)
+            if module.name != "dataloader2.transformers":  # it has no stages, and an environment of its own
+                importlib.import_module(module.name)
     ours = {
         cls
         for cls in descendants(IterDataPipe) | descendants(MapDataPipe)
