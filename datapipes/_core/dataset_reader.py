@@ -48,12 +48,13 @@ class DatasetReader:
         dataset, guards = self._dataset, self._guards
         if self._idle:
             return [dataset[key] for key in keys]
-        self._idle = all(guard.idle for guard in guards.values())
         if len(guards) > 1:
+            self._idle = all(guard.idle for guard in guards.values())
             return [guards[type(_part_at(dataset, key))].call(dataset.__getitem__, key) for key in keys]
         (guard,) = guards.values()
         if guard.settled and (copier := guard.copier) is not None:
             return [copier(dataset[key]) for key in keys]
+        self._idle = guard.idle
         return [guard.call(dataset.__getitem__, key) for key in keys]
 
     def all_at_once(self, keys: Sequence[Any]) -> list[Any]:

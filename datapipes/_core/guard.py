@@ -6,16 +6,16 @@ that would show wherever code lends or reuses a buffer; `datapipes._util.lending
 
 from __future__ import annotations
 
-import functools
-import threading
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
+import torch
+
 from datapipes._core.base import label, plan_of
 from datapipes._core.cursor import END
-from datapipes._util.buffers import buffers_in, is_array
-from datapipes._util.copying import copy_buffers, copy_item
+from datapipes._util.buffers import buffers_in
+from datapipes._util.copying import copy_buffers
 from datapipes._util.errors import warn
 from datapipes._util.lending import WHOLE, Lending, Verdict
 from datapipes._util.torch_shim import AnyPipe
@@ -45,7 +45,10 @@ class Guard:
     def of(cls, stage: AnyPipe, code: object, kind: type | None = None, exposed: bool = True) -> Guard:
         """The guard for a stage's code. A stage that reads several classes of dataset has one for each."""
         plan = plan_of(stage)
-        lending = Lending() if plan.lendings is None else plan.lendings.setdefault(kind, Lending())
+        lendings = {} if plan.lendings is None else plan.lendings
+        lending = lendings.setdefault(kind, Lending())
+        if lending.verdict is not None and not lending.verdict.holds():
+            lending = lendings[kind] = Lending()
         return cls(lending, code, exposed and not plan.copied_next, label(stage) if plan.on_threads else None)
 
     @property
@@ -54,18 +57,16 @@ class Guard:
 
     def watches(self) -> bool:
         """Ask once before each call. If true, give its outputs to `Lending.watched`."""
-        if not self.settled:
-            self.lending.threads.add(threading.get_ident())
-            if (verdict := self.lending.decided(self._code)) is not None:
-                self._settle(verdict)
+        if not self.settled and (verdict := self.lending.decided(self._code)) is not None:
+            self._settle(verdict)
         return not self.settled
 
     def _settle(self, verdict: Verdict) -> None:
         if keys := verdict.lent if self._exposed else verdict.reused:
             largest = _LARGEST_REUSED if verdict.reused else _LARGEST_LENT
-            self.copier = functools.partial(_copy, largest, None if WHOLE in keys else keys)
+            self.copier = _copier(largest, None if WHOLE in keys else keys, self._shared_by is not None)
         self.settled, lending = True, self.lending
-        if verdict.overwritten and self._shared_by and len(lending.threads) > 1 and not lending.warned:
+        if verdict.overwritten and self._shared_by and not lending.warned:
             lending.warned = True
             warn(
                 f"{self._shared_by} writes each sample into {verdict.overwritten}, and its threads share "
@@ -94,11 +95,18 @@ class Guard:
         yield items if self.copier is None else map(self.copier, items)
 
 
-def _copy(largest: int, keys: frozenset[Any] | None, sample: Any) -> Any:
-    if type(sample) is tuple and keys is not None and len(keys) == 1:  # such as a row and its label
-        (key,) = keys
-        if type(key) is int and key < len(sample) and is_array(array := sample[key]):
-            return (
-                (*sample[:key], copy_item(array), *sample[key + 1 :]) if array.nbytes <= largest else sample
-            )
-    return copy_buffers(sample, {}, largest, keys)
+def _copier(largest: int, keys: frozenset[Any] | None, on_threads: bool) -> Copier:
+    def any_sample(sample: Any) -> Any:
+        return copy_buffers(sample, {}, largest, keys)
+
+    def row_and_label(sample: Any) -> Any:
+        if type(sample) is tuple and len(sample) == 2 and type(row := sample[0]) is torch.Tensor:
+            try:
+                if row.is_cpu and row.nbytes <= largest:
+                    # `clone` lets go of the GIL, and winning it back takes longer than a small copy.
+                    return torch.from_numpy(row.numpy().copy("K")) if on_threads else row.clone(), sample[1]
+            except (TypeError, RuntimeError):  # it is sparse, or NumPy cannot hold it
+                pass
+        return any_sample(sample)
+
+    return row_and_label if keys == {0} else any_sample

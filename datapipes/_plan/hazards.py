@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dis
 import io
 import mmap
 import random
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from contextlib import suppress
+from itertools import pairwise
+from multiprocessing.pool import Pool
 
 import numpy as np
 import torch
@@ -19,7 +23,7 @@ from datapipes._core.datasets import counts_its_passes
 from datapipes._core.graph import walk
 from datapipes._core.traits import Kind
 from datapipes._plan.plan import Plan
-from datapipes._util.attributes import Attribute, is_a, reachable, uses_of
+from datapipes._util.attributes import Attribute, code_of, is_a, own_attributes, reachable, uses_of
 from datapipes._util.rng_streams import GENERATORS
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -39,12 +43,20 @@ def hazards(plan: Plan, workers: int, lanes: int, hooked: bool) -> list[str]:
         held = list(reachable(stage))
         iterates = kind_of(stage) in (Kind.SOURCE, Kind.OPAQUE) and not is_indexed(stage)
         at_once = lanes_together if iterates else threads and not any(is_a(a.value, _LOCKS) for a in held)
-        for file in filter(_is_read, held):
-            if at_once or (processes and not hooked and _shares_position_after_fork(file)):
+        for file in held:
+            forked = processes and not hooked and _is_read(file) and _shares_position_after_fork(file)
+            if forked or (at_once and (_is_read(file) or (not iterates and _is_sought(file)))):
                 found.append(
                     f"{file.path} is an open file, and several readers would share its position and get each "
                     "other's data. Open it in the method that reads it, or read it with os.pread."
                 )
+        if workers and not plan.setting.threads and not hooked:
+            found += (
+                f"{pool.path} is a pool of the training process, and would never answer a worker process. "
+                "Make it in the function that uses it, or use ThreadedReadingService."
+                for pool in held
+                if _is_running_pool(pool.value)
+            )
         # Every worker reads all of a head that has no index, and there they should draw alike.
         divided = parts[plan_of(stage).node] != "head" or level_of(stage) or is_indexed(stage)
         if processes and divided and not hooked:
@@ -61,6 +73,23 @@ def _is_read(found: Attribute) -> bool:
         if is_a(found.value, io.IOBase) and found.value.readable() and found.value.seekable():
             return any({"write", "fileno"}.isdisjoint(names) for names in uses_of(found))
     return False
+
+
+def _is_sought(found: Attribute) -> bool:
+    """Whether its holder seeks in this, which is a descriptor, or a file that is opened on first use."""
+    if found.value is not None and type(found.value) is not int:
+        return False
+    for code in code_of(found.holder):
+        steps = [step.argval for step in dis.get_instructions(code) if step.opcode in dis.hasname]
+        if {(found.name, "seek"), ("lseek", found.name)} & set(pairwise(steps)):
+            return True
+    return False
+
+
+def _is_running_pool(value: object) -> bool:
+    """An executor starts its threads or processes on first use, so an unused one works in a worker."""
+    started = is_a(value, Executor) and any(map(own_attributes(value).get, ("_threads", "_processes")))
+    return started or is_a(value, Pool)
 
 
 def _shares_position_after_fork(file: Attribute) -> bool:

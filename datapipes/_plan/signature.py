@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 from zlib import crc32
 
 from datapipes._core.base import (
+    Pipe,
     affects_data,
     is_stage,
     label,
@@ -72,14 +74,22 @@ class Identities:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Snapshot, Identity | None]] = {}
+        self._plan: Plan | None = None
+        self._sources: list[Pipe[Any]] = []  # of that plan, but those that only name folders to list
 
     def of(self, plan: Plan, with_epoch: bool) -> dict[str, Identity]:
         """Without `with_epoch`, sources that `set_epoch` may change are left out."""
-        listed = {id(each) for stage in plan.pipes if traits_of(stage).lists_files for each in walk(stage)}
+        if plan is not self._plan:
+            listers = [stage for stage in plan.pipes if traits_of(stage).lists_files]
+            listed = {id(each) for stage in listers for each in walk(stage)}
+            self._plan, self._sources = (
+                plan,
+                [each for each in sources_of(plan.output) if id(each) not in listed],
+            )
         found = {}
-        for source in sources_of(plan.output):
+        for source in self._sources:
             number = plan_of(source).number
-            if id(source) in listed or (not with_epoch and epoch_takers(source)):
+            if not with_epoch and epoch_takers(source):
                 continue
             if number not in self._known or self._known[number][0].out_of_date():
                 self._known[number] = Snapshot(source), source._identity()
@@ -90,12 +100,30 @@ class Identities:
 
 def sign(plan: Plan, data: dict[str, Identity], per_pass: bool = False) -> Signature:
     stages = _numbered(plan)
+    scheduled = {key: stage for key, stage in stages.items() if isinstance(stage, Scheduled)}
+    if plan not in _SHAPES:
+        _SHAPES[plan] = _shape(plan, stages)
+    return replace(
+        _SHAPES[plan],
+        settings=_by_stage(stages, _settings),
+        tunables=_by_stage(stages, lambda stage: stage._tunables() if is_stage(stage) else {}),
+        data=data,
+        schedules={key: stage._stored_schedule() for key, stage in scheduled.items()},
+        named={key: _outlines(stage) for key, stage in scheduled.items()},
+        per_pass=per_pass,
+    )
+
+
+_SHAPES: WeakKeyDictionary[Plan, Signature] = WeakKeyDictionary()
+
+
+def _shape(plan: Plan, stages: dict[str, IterPipe]) -> Signature:
+    """The part of a signature that is the same in every pass."""
     inputs_of = {
         key: [_number_through(each) for each in inputs(stage)]
         for key, stage in stages.items()
         if not named_inputs(stage)
     }
-    scheduled = {key: stage for key, stage in stages.items() if isinstance(stage, Scheduled)}
     scanning = [stage for stage in stages.values() if traits_of(stage).scans_index]
     indexed = {plan_of(stage).number for stage in scanning if is_indexed(stage)}
     if plan.body.indexed and plan.decisions.head is not None:
@@ -106,14 +134,8 @@ def sign(plan: Plan, data: dict[str, Identity], per_pass: bool = False) -> Signa
         _stages_checksum(plan),
         {key: found for key, found in inputs_of.items() if found not in ([], [int(key) - 1])},
         sorted(indexed),
-        _by_stage(stages, _settings),
-        _by_stage(stages, lambda stage: stage._tunables() if is_stage(stage) else {}),
-        data,
-        classes if len(set(classes)) > 1 else [],
-        {key: stage._stored_schedule() for key, stage in scheduled.items()},
-        {key: _outlines(stage) for key, stage in scheduled.items()},
-        plan.fixed_lanes is not None,
-        per_pass,
+        classes=classes if len(set(classes)) > 1 else [],
+        fixed_lanes=plan.fixed_lanes is not None,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from itertools import islice
 from typing import Any
 from zlib import crc32
@@ -12,7 +13,7 @@ import torch
 
 from datapipes._core.graph import walk
 from datapipes._plan.sources import contents_reader, epoch_takers, sources_of
-from datapipes._util.attributes import Attribute, is_a, reachable
+from datapipes._util.attributes import Attribute, is_a, names_in, own_attributes, reachable
 from datapipes._util.buffers import IMMUTABLE, checksum, is_array, memory_owner
 from datapipes._util.torch_shim import IterPipe, tensor_version
 
@@ -44,6 +45,10 @@ class AttributeSnapshot:
         # The attributes are kept, so that no new object gets the id of an old one.
         self._before = {key: (found, _fingerprint(found.value)) for key, found in self._attributes().items()}
 
+    @property
+    def changed_by_the_epoch(self) -> bool:
+        return bool(self._told_the_epoch)
+
     def _attributes(self) -> dict[tuple[int, str], Attribute]:
         return {
             (id(found.holder), found.path): found
@@ -55,11 +60,9 @@ class AttributeSnapshot:
     def out_of_date(self) -> bool:
         holders = {holder for holder, _ in self._before}
         for key, found in self._attributes().items():
-            if key in self._before:
-                changed = self._before[key][1] != _fingerprint(found.value)
-            else:
-                changed = key[0] in holders
-            if changed and not _is_handle(found.value):
+            before, fingerprint = self._before.get(key, (None, None))
+            changed = key[0] in holders if before is None else fingerprint != _fingerprint(found.value)
+            if changed and not ((before is None or before.value is None) and _is_handle(found.value)):
                 return True
         return False
 
@@ -73,6 +76,8 @@ def _fingerprint(value: Any) -> tuple[Any, ...]:
         step = len(value) // _MOST_ENTRIES + 1
         entries = value[::step] if kind is list else islice(dict.values(value), _MOST_ENTRIES)
         return id(value), len(value), hash(tuple(map(id, entries)))
+    if value is os.environ:
+        return tuple(os.environ.items())
     if kind is set:
         return id(value), len(value)
     if issubclass(kind, torch.Tensor) and not (value.is_cpu and value.is_shared()):
@@ -91,3 +96,33 @@ def _is_handle(value: Any) -> bool:
     except Exception:
         return True
     return False
+
+
+class EpochSnapshot:
+    """The epochs that sources have been told. A user who tells them another would be overruled."""
+
+    def __init__(self, root: IterPipe) -> None:
+        self._takers = epoch_takers(root)
+        self._told: list[list[int]] | None = None
+
+    def read(self) -> list[list[int]]:
+        """For each source, the numbers that its `set_epoch` names."""
+        return [
+            [value for name in _names_set(taker) if type(value := own_attributes(taker).get(name)) is int]
+            for taker in self._takers
+        ]
+
+    def overruled(self, before: list[list[int]]) -> list[str]:
+        """Call it once the sources know the epoch, with what `read` gave before that."""
+        earlier, self._told = self._told, self.read()
+        return [
+            f"{type(taker).__name__}.set_epoch() was called with another epoch than the loader's, and the "
+            "loader calls it again with its own. Call loader.set_epoch(epoch) instead."
+            for taker, told, found, now in zip(self._takers, earlier or [], before, self._told)
+            if told != found != now and len(now) == 1
+        ]
+
+
+def _names_set(taker: Any) -> list[str]:
+    code = getattr(type(taker).set_epoch, "__code__", None)
+    return [] if code is None else names_in(code)

@@ -19,7 +19,7 @@ from datapipes._core.traits import Kind
 from datapipes._util.global_rng import seed_all, state_access
 from datapipes._util.rng_streams import surely_followed
 from datapipes._util.seeds import derive
-from datapipes._util.torch_shim import IterPipe
+from datapipes._util.torch_shim import IterPipe, TorchIterDataPipe
 
 
 def sources_of(root: IterPipe) -> list[Pipe[Any]]:
@@ -61,8 +61,10 @@ def check_not_divided(root: IterPipe, ranks: int) -> None:
 
 
 def epoch_takers(root: IterPipe) -> list[Any]:
-    streams = set(map(id, walk(root)))
-    targets = [wrapped_by(pipe) if id(pipe) in streams else pipe for pipe in walk_all(root)]
+    pipes = walk_all(root)
+    all_iterable = all(isinstance(pipe, TorchIterDataPipe) for pipe in pipes)
+    streams = set(map(id, pipes if all_iterable else walk(root)))
+    targets = [wrapped_by(pipe) if id(pipe) in streams else pipe for pipe in pipes]
     return [each for each in datasets_with("set_epoch", targets) if id(each) not in streams]
 
 

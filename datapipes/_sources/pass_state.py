@@ -2,6 +2,7 @@
 
 The copy has lists of its own, so an order that is drawn from the global generators depends on the seed and
 the epoch alone. But an iterable may also count its passes, and make its order from that count.
+And a sampler without `set_epoch` has only its lists to remember its last order by.
 """
 
 from __future__ import annotations
@@ -11,7 +12,9 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+from torch.utils.data import Sampler
 
+from datapipes._core.base import has_method
 from datapipes._util.global_rng import global_draws
 
 
@@ -32,9 +35,8 @@ def _in_parts(original: Any, twin: Any, items: Iterable[Any]) -> Iterator[Iterab
 
     def hand_back() -> None:
         now = _numbers(twin)
-        if changed := {
-            name: now[name] for name in counters if name in now and now[name] != at_start.get(name)
-        }:
+        changed = {name: now[name] for name in counters if name in now and now[name] != at_start.get(name)}
+        if changed or (isinstance(original, Sampler) and not has_method(original, "set_epoch")):
             vars(original).update(changed if drew else {**_reordered(original, twin), **changed})
 
     hand_back()

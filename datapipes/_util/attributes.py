@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import os
 import sys
 import tarfile
 from collections import deque
@@ -111,20 +112,26 @@ def _class_values(kind: type) -> dict[str, Any]:
 
 
 def _variables(function: FunctionType) -> list[Attribute]:
-    """A function's closure and defaults, and the globals that it names. A library's are left out."""
+    """A function's closure and defaults, and what it names in its own and other modules, but a library's."""
     code, module = function.__code__, str(function.__module__)
     if module.partition(".")[0] in _LIBRARIES:
         return []
-    named = {name: function.__globals__[name] for name in names_in(code) if name in function.__globals__}
+    names = names_in(code)
+    named = {name: function.__globals__[name] for name in names if name in function.__globals__}
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
         try:
             named[name] = cell.cell_contents
         except ValueError:  # not assigned yet
             continue
     named.update(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ())))
+    for name, value in list(named.items()):
+        if value is os and ("environ" in names or "getenv" in names):
+            named[f"{name}.environ"] = os.environ
+        elif type(value) is ModuleType and value.__name__.partition(".")[0] not in _LIBRARIES:
+            named.update({f"{name}.{inner}": vars(value)[inner] for inner in names if inner in vars(value)})
     return [
-        Attribute(name, value, function, name)
-        for name, value in named.items()
+        Attribute(path, value, function, path.rpartition(".")[2])
+        for path, value in named.items()
         if not is_a(value, (type, ModuleType))
     ]
 
@@ -137,17 +144,23 @@ def names_in(code: CodeType) -> list[str]:
 
 def uses_of(found: Attribute) -> list[list[str]]:
     """For each function that uses this attribute after its holder was set up, all the names in it."""
-    holder = found.holder
+    methods = list(map(names_in, code_of(found.holder)))
+    if type(found.holder) is FunctionType:  # the names leave out its closure
+        return methods
+    return [names for names in methods if found.name in names] if methods else [[]]
+
+
+def code_of(holder: object) -> list[CodeType]:
+    """Of a function, or of the methods that run once an object is set up."""
     if type(holder) is FunctionType:
-        return [names_in(holder.__code__)]
+        return [holder.__code__]
     if holder is None or _is_standard(type(holder)) or type(holder) is functools.partial:
-        return [[]]
+        return []
     setting_up = ("__init__", "__post_init__", "__del__", "__getstate__", "__setstate__", "set_epoch")
-    methods = [
-        names_in(method.__code__)
+    return [
+        method.__code__
         for kind in type(holder).__mro__
         for name, member in vars(kind).items()
         if name not in setting_up
         and type(method := member.fget if isinstance(member, property) else member) is FunctionType
     ]
-    return [names for names in methods if found.name in names] if methods else [[]]

@@ -9,15 +9,16 @@ outputs are copied and watched, and from then on only the fields that need it ar
 from __future__ import annotations
 
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from datapipes._util.attributes import reachable
+from datapipes._util.attributes import own_attributes, reachable
 from datapipes._util.buffers import (
     IMMUTABLE,
     address_of,
@@ -47,7 +48,12 @@ class Verdict:
 
     lent: frozenset[Any]
     reused: frozenset[Any]
-    overwritten: str | None = None  # the name of a buffer that was seen to change
+    overwritten: str | None = None  # the name of a buffer that was seen to change, and from several threads
+    switches: tuple[tuple[dict[str, Any], str, Any], ...] = ()  # the code's flags and transforms, by place
+
+    def holds(self) -> bool:
+        """False once the user has switched a transform, which may have been what made the copies."""
+        return all(attributes.get(name) is value for attributes, name, value in self.switches)
 
 
 @dataclass(slots=True)
@@ -57,6 +63,7 @@ class _Seen:
     buffer: Any
     checksum: int
     length: int = 0
+    thread: int = field(default_factory=threading.get_ident)
 
 
 class Lending:
@@ -64,7 +71,6 @@ class Lending:
 
     def __init__(self) -> None:
         self.verdict: Verdict | None = None
-        self.threads: set[int] = set()  # that have made calls
         self.warned = False
         self.singly: bool | None = None  # whether `__getitems__` must be given one index at a time
         self._seen: list[_Seen] = []
@@ -162,6 +168,8 @@ def _judge(seen: list[_Seen], calls: int, code: object) -> Verdict:
     reused = {entry.key for entry in changed}
     # A collection that only grows, such as a vocabulary, is shared on purpose.
     changed = [entry for entry in changed if _length(entry.buffer) == entry.length]
+    threads = Counter(place for place, _ in {(place_of(each.buffer), each.thread) for each in changed})
+    changed = [entry for entry in changed if threads[place_of(entry.buffer)] > 1]
     overwritten = _name_of(changed[0].buffer, code) if changed else None
     # A buffer that comes again and again may just not have been given other values yet.
     returns = Counter(place[:2] for place in {(each.key, place_of(each.buffer), each.call) for each in seen})
@@ -169,7 +177,18 @@ def _judge(seen: list[_Seen], calls: int, code: object) -> Verdict:
     del changed
     # A generator still has its last output in a variable.
     seen[:] = [entry for entry in seen if entry.call < calls and entry.key not in reused]
-    return Verdict(frozenset(reused | _held_elsewhere(seen, code)), frozenset(reused), overwritten)
+    lent = reused | _held_elsewhere(seen, code)
+    return Verdict(frozenset(lent), frozenset(reused), overwritten, _switches(code))
+
+
+def _switches(code: object) -> tuple[tuple[dict[str, Any], str, Any], ...]:
+    holders = {id(found.holder): own_attributes(found.holder) for found in reachable(code)}
+    return tuple(
+        (attributes, name, value)
+        for attributes in holders.values()
+        for name, value in list(attributes.items())
+        if value is None or type(value) is bool or callable(value)
+    )
 
 
 def _weakly(entry: _Seen) -> tuple[Any, StorageWeakRef, range | None]:

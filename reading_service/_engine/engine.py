@@ -23,6 +23,7 @@ from datapipes._plan.lengths import outputs_of, rank_length
 from datapipes._plan.plan import Plan, Setting
 from datapipes._plan.positions import ITEMS
 from datapipes._plan.signature import Identities, sign
+from datapipes._plan.snapshot import EpochSnapshot
 from datapipes._plan.sources import check_not_divided, forward_epoch
 from datapipes._util.errors import warn
 from datapipes._util.identity import Identity
@@ -72,7 +73,7 @@ class Engine:
         self.tally, self.uneven = tally, uneven
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self.plan = self._plan_for(RankInfo())  # of the latest pass
-        self._identities = Identities()
+        self._identities, self._epochs = Identities(), EpochSnapshot(self.plan.output)
         self._workforce: Workforce | None = None
         self._recycler = Recycler()
         self._owner = GlobalRngOwner()  # of the latest pass
@@ -193,7 +194,11 @@ class Engine:
 
     def begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
         begin = functools.partial(self._begin, seed, seed_given, epoch, saved)
-        return surely_followed(begin, lambda: self._owner.release())  # opening a pass may run users' code
+        before = self._epochs.read()
+        this = surely_followed(begin, lambda: self._owner.release())  # opening a pass may run users' code
+        for message in self._epochs.overruled(before):
+            warn(message)
+        return this
 
     def _begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
         rank_info = self._rank_info()

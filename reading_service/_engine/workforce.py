@@ -56,7 +56,8 @@ class Workforce:
 
     def note_attributes(self) -> None:
         """Call it once the sources know the epoch, since the workers' copies are told that too."""
-        self._attributes = list(map(AttributeSnapshot, self._copied))
+        if not self._attributes or any(snapshot.changed_by_the_epoch for snapshot in self._attributes):
+            self._attributes = list(map(AttributeSnapshot, self._copied))
 
     def attributes_changed(self) -> bool:
         """Whether the user has since changed a dataset or a function of which the workers have a copy."""

@@ -120,6 +120,8 @@ class Tasks:
         if self._whole is not None:
             return self._gathered(self._whole, places, numbers, start)
         fetch = None if self._index is None else self._index.select(places)
+        if fetch is not None and not body.stages and not body.drops:
+            return self._bare(fetch, numbers, start)
         if fetch is not None and not (body.drops and body.itemwise):
             return self._by_stage(fetch, numbers, start)
         return self._by_item(fetch, numbers, start, None if supplied is None else iter(supplied))
@@ -146,6 +148,13 @@ class Tasks:
             (batch,) = whole.then.by_stage([batch], mine[part])
             values = [] if type(batch) is Marker else [batch]
             yield values, None, start + first + len(mine), None, outcomes.take() if outcomes.events else ()
+
+    def _bare(self, fetch: Fetch, numbers: Sequence[int], start: int) -> Iterator[Result]:
+        """For a body that is only its indexed head, so that a task is one item."""
+        seed = self._rng.seed
+        for place, number in enumerate(numbers):
+            seed(number)
+            yield fetch(place, place + 1), None, start + place + 1, None, ()
 
     def _by_stage(self, fetch: Fetch, numbers: Sequence[int], start: int) -> Iterator[Result]:
         """The quick way, for indexed items of which none is dropped before the batch."""

@@ -6,8 +6,11 @@ import os
 import random
 import sys
 import threading
+import time
+import types
 import warnings
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -262,3 +265,100 @@ def test_a_collate_fn_in_the_training_process_gets_a_warning():
     (message,) = warnings_of(batches.collate(sum), processes())
     assert message.startswith("collate(sum) runs in the training process")
     assert not warnings_of(batches.collate(), processes()) + warnings_of(batches.map(sum), processes())
+
+
+@pytest.mark.parametrize("service", [lambda: None, threads, processes])
+def test_a_sampler_that_keeps_its_order_in_a_list(service):
+    class Shuffled(torch.utils.data.Sampler):
+        def __init__(self):
+            self.indices = list(range(9))
+
+        def __iter__(self):
+            random.Random(0).shuffle(self.indices)
+            return iter(self.indices)
+
+    plain = Shuffled()
+    with DataLoader2(IterableWrapper(Shuffled()).sharding_filter(), reading_service=service()) as loader:
+        assert [list(loader) for _ in range(3)] == [list(plain) for _ in range(3)]
+
+
+def test_another_open_file_reaches_the_workers(tmp_path):
+    dataset = Rows(None, 4)
+    with DataLoader2(IterableWrapper(dataset).sharding_filter(), reading_service=processes()) as loader:
+        for digit in 1, 2:
+            (tmp_path / str(digit)).write_text(f"{digit:8}" * 4)
+            with open(tmp_path / str(digit)) as dataset.file:
+                assert list(loader) == [digit] * 4
+
+
+def test_settings_in_a_module_or_the_environment_reach_the_workers(monkeypatch):
+    config = types.ModuleType("config")
+    pipe = IterableWrapper(range(2)).sharding_filter().map(lambda _: config.scale * int(os.environ["SCALE"]))
+    with DataLoader2(pipe, reading_service=processes()) as loader:
+        for config.scale, scale in (1, 1), (2, 1), (2, 3):
+            monkeypatch.setenv("SCALE", str(scale))
+            assert list(loader) == [config.scale * scale] * 2
+
+
+def test_switching_off_the_transform_that_copied_a_scratch_buffer():
+    def read(dataset, index):
+        dataset.scratch[0] = index
+        return dataset.transform(dataset.scratch)
+
+    dataset = Calls(read, 200, scratch=np.zeros(1), transform=np.copy)
+    with DataLoader2(IterableWrapper(dataset).batch(4).collate()) as loader:
+        for dataset.transform in np.copy, np.asarray:
+            assert torch.cat(list(loader)).flatten().tolist() == list(range(200))
+
+
+def test_an_overruled_set_epoch_gets_a_warning():
+    class Told(Calls):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    dataset = Told(lambda self, _: self.epoch)
+    with DataLoader2(IterableWrapper(dataset)) as loader:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            for epoch in range(3):
+                dataset.set_epoch(epoch)
+                assert set(loader) == {epoch}
+        dataset.set_epoch(4)
+        with pytest.warns(UserWarning, match=r"Told.set_epoch.*loader.set_epoch"):
+            assert set(loader) == {3}
+
+
+def test_threads_that_share_a_late_file_or_a_descriptor_get_a_warning(tmp_path):
+    class Late(Calls):
+        def __getitem__(self, index):
+            self.file = self.file or io.BytesIO(bytes(8))
+            return self.file.seek(index)
+
+    class Descriptor(Calls):
+        def __getitem__(self, index):
+            return os.lseek(self.file, index, 0)
+
+    with open(tmp_path / "file", "wb") as file:
+        for dataset in Late(None, file=None), Descriptor(None, file=file.fileno()):
+            (warning,) = warnings_of(IterableWrapper(dataset).sharding_filter(), threads())
+            assert f"{type(dataset).__name__}.file is an open file" in warning
+
+
+def test_a_scratch_buffer_for_each_thread_gets_no_warning():
+    def read(dataset, index):
+        scratch = vars(dataset.own).setdefault("scratch", np.zeros(1))
+        scratch[0] = index
+        time.sleep(0.0002)
+        return scratch
+
+    dataset = Calls(read, 200, own=threading.local())
+    assert warnings_of(IterableWrapper(dataset).sharding_filter(), threads()) == []
+
+
+def test_a_running_pool_of_the_training_process_gets_a_warning():
+    with ThreadPoolExecutor(1) as pool:
+        pipe = IterableWrapper(Calls(lambda _, index: index, pool=pool)).sharding_filter()
+        assert warnings_of(pipe, processes()) == []
+        pool.submit(int).result()
+        (warning,) = warnings_of(pipe, processes())
+    assert "Calls.pool is a pool of the training process" in warning
