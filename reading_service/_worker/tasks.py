@@ -29,6 +29,8 @@ from reading_service._worker.rank_items import RankItems, TaskItems
 # A task's outputs, the rank's item count after each of them (None: as after the task), that count after the
 # task, where the head stood before it, and the outcomes of the stages that may skip.
 Result = tuple[list[Any], list[int] | None, int, Position, Sequence[tuple[int, RemoteError | None]]]
+# Selecting from a blend of packed rows costs a millisecond however few they are, more than loading a batch.
+_SELECTED_TOGETHER = 256
 
 
 class _Outcomes(Skips):
@@ -92,6 +94,7 @@ class Tasks:
         seeds = replace(ctx.seeds, salt=(*ctx.seeds.salt, *job.salt), first_ranks=body.first_ranks)
         ctx = replace(ctx, seeds=seeds, meters=replace(ctx.meters, skips=self._outcomes))
         self._loaded = TaskItems(None, ())
+        self._selected: tuple[int, int, Fetch] | None = None  # a run of the rank's items
         batches = [stage for stage in body.stages if kind_of(stage) is Kind.BATCH]
         rows: list[list[ItemStage[Any]]] = [[]]
         for stage in body.stages:
@@ -119,12 +122,23 @@ class Tasks:
         numbers = self._items.as_integers(places)
         if self._whole is not None:
             return self._gathered(self._whole, places, numbers, start)
-        fetch = None if self._index is None else self._index.select(places)
+        fetch = None if self._index is None else self._select(self._index, start, places)
         if fetch is not None and not body.stages and not body.drops:
             return self._bare(fetch, numbers, start)
         if fetch is not None and not (body.drops and body.itemwise):
             return self._by_stage(fetch, numbers, start)
         return self._by_item(fetch, numbers, start, None if supplied is None else iter(supplied))
+
+    def _select(self, index: Index, start: int, places: Places) -> Fetch:
+        """A short request shares its arithmetic with those that follow."""
+        if len(places) >= _SELECTED_TOGETHER:
+            return index.select(places)
+        known = self._selected
+        if known is None or not known[0] <= start <= known[1] - len(places):
+            wider = self._items.places(start, start + _SELECTED_TOGETHER)
+            known = self._selected = start, start + len(wider), index.select(wider)
+        fetch, offset = known[2], start - known[0]
+        return lambda first, stop: fetch(offset + first, offset + stop)
 
     def _gathered(
         self, whole: _WholeBatches, places: Places, numbers: Sequence[int], start: int
