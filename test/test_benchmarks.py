@@ -69,3 +69,18 @@ def test_the_rows_of_sources_run_and_deliver(capsys, monkeypatch):
         sources.main(["--rounds", "1", "--scale", "0.01"])
     rows = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines() if " | ours | " in line]
     assert rows == ["| tokens", "| parquet", "| jsonl", "| tar"]
+
+
+def test_the_language_model_rows_compare_like_with_like(tmp_path):
+    from benchmarks.tokens import ahead, corpora
+    from datapipes.iter import IterableWrapper, TokenSource
+
+    for name in corpora.WEIGHTS:
+        corpora.write_megatron(tmp_path / f"{name}.bin", 40, 400)
+    documents, theirs = list(TokenSource(tmp_path / "web.bin")), ahead._Packed(tmp_path / "web.bin")
+    shuffled = IterableWrapper([documents[place] for place in np.random.default_rng(0).permutation(40)])
+    rows = list(shuffled.pack(ahead.LENGTH, eos_id=corpora.EOS))
+    assert len(rows) == theirs.rows > 5
+    for number, row in enumerate(rows):
+        assert all(row[name].equal(field) for name, field in theirs.row(number).items())
+    assert next(ahead.ours(tmp_path, 0)) == next(ahead.torch_loader(tmp_path, 0))

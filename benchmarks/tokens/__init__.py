@@ -1,0 +1,1 @@
+"""Language-model workloads: `python -m benchmarks.tokens`. docs/performance.md has the method."""
