@@ -58,6 +58,7 @@ class Scheduler:
         self.when_issued: Callable[[], None] | None = None  # called while no request is left to give
         self.watchdog = NO_WATCHDOG  # for users' code that runs here while the loop waits for a reply
         self._pool, self._budget = pool, budget
+        self._stopped_by: BaseException | None = None  # a lane may keep its error back until its turn
 
     def fill(self) -> None:
         if not self.closed and self._issue() and self.when_issued is not None:
@@ -96,6 +97,7 @@ class Scheduler:
         self._pool.backend.wake()  # a prefetch thread may be waiting, with the lock
         with self._pool.lock:
             self._pool.cancel(self.id)
+            self._stopped_by = None
             self._forget()
 
     def _forget(self) -> None:
@@ -121,7 +123,7 @@ class Scheduler:
                 if not tickets:
                     self.fill()
                 if self.closed:
-                    raise PassClosed
+                    raise self._stopped_by or PassClosed
                 if not tickets:
                     return None
                 reply = self._pool.next_reply(tickets[0])
@@ -131,9 +133,11 @@ class Scheduler:
                 return reply
             except PassClosed:
                 raise
-            except BaseException:
-                # After Ctrl-C or a time-out, a message may be half read or a worker stuck.
-                self._pool.stop()
+            except BaseException as error:
+                if error is not self._stopped_by:
+                    # After Ctrl-C or a time-out, a message may be half read or a worker stuck.
+                    self._stopped_by = error
+                    self._pool.stop()
                 raise
 
 

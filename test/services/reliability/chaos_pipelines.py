@@ -29,12 +29,13 @@ class Scratch:
 
 
 class OpenFile:
-    """Seeks in a file that it has opened once, unless it is `tidy`."""
+    """Seeks in a file that it has opened once for reading, unless it is `tidy`."""
 
     def __init__(self, count, tidy):
         self.count, self.tidy = count, tidy
-        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self.file.write(b"".join(b"%8d" % number for number in range(count)))
+        with tempfile.NamedTemporaryFile(buffering=0) as written:
+            written.write(b"".join(b"%8d" % number for number in range(count)))
+            self.file = open(written.name, "rb", buffering=0)  # noqa: SIM115
 
     def __len__(self):
         return self.count
