@@ -141,3 +141,20 @@ def test_a_watched_head_keeps_its_thread_and_its_draws():
     with on_threads(pipe) as watched, in_process(pipe) as plain:
         assert list(watched) == list(plain)
     database.close()
+
+
+def test_a_lane_that_sticks_right_after_a_resume_times_out(tmp_path):
+    def load(item):
+        while item == 3 and (tmp_path / "stuck").exists():
+            time.sleep(0.05)
+        return item
+
+    pipe = IterableWrapper(range(8)).sharding_filter(lanes=2).flatmap(lambda item: [load(item)])
+    with on_processes(pipe, 2, 60) as loader:
+        batches = iter(loader)
+        assert [next(batches) for _ in range(2)] == [0, 1]
+        state = loader.state_dict()
+    (tmp_path / "stuck").touch()
+    with on_processes(pipe, 2, 0.5) as loader, pytest.raises(TimeoutError, match="lane 1"):
+        loader.load_state_dict(state)
+        list(loader)
