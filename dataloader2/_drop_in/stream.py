@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import struct
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -74,6 +75,8 @@ class Source:
     asked: bool = True  # for its `state_dict`, if it has one
     # In place of `iter(items)`, gives them `size` at a time, and ends with a short batch.
     in_batches: Callable[[Any], Iterator[Any]] | None = None
+    # Is given each read's items and may draw from the same generators, so a replay calls it too.
+    followed_by: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         self.opens_late |= inspect.isgeneratorfunction(getattr(type(self.items), "__iter__", None))
@@ -177,7 +180,7 @@ class Stream:
         # After one read, nothing tells whether draws make the order or change the samples.
         if not self.stateful or self.start is None or self._broken or (drew and self.count == 1):
             return None
-        goes_on_drawing = (self._log.latest or 0) > 0
+        goes_on_drawing = (self._log.latest or 0) > 0 or self.source.followed_by is not None
         return {
             "count": self.count,
             "digest": self.digest,
@@ -263,6 +266,9 @@ class Stream:
             else:
                 if number in wanted:
                     found[number] = before, items.copy() if type(items) is list else items, self.digest
+                if self.source.followed_by is not None and items is not END:
+                    with suppress(Exception):  # it was raised in that batch's place
+                        self.source.followed_by(items)
         if place["ended"]:
             self.read()
         return found

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
+from torch.utils.data import default_collate, default_convert
+
 from dataloader2._drop_in.draws import GlobalGenerators
 from dataloader2._drop_in.fetching import Fetcher, Recipe
 from dataloader2._drop_in.memory import Memory, is_stateful, load_own_state, own_state
@@ -69,6 +71,8 @@ class TorchWorker(BodyReader):
         self._generators = GlobalGenerators(private=True)  # that may have changed NumPy's bit generator
         if self._recipe.iterable:
             self._source = self._recipe.source(Memory({"source": dataset}), self._generators)
+            if self._recipe.collate_fn not in (default_collate, default_convert):
+                self._source.followed_by = self._recipe.collate_fn
         if (rest := (job.positions[self._index] or {}).get("rest")) is not None:
             if self._source is None:
                 load_own_state(dataset, rest["own"])

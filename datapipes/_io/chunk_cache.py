@@ -103,12 +103,13 @@ class ChunkCache:
     def fill(self, name: str, pieces: Pieces) -> str:
         """The path of a chunk, which is written if it is missing. It may be evicted at any moment."""
         try:
-            path = self._path("chunks", name)
-            if not touch(path):
-                with self.locked(name):
-                    if not touch(path):
-                        self._write_or_make_room(path, pieces)
-            return path
+            for _ in range(_ATTEMPTS):
+                try:
+                    return self._fill(name, pieces)
+                except (FileNotFoundError, FileExistsError) as error:  # somebody is deleting the folder
+                    if not str(error.filename).startswith(self.folder):
+                        raise
+            return self._fill(name, pieces)
         except OSError as error:
             is_ours = error.filename is None or self.folder.startswith(error.filename[: len(self.folder)])
             if error.errno not in CANNOT_WRITE or not is_ours:
@@ -118,6 +119,14 @@ class ChunkCache:
                 f"Cannot write to the chunk cache in {self.folder}: {error.strerror}. Make room there, or "
                 f"set {FOLDER_VARIABLE} to another folder on a local disk.",
             ) from error
+
+    def _fill(self, name: str, pieces: Pieces) -> str:
+        path = self._path("chunks", name)
+        if not touch(path):
+            with self.locked(name):
+                if not touch(path):
+                    self._write_or_make_room(path, pieces)
+        return path
 
     def open(self, name: str, pieces: Pieces, opener: Callable[[str], T]) -> T:
         """What `opener` gives for the path of a chunk."""

@@ -109,9 +109,13 @@ class _Child:
                 except ProcessLookupError:
                     os.killpg(self.process.pid, signal.SIGKILL)
 
+    def ends_soon(self) -> bool:
+        """Without a descriptor of its own, `ended` is a pipe that the worker's forked children keep open."""
+        return any(wait([self.ended], 0.05) or self.process.exitcode is not None for _ in range(200))
+
     def reap(self) -> int | None:
         """The exit code of a process that is ending. `join` alone would also wait for its children."""
-        if wait([self.ended], 10) and self.process.exitcode is None:
+        if self.ends_soon() and self.process.exitcode is None:
             self.process.join(10)
         return self.process.exitcode
 
@@ -273,7 +277,7 @@ class ProcessBackend(WorkerBackend):
         return message
 
     def _death(self, child: _Child) -> Died:
-        if not wait([child.ended], 10):  # its link closes a moment before it ends
+        if not child.ends_soon():  # its link closes a moment before it ends
             child.signal(signal.SIGKILL)
         code = child.reap()
         if code is not None and code < 0:

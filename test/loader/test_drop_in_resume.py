@@ -490,3 +490,22 @@ def test_states_of_format_1_keep_loading(name):
     loader = STORED[name]()
     loader.load_state_dict(case["state"])
     assert json.loads(json.dumps([seen for seen, _ in train(loader)])) == case["rest"]
+
+
+@pytest.mark.parametrize("done", [3, 70])
+def test_a_stream_and_a_collate_fn_that_draw_from_one_generator(done):
+    class Noise(IterableDataset):
+        def __iter__(self):
+            return (random.random() for _ in range(160))
+
+    def make():
+        torch.manual_seed(0)
+        return DataLoader(Noise(), 2, num_workers=1, collate_fn=lambda batch: [*batch, random.random()])
+
+    loader = make()
+    batches = iter(loader)
+    list(itertools.islice(batches, done))
+    state, rest = loader.state_dict(), list(batches)
+    resumed = make()
+    resumed.load_state_dict(state)
+    assert list(resumed) == rest and len(rest) == 80 - done

@@ -269,6 +269,8 @@ class ReaderMethods:
         """Retired. Use save_by_fsspec()."""
         return stages.IoPathSaver(self, *args, **kwargs)
 
-    def read_from_gdrive(self, *args: Any, **kwargs: Any) -> IterDataPipe[Any]:
+    def read_from_gdrive(
+        self, *args: Any, timeout: float | None = None, skip_on_error: bool = False, **kwargs: Any
+    ) -> IterDataPipe[Any]:
         """Retired. Use the gdown package and then open_files()."""
-        return stages.GDriveReader(self, *args, **kwargs)
+        return stages.GDriveReader(self, *args, timeout=timeout, skip_on_error=skip_on_error, **kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -33,6 +33,7 @@ def write_tokens(
     `dtype="uint16"` halves the files of a vocabulary of up to 65,536.
 
     The files appear only when all are written, so a run that fails leaves no part of a corpus behind.
+    They replace files of the same names.
 
     >>> import tempfile
     >>> from datapipes.iter import TokenSource
@@ -78,6 +79,11 @@ def _warn_of_stale(pattern: str, written: int) -> None:
 def _converted(documents: Iterable[Any], dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
     limits = np.iinfo(dtype)
     for number, document in enumerate(documents):
+        if isinstance(document, Mapping) and "labels" in document:
+            raise ValueError(
+                f"Document {number:,} has labels, and a token file would lose them. Keep such examples in "
+                "JSON Lines or Parquet, or pass only their input_ids. No file was written."
+            )
         try:
             tokens = tokens_of(document, "write_tokens()")
         except (TypeError, ValueError) as error:

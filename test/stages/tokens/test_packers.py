@@ -243,3 +243,9 @@ def test_a_failed_write_leaves_the_folder_as_it_was(tmp_path, bad, message):
         write_tokens([*documents(1, 50), bad], tmp_path / "out" / "%d.bin", "uint16", max_bytes=200)
     assert sorted(os.listdir(tmp_path / "out")) == ["0.bin", "0.idx"]
     assert [each.tolist() for each in TokenSource(tmp_path / "out")] == [[EOS]]
+
+
+def test_write_tokens_refuses_to_lose_labels(tmp_path):
+    with pytest.raises(ValueError, match="Document 0 has labels"):
+        write_tokens([{"input_ids": [5, 6], "labels": [-100, 6]}], tmp_path / "%d.bin")
+    assert not list(tmp_path.iterdir())
