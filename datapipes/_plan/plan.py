@@ -27,6 +27,7 @@ from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.sharding import must_be_read_once
 from datapipes._core.traits import Kind, Level, StagePlan, Traits
+from datapipes._core.user_pipes import may_differ_on_replay
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.partition import ITEM_KINDS, Partition, acts_per_rank, drops, may_skip, runs_user_code
 from datapipes._plan.stage_plans import plan_guards, set_plan
@@ -41,8 +42,8 @@ class Outlet(IterDataPipe[Any]):
     _traits = Traits(Kind.SOURCE)
     _stage_plan = StagePlan(node=-1)
 
-    def __init__(self, length: int | None = None, endless: bool = False) -> None:
-        self._length, self._traits = length, replace(self._traits, endless=endless)
+    def __init__(self, length: int | None = None, endless: bool = False, replayed: bool = False) -> None:
+        self._length, self._traits = length, replace(self._traits, endless=endless, replayed=replayed)
 
     def __len__(self) -> int:
         if self._length is None:
@@ -224,8 +225,8 @@ class Plan(Partition):
         def cut(stage: IterPipe) -> IterPipe:
             plan = plan_of(stage)
             if plan.supplied:
-                replace_inputs(stage, lambda found: _stand_in(plan_of(found)))
-            twins[plan.node] = _stand_in(plan) if body.supplied and plan.node == head_node else stage
+                replace_inputs(stage, _stand_in)
+            twins[plan.node] = _stand_in(stage) if body.supplied and plan.node == head_node else stage
             return twins[plan.node]
 
         root = clone(body.root, cut)
@@ -264,7 +265,8 @@ def _in_place_of_stream(stream: IterPipe, found: AnyPipe) -> AnyPipe:
     return stream if isinstance(found, TorchIterDataPipe) else found
 
 
-def _stand_in(plan: StagePlan) -> Outlet:
-    outlet = Outlet()
-    set_plan(outlet, plan)
+def _stand_in(head: Any) -> IterPipe:
+    """A stage that replays it must still check its items, if it would have checked those of the head."""
+    outlet = Outlet(replayed=any(map(may_differ_on_replay, walk(head))))
+    set_plan(outlet, plan_of(head))
     return outlet

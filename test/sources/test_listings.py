@@ -81,6 +81,6 @@ def test_masks_apply_to_the_files_in_a_chained_archive(tmp_path):
 
 def test_ranges_are_expanded_as_they_are_read():
     names = IterableWrapper([f"{{1..{10**30}}}/{{000000000..999999999}}.tar"]).shard_expand()
-    assert list(names.header(2)) == ["1/000000000.tar", "1/000000001.tar"]
+    assert list(iter(names.header(2))) == ["1/000000000.tar", "1/000000001.tar"]
     expected = [f"a{x}-{y:02}{z}b" for x, y, z in itertools.product(range(8, 12), range(9, 11), range(2))]
     assert list(IterableWrapper(["a{8..11}-{09..10}{0..1}b", "c"]).shard_expand()) == [*expected, "c"]
