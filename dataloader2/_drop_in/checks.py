@@ -12,7 +12,7 @@ from dataloader2._drop_in.fetching import Recipe
 from dataloader2._drop_in.keys import is_distributed
 from dataloader2._drop_in.memory import is_stateful
 from dataloader2._drop_in.saved import Saved
-from dataloader2._drop_in.stream import Place, Source
+from dataloader2._drop_in.stream import Place, StreamSource
 from datapipes._core.base import has_method
 from datapipes._core.datasets import identity_of
 from datapipes._util.errors import warn
@@ -23,7 +23,7 @@ def present_rank() -> list[int] | None:
     return [dist.get_rank(), dist.get_world_size()] if dist.is_available() and dist.is_initialized() else None
 
 
-def identity(loader: DataLoader[Any], source: Source) -> tuple[dict[str, Any], Identity]:
+def identity(loader: DataLoader[Any], source: StreamSource) -> tuple[dict[str, Any], Identity]:
     """What must not change inside an epoch."""
     settings: dict[str, Any] = {"the sampler or iterable dataset": type(source.items).__name__}
     if is_distributed(source.items):
@@ -45,19 +45,19 @@ def _length(value: Any) -> int | None:
         return None
 
 
-def epoch_of(source: Source) -> int | None:
+def epoch_of(source: StreamSource) -> int | None:
     epoch = getattr(source.items, "epoch", None) if has_method(source.items, "set_epoch") else None
     return epoch if isinstance(epoch, int) else None
 
 
-def moved_on(saved: Saved, source: Source, loader: DataLoader[Any]) -> bool:
+def moved_on(saved: Saved, source: StreamSource, loader: DataLoader[Any]) -> bool:
     """Whether the state is from after an epoch's last batch, and the program has since set a later epoch."""
     then, now = saved.source_epoch, epoch_of(source)
     later = then is not None and now is not None and now > then
     return later and saved.place is not None and saved.step == _length(loader)
 
 
-def check_rank(saved: Saved, source: Source) -> None:
+def check_rank(saved: Saved, source: StreamSource) -> None:
     """A state holds its rank's generators. On another rank they would give that rank's samples again."""
     (then, count), (now, ranks) = saved.rank or (0, 1), present_rank() or (0, 1)
     if is_distributed(source.items) or (saved.rank is None and saved.place is None):

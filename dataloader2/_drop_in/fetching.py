@@ -24,7 +24,7 @@ from torch.utils.data import (
 from dataloader2._drop_in.draws import GlobalGenerators
 from dataloader2._drop_in.keys import Task
 from dataloader2._drop_in.memory import Memory
-from dataloader2._drop_in.stream import Source, samples_digest
+from dataloader2._drop_in.stream import StreamSource, samples_digest
 from datapipes._core.meters import Tally
 from datapipes._sources.gatherers import gatherer_of
 from datapipes._util.collate import Allocate, collate, has_stock_rules
@@ -49,8 +49,8 @@ class Recipe:
     def iterable(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
 
-    def source(self, memory: Memory, generators: GlobalGenerators) -> Source:
-        return Source(self.dataset, self.batch_size, self.drop_last, memory, generators, samples_digest)
+    def source(self, memory: Memory, generators: GlobalGenerators) -> StreamSource:
+        return StreamSource(self.dataset, self.batch_size, self.drop_last, memory, generators, samples_digest)
 
 
 class Fetcher:

@@ -20,7 +20,7 @@ from torch.utils.data import (
 from dataloader2._drop_in.draws import ALL, TORCH_ONLY, GlobalGenerators
 from dataloader2._drop_in.memory import Memory, Unsaved
 from dataloader2._drop_in.orders import array_batches, has_array_order
-from dataloader2._drop_in.stream import Place, Source, Stream, keys_digest
+from dataloader2._drop_in.stream import Place, Stream, StreamSource, keys_digest
 from datapipes._core.cursor import END
 from datapipes._util import plain_data
 
@@ -45,7 +45,9 @@ def is_distributed(sampler: object) -> bool:
     return torchdatas or _iterates_as(sampler, DistributedSampler)
 
 
-def sampler_source(sampler: Any, memory: Memory, generators: GlobalGenerators, as_arrays: bool) -> Source:
+def sampler_source(
+    sampler: Any, memory: Memory, generators: GlobalGenerators, as_arrays: bool
+) -> StreamSource:
     """torch's `BatchSampler` is taken apart, so that the sampler inside can be asked and understood.
 
     With `as_arrays`, a batch of keys may be an array where the sampler would give a list.
@@ -54,7 +56,7 @@ def sampler_source(sampler: Any, memory: Memory, generators: GlobalGenerators, a
     if batches := _iterates_as(sampler, BatchSampler) and not hasattr(sampler, "state_dict"):
         sampler, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
     known = _iterates_as(sampler, *_TORCHS, list, tuple, range)
-    return Source(
+    return StreamSource(
         sampler,
         size,
         drop_last,
@@ -72,7 +74,7 @@ def sampler_source(sampler: Any, memory: Memory, generators: GlobalGenerators, a
 class Keys:
     """Reads a sampler. A task stays in `waiting` until its batch is delivered."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: StreamSource) -> None:
         self.stream = Stream(source)
         self.waiting: dict[int, Task] = {}
         self.first_step = 0  # the step of task 0
@@ -167,7 +169,7 @@ def _delivered(place: Place) -> int:
     return place["count"] - len(place["waiting"])
 
 
-def _batches(samples: int, source: Source) -> int:
+def _batches(samples: int, source: StreamSource) -> int:
     size = source.size or 1
     return samples // size if source.drop_last else -(-samples // size)
 

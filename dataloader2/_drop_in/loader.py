@@ -152,7 +152,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             type(self.dataset).__name__: run.tally[DATASET],
             function_name(self.collate_fn): run.tally[COLLATE],
         }
-        restarts = run.past_restarts + (0 if run.crew is None else run.crew.pool.restarts)
+        restarts = run.past_restarts + (0 if run.torch_workers is None else run.torch_workers.pool.restarts)
         return dataset_stats(counts, run.times, self.num_workers, restarts)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -207,7 +207,7 @@ class DataLoaderIterator(Iterator[T_co]):
             if not self._persistent:
                 self._shutdown_workers()
             raise StopIteration
-        if self._pins and epoch.crew is None:
+        if self._pins and epoch.torch_workers is None:
             batch = pin_as_torch(batch)
         if self._promised is not None and epoch.batches.step > self._promised:
             warn(

@@ -18,9 +18,9 @@ from dataloader2._drop_in.memory import Memory, is_stateful, load_own_state, own
 from dataloader2._drop_in.passes import KeysHere, Pass, SamplesHere
 from dataloader2._drop_in.pinning import Pinner
 from dataloader2._drop_in.saved import Saved, Seeding
-from dataloader2._drop_in.stream import Place, Source, Stream
-from dataloader2._drop_in.worker_passes import KeysOnWorkers, Lanes, SamplesOnWorkers
-from dataloader2._drop_in.workers import Crew, worker_settings
+from dataloader2._drop_in.stream import Place, Stream, StreamSource
+from dataloader2._drop_in.worker_passes import KeysOnWorkers, SamplesOnWorkers, WorkerLink
+from dataloader2._drop_in.workers import TorchWorkers, worker_settings
 from dataloader2.statistics import LoopTimes
 from datapipes._core.context import ReadContext
 from datapipes._core.meters import Meters, Tally
@@ -44,7 +44,7 @@ class Epoch:
     number: int
     seeding: Seeding
     batches: Pass
-    crew: Crew | None
+    torch_workers: TorchWorkers | None
     before: Place | None  # the training process's copy of an iterable dataset that workers read
     resumes: Saved | None
     used: bool = False  # a batch was asked for. Trainers call `iter` just to see that they can
@@ -61,8 +61,8 @@ class Epoch:
         try:
             self.close()
         finally:
-            if self.crew is not None:
-                self.crew.close()
+            if self.torch_workers is not None:
+                self.torch_workers.close()
 
 
 class Run:
@@ -70,7 +70,7 @@ class Run:
 
     def __init__(self, loader: DataLoader[Any], handover: Handover | None = None) -> None:
         self.tally, self.times, self.past_restarts = Tally(), LoopTimes(), 0
-        self.crew: Crew | None = None  # the latest
+        self.torch_workers: TorchWorkers | None = None  # the latest
         self.current: Epoch | None = None
         self.loaded: Saved | None = None  # until its epoch is used
         self._next_number = 0  # while there is no current epoch
@@ -100,7 +100,7 @@ class Run:
             return self.current.batches.step
         return 0 if self.loaded is None else self.loaded.step
 
-    def _source(self, loader: DataLoader[Any]) -> Source:
+    def _source(self, loader: DataLoader[Any]) -> StreamSource:
         recipe, self._memory.roots = _recipe(loader), _roots(loader)
         if recipe.iterable:
             return recipe.source(self._memory, self._generators)
@@ -135,29 +135,31 @@ class Run:
         kept_lanes = self._lanes if seeding.age else None  # a new seed means new workers
         lanes = kept_lanes if place is None else place.get("lanes")
         workers = checks.worker_count(loader, place, recipe)
-        crew = None if previous is None else previous.crew
-        if crew is not None and (place is not None or crew.count != workers):
-            crew.close()
-        if workers and (crew is None or crew.closed):
-            crew = self._hire(loader, seeding, workers, continues=len(lanes or ()) == workers)
-            crew.pinner = Pinner() if pins else None
+        torch_workers = None if previous is None else previous.torch_workers
+        if torch_workers is not None and (place is not None or torch_workers.count != workers):
+            torch_workers.close()
+        if workers and (torch_workers is None or torch_workers.closed):
+            torch_workers = self._hire(loader, seeding, workers, continues=len(lanes or ()) == workers)
+            torch_workers.pinner = Pinner() if pins else None
         before = source.at_rest() if workers and recipe.iterable else None
         try:
-            batches = self._pass(loader, source, seeding, crew if workers else None, lanes, opened)
+            batches = self._pass(loader, source, seeding, torch_workers if workers else None, lanes, opened)
             if opened is None:
                 batches.open(place)
             if saved is not None and place is not None and before is None:
                 self._finish_restoring(saved, source)
             batches.start()
         except BaseException:
-            if crew is not None:
-                crew.close()
+            if torch_workers is not None:
+                torch_workers.close()
             raise
         self._seeding = seeding
-        self.current = Epoch(self._next_number, seeding, batches, crew if workers else None, before, saved)
+        self.current = Epoch(
+            self._next_number, seeding, batches, torch_workers if workers else None, before, saved
+        )
         return self.current
 
-    def _seed(self, loader: DataLoader[Any], source: Source, kept: bool) -> tuple[Seeding, Keys | None]:
+    def _seed(self, loader: DataLoader[Any], source: StreamSource, kept: bool) -> tuple[Seeding, Keys | None]:
         """Draw what torch's loader draws, in its order. Without workers, that opens the sampler."""
         last, dataset = self._seeding, loader.dataset
         workers, persistent = loader.num_workers > 0, loader.persistent_workers
@@ -185,41 +187,43 @@ class Run:
         seed_pipe(loader.dataset, seed[0])
         return seed[0]
 
-    def _hire(self, loader: DataLoader[Any], seeding: Seeding, workers: int, continues: bool) -> Crew:
+    def _hire(self, loader: DataLoader[Any], seeding: Seeding, workers: int, continues: bool) -> TorchWorkers:
         recipe, seed = _recipe(loader), seeding.base
         if seeding.age and recipe.iterable and not continues:  # or they would repeat the first epoch's draws
             seed = derive(seed, seeding.age) >> 2
-        if self.crew is not None:
-            self.past_restarts += self.crew.pool.restarts
+        if self.torch_workers is not None:
+            self.past_restarts += self.torch_workers.pool.restarts
         every = loader.snapshot_every_n_steps or 0
-        self.crew = Crew(recipe, loader.worker_init_fn, seed, every, worker_settings(loader, workers))
-        return self.crew
+        self.torch_workers = TorchWorkers(
+            recipe, loader.worker_init_fn, seed, every, worker_settings(loader, workers)
+        )
+        return self.torch_workers
 
     def _pass(
         self,
         loader: DataLoader[Any],
-        source: Source,
+        source: StreamSource,
         seeding: Seeding,
-        crew: Crew | None,
+        torch_workers: TorchWorkers | None,
         places: list[Place | None] | None,
         opened: Keys | None,
     ) -> Pass:
         recipe, seed = _recipe(loader), derive(seeding.base, seeding.age)
         rank, ranks = checks.present_rank() or (0, 1)
-        if crew is None:
+        if torch_workers is None:
             shard_pipe(recipe.dataset, ranks, rank)
             fetcher = Fetcher(recipe, seed, self._generators, self._recycler.allocate, self.tally)
             if recipe.iterable:
                 return SamplesHere(Stream(source), fetcher)
             return KeysHere(opened or Keys(source), fetcher)
-        if places is None or len(places) != crew.count:
-            places = [None] * crew.count
-        job = Job(seed, self._next_number, rank, ranks, crew.count, mark=seeding.shared)
+        if places is None or len(places) != torch_workers.count:
+            places = [None] * torch_workers.count
+        job = Job(seed, self._next_number, rank, ranks, torch_workers.count, mark=seeding.shared)
         job.positions = dict(enumerate(places))
         ctx = ReadContext(meters=Meters(self.tally))
         have_places = recipe.iterable or is_stateful(recipe.dataset)
-        lanes = Lanes(crew, job, ctx, loader.prefetch_factor or 2, loader.in_order, have_places)
-        crew.start()
+        lanes = WorkerLink(torch_workers, job, ctx, loader.prefetch_factor or 2, loader.in_order, have_places)
+        torch_workers.start()
         if recipe.iterable:
             return SamplesOnWorkers(lanes)
         return KeysOnWorkers(opened or Keys(source), lanes)
@@ -232,7 +236,7 @@ class Run:
     def end(self, epoch: Epoch, finished: bool = False) -> None:
         if not epoch.closed:
             try:
-                if epoch.crew is not None and not epoch.crew.closed:
+                if epoch.torch_workers is not None and not epoch.torch_workers.closed:
                     self._lanes = epoch.batches.workers_at_rest() if epoch.seeding.persistent else None
             finally:
                 epoch.close()
@@ -265,7 +269,7 @@ class Run:
             if rest is None and (place["stream"]["ended"] or place["stream"]["start"] is None):
                 rest = source.at_rest()
             identity = epoch.identity = epoch.identity or checks.identity(loader, source)
-        asks_dataset = not _recipe(loader).iterable and (epoch is None or epoch.crew is None)
+        asks_dataset = not _recipe(loader).iterable and (epoch is None or epoch.torch_workers is None)
         return Saved(
             self.epoch,
             self.step,
@@ -295,14 +299,14 @@ class Run:
         self._next_number, self.current, self.loaded = saved.epoch, None, saved
         self._seeding, self._resumed, self._lanes = saved.seeding, saved.seeding is not None, saved.lanes
 
-    def _restore(self, saved: Saved, source: Source, loader: DataLoader[Any]) -> None:
+    def _restore(self, saved: Saved, source: StreamSource, loader: DataLoader[Any]) -> None:
         stream = (saved.place or {}).get("stream")
         if saved.rest is not None and (stream is None or stream["start"] is None):
             source.restore(saved.rest)
         load_own_state(loader.dataset, saved.dataset)
         self._generators.restore(saved.globals)
 
-    def _finish_restoring(self, saved: Saved, source: Source) -> None:
+    def _finish_restoring(self, saved: Saved, source: StreamSource) -> None:
         """After a replay, which knows nothing of what others drew from the source's generators."""
         assert saved.place is not None
         if saved.place["stream"]["start"] is not None:

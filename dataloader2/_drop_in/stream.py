@@ -60,7 +60,7 @@ def samples_digest(samples: Any, number: int, running: int) -> int:
 
 
 @dataclass
-class Source:
+class StreamSource:
     """A sampler or an `IterableDataset`, to be read in lists of `size` items, or singly if that is None."""
 
     items: Any
@@ -98,7 +98,7 @@ class Source:
 class Stream:
     """`count` reads were made, and `digest` is the checksum of what they gave."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: StreamSource) -> None:
         self.source = source
         self.count = self.digest = 0
         self.ended = False

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate, default_convert
 from dataloader2._drop_in.draws import GlobalGenerators
 from dataloader2._drop_in.fetching import Fetcher, Recipe
 from dataloader2._drop_in.memory import Memory, is_stateful, load_own_state, own_state
-from dataloader2._drop_in.stream import Place, Source, Stream
+from dataloader2._drop_in.stream import Place, Stream, StreamSource
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END
 from datapipes._core.pipe import IterDataPipe
@@ -52,7 +52,7 @@ class TorchWorker(BodyReader):
         self._index, self._count = index, count
         self._started = False
         self._generators = GlobalGenerators(private=True)
-        self._source: Source | None = None
+        self._source: StreamSource | None = None
         self._stream: Stream | None = None
         self._fetcher: Fetcher | None = None
 

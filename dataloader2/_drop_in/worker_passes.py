@@ -9,14 +9,14 @@ from dataloader2._drop_in.keys import Keys, Task
 from dataloader2._drop_in.passes import KeysPass, Pass
 from dataloader2._drop_in.stream import Place
 from dataloader2._drop_in.torch_worker import Record
-from dataloader2._drop_in.workers import Crew, TurnScheduler
+from dataloader2._drop_in.workers import TorchWorkers, TurnScheduler
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END
 from reading_service._protocol.messages import Job
 from reading_service._protocol.remote_error import RemoteError
 
 
-class Lanes:
+class WorkerLink:
     """A pass's link to its workers. `places` has each one's place after its last batch that was delivered.
 
     Args:
@@ -25,17 +25,28 @@ class Lanes:
     """
 
     def __init__(
-        self, crew: Crew, job: Job, ctx: ReadContext, depth: int, in_order: bool, have_places: bool
+        self,
+        torch_workers: TorchWorkers,
+        job: Job,
+        ctx: ReadContext,
+        depth: int,
+        in_order: bool,
+        have_places: bool,
     ) -> None:
-        self.crew, self.depth, self.in_order, self.have_places = crew, depth, in_order, have_places
+        self.torch_workers, self.depth, self.in_order, self.have_places = (
+            torch_workers,
+            depth,
+            in_order,
+            have_places,
+        )
         self._job, self._ctx = job, ctx
         self.places = job.positions
         self.scheduler: TurnScheduler | None = None
 
     def connect(self) -> TurnScheduler:
         """Start at `places`, at first or after a time-out or Ctrl-C has ended the workers."""
-        self.crew.start()
-        self.scheduler = TurnScheduler(self.crew, self._job, self._ctx, self.in_order)
+        self.torch_workers.start()
+        self.scheduler = TurnScheduler(self.torch_workers, self._job, self._ctx, self.in_order)
         return self.scheduler
 
     def next_record(self, lane: int) -> tuple[int, Record]:
@@ -44,28 +55,30 @@ class Lanes:
             return self.scheduler.next_record(lane)
         except BaseException as error:
             self.disconnect()
-            if type(error) is TimeoutError and (timeout := self.crew.pool.settings.timeout):
+            if type(error) is TimeoutError and (timeout := self.torch_workers.pool.settings.timeout):
                 raise RuntimeError(f"DataLoader timed out after {timeout} seconds. {error}") from None
             raise
 
     def disconnect(self) -> None:
         self.close()
-        with self.crew.pool.lock:
-            self.crew.pool.stop()
+        with self.torch_workers.pool.lock:
+            self.torch_workers.pool.stop()
 
     def advance(self, lane: int, changes: Place | None) -> None:
         if changes is not None:
             self.places[lane] = {**(self.places[lane] or {}), **changes}
 
     def at_rest(self) -> list[Place | None] | None:
-        return self.crew.at_rest(self._job, self._ctx) if self.have_places and self.scheduler else None
+        return (
+            self.torch_workers.at_rest(self._job, self._ctx) if self.have_places and self.scheduler else None
+        )
 
     def listed(self) -> list[Place | None] | None:
         return list(self.places.values()) if self.have_places else None
 
     def close(self) -> None:
         scheduler, self.scheduler = self.scheduler, None
-        if scheduler is not None and not self.crew.closed:
+        if scheduler is not None and not self.torch_workers.closed:
             scheduler.close()
 
 
@@ -76,7 +89,7 @@ class KeysOnWorkers(KeysPass):
     can hold many small batches.
     """
 
-    def __init__(self, keys: Keys, lanes: Lanes) -> None:
+    def __init__(self, keys: Keys, lanes: WorkerLink) -> None:
         super().__init__(keys)
         self._lanes, self._adapts = lanes, lanes.in_order and not lanes.have_places
         self._early = 0
@@ -92,7 +105,7 @@ class KeysOnWorkers(KeysPass):
         self._early = self._keys.readable_early() if self._adapts else 0
 
     def _read_ahead(self, leaving: int) -> None:
-        keys, workers, budget = self._keys, self._lanes.crew.count, self._lanes.crew.budget
+        keys, workers, budget = self._keys, self._lanes.torch_workers.count, self._lanes.torch_workers.budget
         ahead = len(keys.waiting) - leaving
         if (left := self._early - keys.stream.count) > 0:
             round_ = budget.size * workers
@@ -110,7 +123,7 @@ class KeysOnWorkers(KeysPass):
                 self._send(tasks)
 
     def _send(self, tasks: list[Task]) -> None:
-        scheduler, workers = self._lanes.scheduler, self._lanes.crew.count
+        scheduler, workers = self._lanes.scheduler, self._lanes.torch_workers.count
         assert scheduler is not None
         if self._lanes.in_order:
             for first, task in enumerate(tasks[:workers]):
@@ -137,7 +150,7 @@ class KeysOnWorkers(KeysPass):
         return output
 
     def _lane(self, number: int) -> int:
-        return self._lane_of.get(number, number % self._lanes.crew.count)
+        return self._lane_of.get(number, number % self._lanes.torch_workers.count)
 
     def _deliver(self, number: int, changes: Place | None) -> None:
         lane = self._lane(number)
@@ -168,9 +181,11 @@ class KeysOnWorkers(KeysPass):
 class SamplesOnWorkers(Pass):
     """The workers take turns, and each is as far ahead as under torch's loader."""
 
-    def __init__(self, lanes: Lanes) -> None:
+    def __init__(self, lanes: WorkerLink) -> None:
         self._lanes = lanes
-        self._turns = deque(range(lanes.crew.count))  # the lanes that have not ended, the next one first
+        self._turns = deque(
+            range(lanes.torch_workers.count)
+        )  # the lanes that have not ended, the next one first
         self._failed: tuple[int, Place | None] | None = None
         self._arrived: deque[tuple[int, Record]] = deque()
         self._resumed = False

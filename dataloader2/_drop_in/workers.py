@@ -43,7 +43,7 @@ def worker_settings(loader: DataLoader[Any], count: int) -> Workers:
     )
 
 
-class Crew:
+class TorchWorkers:
     """The worker processes of one iterator."""
 
     def __init__(
@@ -78,10 +78,12 @@ class Crew:
 class TurnScheduler(Scheduler):
     """Sends what its pass asks for, each request to a chosen worker, and gives the records back."""
 
-    def __init__(self, crew: Crew, job: Job, ctx: ReadContext, in_order: bool) -> None:
-        super().__init__(crew.pool, crew.budget, replace(job, positions=dict(job.positions)), ctx)
-        self._pinner = crew.pinner
-        self._tickets: list[deque[Ticket]] = [deque() for _ in range(crew.count)]
+    def __init__(self, torch_workers: TorchWorkers, job: Job, ctx: ReadContext, in_order: bool) -> None:
+        super().__init__(
+            torch_workers.pool, torch_workers.budget, replace(job, positions=dict(job.positions)), ctx
+        )
+        self._pinner = torch_workers.pinner
+        self._tickets: list[deque[Ticket]] = [deque() for _ in range(torch_workers.count)]
         self._lanes: list[Iterator[Record]] = [self._records(tickets) for tickets in self._tickets]
         # Out of order, all replies go to one ticket that never ends, and their lanes are kept beside it.
         self._any = None if in_order else Ticket(self, WorkRequest(self.id, 0, 0, 1), 0)
