@@ -22,16 +22,21 @@ from benchmarks import samples
 from benchmarks.consumer import Consumer
 from benchmarks.rows import ROWS, Row
 from dataloader2 import DataLoader
+from datapipes import no_global_draws
 
 _WITH_WORKERS = [replace(ROWS[name], target=5) for name in ("images", "tokens", "rows")]
-_UNBATCHED = Row("unbatched", "rows", 8192, None)
+_CHEAPEST = [ROWS["ints"], Row("single", "rows", 8192, 1), Row("unbatched", "rows", 8192, None)]
 CASES = {
     row.name: row
     for row in [
         *_WITH_WORKERS,
         *(
             replace(row, name=f"{row.name}-no-workers", workers=0, target=0.95)
-            for row in [*_WITH_WORKERS, ROWS["ints"], Row("single", "rows", 8192, 1), _UNBATCHED]
+            for row in [*_WITH_WORKERS, *_CHEAPEST]
+        ),
+        *(
+            replace(row, name=f"{row.name}-declared", workers=0, target=0.95, declared=True)
+            for row in _CHEAPEST
         ),
         Row("tensors", "tensors", 32768, 64, workers=0, target=15),
         Row("tensors-workers", "tensors", 32768, 64, target=15),
@@ -43,7 +48,8 @@ CASES = {
 def _dataset(row: Row, folder: Path) -> Any:
     if row.data == "tensors":
         return TensorDataset(torch.arange(row.samples * 32.0).view(-1, 32), torch.arange(row.samples))
-    return samples.make(row, folder)
+    data = samples.make(row, folder)
+    return no_global_draws(data) if row.declared else data
 
 
 def measure(row: Row, build: Callable[..., Any], data: Any, folder: Path) -> tuple[float, bytes]:

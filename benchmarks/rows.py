@@ -35,6 +35,7 @@ class Row:
     loaders: tuple[str, ...] = tuple(LOADERS)
     group: str | None = None  # the name for `--only`, if it is not the row's own
     repeats: int = 1  # measurements per round
+    declared: bool = False  # the dataset is marked with `no_global_draws`, where a loader knows of that
     step: float = 0.0  # seconds that the consumer takes for each batch
     seconds: float = 0.4  # whole epochs are timed until this much has passed
 
@@ -67,6 +68,7 @@ ROWS = {
         Row("jpeg", "jpeg", 320, 32, target=1.15, cheap=False),
         Row("latency", "latency", 3072, 32, workers=32, target=1.05, cheap=False),
         Row("ints", "ints", 65536, 64, workers=0, target=1),
+        Row("ints-declared", "ints", 65536, 64, workers=0, target=1, declared=True),
         Row("unbatched", "rows", 1024, None),
         Row("uneven", "uneven", 4096, 16, cheap=False),
         Row("tar", "tar", 4096, 64, target=1.5, loaders=("torch", *OURS)),

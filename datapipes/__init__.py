@@ -3,6 +3,7 @@
 from datapipes import iter as iter
 from datapipes import map as map
 from datapipes import utils
+from datapipes._core.declared import no_global_draws
 from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.group_stage import GroupStage
 from datapipes._core.item_stage import ItemStage
@@ -19,6 +20,7 @@ __all__ = [
     "ItemStage",
     "Source",
     "functional_datapipe",
+    "no_global_draws",
     "utils",
 ]
 

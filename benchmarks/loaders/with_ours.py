@@ -9,6 +9,7 @@ from benchmarks.loaders import Resumable, read_and_save, restore
 from benchmarks.rows import SHUFFLE_BUFFER, Row
 from benchmarks.samples import parse_line
 from dataloader2 import DataLoader2
+from datapipes import no_global_draws
 from datapipes.iter import IterableWrapper
 from reading_service import InProcessReadingService, MultiProcessingReadingService, ThreadedReadingService
 
@@ -37,7 +38,7 @@ def setups(row: Row, mode: str) -> dict[str, Any]:
 
 
 def _build(row: Row, mode: str, data: Any) -> DataLoader2[Any]:
-    pipe = IterableWrapper(data).shuffle().sharding_filter()
+    pipe = IterableWrapper(no_global_draws(data) if row.declared else data).shuffle().sharding_filter()
     if row.data == "text":
         lines = pipe.open_files(encoding="utf-8").readlines(return_path=False).map(parse_line)
         pipe = lines.shuffle(buffer_size=SHUFFLE_BUFFER).batch(row.batch)

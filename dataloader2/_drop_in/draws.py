@@ -7,7 +7,6 @@ states without setting the loop's generators.
 
 from __future__ import annotations
 
-import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 
 from dataloader2._drop_in.memory import Snapshot, generator_state, set_generator_state
-from datapipes._util.global_rng import state_access
+from datapipes._util.global_rng import same_state, state_access
 
 T = TypeVar("T")
 Entries = list[tuple[int, Snapshot]]  # a read's number, and the states that it began with
@@ -31,14 +30,6 @@ _GLOBALS: dict[str, Any] = {
 _NAMES = tuple(_GLOBALS)
 ALL, TORCH_ONLY = (0, 1, 2), (2,)
 _MOST_ENTRIES = 64  # of 7 KB each
-
-
-def _same(ours: Any, theirs: Any) -> bool:
-    if type(ours) is tuple:
-        return ours == theirs
-    if type(ours) is torch.Tensor:  # `torch.equal` takes twice as long
-        return ours.numpy().tobytes() == theirs.numpy().tobytes()
-    return pickle.dumps(ours) == pickle.dumps(theirs)
 
 
 def _set(states: Snapshot) -> None:
@@ -75,10 +66,10 @@ class GlobalGenerators:
         if not self.private:
             saved = self.access.save()
             self.access.load(real)
-            self._stand_ins = {n: (real[n], saved[n]) for n in ALL if not _same(real[n], saved[n])}
+            self._stand_ins = {n: (real[n], saved[n]) for n in ALL if not same_state(real[n], saved[n])}
 
     def _as_seen(self, real: Sequence[Any]) -> list[Any]:
-        self._stand_ins = {n: pair for n, pair in self._stand_ins.items() if _same(pair[0], real[n])}
+        self._stand_ins = {n: pair for n, pair in self._stand_ins.items() if same_state(pair[0], real[n])}
         return [self._stand_ins[n][1] if n in self._stand_ins else state for n, state in enumerate(real)]
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
@@ -119,8 +110,8 @@ class DrawLog:
             return function()
         finally:
             after = self._save()
-            if drawn := [n for n in ALL if not _same(before[n], after[n])]:
-                moved = [n for n in drawn if n not in self._left or not _same(self._left[n], before[n])]
+            if drawn := [n for n in ALL if not same_state(before[n], after[n])]:
+                moved = [n for n in drawn if n not in self._left or not same_state(self._left[n], before[n])]
                 if moved and len(self.entries) < _MOST_ENTRIES:
                     self.entries = [*self.entries, (number, self._generators.texts(before, moved))]
                 self._left.update({n: after[n] for n in drawn})

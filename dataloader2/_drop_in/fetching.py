@@ -25,11 +25,14 @@ from dataloader2._drop_in.draws import GlobalGenerators
 from dataloader2._drop_in.keys import Task
 from dataloader2._drop_in.memory import Memory
 from dataloader2._drop_in.stream import StreamSource, samples_digest
+from datapipes._core.base import function_name
+from datapipes._core.declared import is_declared
 from datapipes._core.meters import Tally
 from datapipes._sources.gatherers import gatherer_of
 from datapipes._util.collate import Allocate, collate, has_stock_rules
 from datapipes._util.errors import add_note
 from datapipes._util.gathering import Gatherer
+from datapipes._util.rng_streams import DrawCheck
 
 DATASET, COLLATE = 0, 1  # their places in a `Tally`
 _UNCONVERTED = {torch.Tensor, int, float, bool, str, bytes}
@@ -73,15 +76,31 @@ class Fetcher:
             self._collate_fn = _convert
         self._gatherer = gatherer_of(dataset) if stacks and not recipe.iterable else None
         self._length = len(dataset) if self._gatherer else 0
-        self._may_draw = not ((stacks or collate_fn is default_convert) and _runs_no_code(dataset))
+        code = [] if _runs_no_code(dataset) else [dataset]
+        code += [] if stacks or collate_fn is default_convert else [collate_fn]
+        self._may_draw = bool(code)
+        declared = code and all(map(is_declared, code))
+        self._check = DrawCheck(" or ".join(map(function_name, code))) if declared else None
 
     def fetch(self, task: Task) -> Any:
         number, _, keys, digest = task
-        start, access = perf_counter(), self._access
-        loops = access.save() if self._may_draw and self._shared else None
+        start, access, check = perf_counter(), self._access, self._check
+        if not (self._may_draw if check is None else check.due()):
+            return self._batch(keys, start)
+        loops = access.save() if self._shared else None
         try:
-            if self._may_draw:
-                access.seed(self._seed, digest + number)
+            access.seed(self._seed, digest + number)
+            if check is None:
+                return self._batch(keys, start)
+            seeded, batch = access.save(), self._batch(keys, start)
+            check.compare(seeded, access.save())
+            return batch
+        finally:
+            if loops is not None:
+                access.load(loops)
+
+    def _batch(self, keys: Any, start: float) -> Any:
+        try:
             if (
                 self._gatherer is not None
                 and (batch := self._gather(self._gatherer, keys, start)) is not None
@@ -92,9 +111,6 @@ class Fetcher:
             return self.collate(self._load(keys), start)
         except StopIteration as error:  # under torch's loader it ends the epoch, silently
             raise RuntimeError(f"Loading the batch of {keys!r:.200} raised StopIteration.") from error
-        finally:
-            if loops is not None:
-                access.load(loops)
 
     def _gather(self, gatherer: Gatherer, keys: Any, start: float) -> Any:
         """The whole batch from columns, or None. Odd keys, and their errors, are left to the dataset."""

@@ -71,6 +71,10 @@ class Pipe(TorchIterDataPipe[T_co]):
         """A warning for the training process, if the planned stage would serve the user badly."""
         return None
 
+    def _users_code(self) -> object | None:
+        """The function or dataset that is all the users' code which this stage calls, if there is one."""
+        return None
+
     # For sources
 
     def _wrapped(self) -> object | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -17,6 +17,7 @@ import numpy as np
 
 from datapipes._core.base import is_stage, kind_of, plan_of, traits_of
 from datapipes._core.cursor import HOLE, Cursor
+from datapipes._core.declared import declared_names
 from datapipes._core.graph import inputs, walk
 from datapipes._core.index import BLOCK, Index
 from datapipes._core.meters import Clock, Meter, Meters
@@ -24,7 +25,7 @@ from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.seeded import Seeded
 from datapipes._core.traits import Kind
-from datapipes._util.rng_streams import NO_STREAM, GlobalRngOwner, RngStream
+from datapipes._util.rng_streams import NO_STREAM, DeclaredStream, GlobalRngOwner, RngStream
 from datapipes._util.seeds import derive, draw_seed, generator
 from datapipes._util.torch_shim import IterPipe
 
@@ -131,10 +132,17 @@ class ReadContext:
         keys = [self.salted((rank, ranks)).key(pipe) for rank in range(ranks)]
         return lambda number: generator(keys[number % ranks], number // ranks)
 
-    def rng_stream(self, pipe: IterPipe, continues: bool = True, purpose: int = 0) -> RngStream:
-        """Global generators for the users' code that `pipe` calls."""
-        owner = self.seeds.owner
-        return NO_STREAM if owner is None else RngStream(owner, derive(self.key(pipe), purpose), continues)
+    def rng_stream(
+        self, pipe: IterPipe, continues: bool = True, purpose: int = 0, runs: Iterable[IterPipe] = ()
+    ) -> RngStream:
+        """Global generators for the users' code that `pipe` calls.
+
+        `runs` has all the stages that run on them. If their code is declared free of draws, it is not seeded.
+        """
+        if (owner := self.seeds.owner) is None:
+            return NO_STREAM
+        key, names = derive(self.key(pipe), purpose), declared_names(runs)
+        return DeclaredStream(owner, key, names) if names else RngStream(owner, key, continues)
 
     def open(self, pipe: IterPipe, at: Position = None, holes: bool = False) -> Cursor:
         """Start reading `pipe` at a position. Pass `holes=True` only if you handle `HOLE` items."""
@@ -175,7 +183,7 @@ class ReadContext:
     def scan(self, pipe: IterPipe, index: Index, at: Position) -> Cursor:
         """A cursor over `index`, for the `_cursor` of a pipe that has one. The position is a count."""
         given = operator.index(at or 0)
-        rng = self.rng_stream(pipe, continues=False) if index.user_code else NO_STREAM
+        rng = self.rng_stream(pipe, continues=False, runs=walk(pipe)) if index.user_code else NO_STREAM
         step = 1 if index.user_code else _FETCHED_TOGETHER
 
         def items() -> Iterator[Any]:

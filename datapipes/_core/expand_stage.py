@@ -62,7 +62,7 @@ class ExpandStage(FallibleStage[T_co]):
         mark, number, given = at or (None, 0, 0)
         source, meter, traits = ctx.open(self.datapipe, mark), ctx.meter(self), self._declare()
         user_code, skips = traits.user_code, traits.skips
-        rng = ctx.rng_stream(self) if user_code else NO_STREAM
+        rng = ctx.rng_stream(self, runs=[self]) if user_code else NO_STREAM
         lists = traits.lists_files and not ctx.plain
         guard = Guard.of(self, self, exposed=False) if traits.lends or not is_built_in(self) else None
         name: str | None = None

@@ -83,7 +83,7 @@ class ItemStage(FallibleStage[T_co]):
             stages.insert(0, earlier)
         seeded = not ctx.plain and any(stage._declare().user_code for stage in stages)
         interval = self._stage_plan.seed_interval if seeded else 1
-        rng = ctx.rng_stream(self, continues=interval > 1) if seeded else NO_STREAM
+        rng = ctx.rng_stream(self, continues=interval > 1, runs=stages) if seeded else NO_STREAM
         start, check = split_check(at)
         mark, resume_at = start or (None, 0)
         source = ctx.open(stages[0].datapipe, mark, holes=True)

@@ -138,6 +138,9 @@ class IterableWrapper(IterDataPipe[T_co]):
     def _wrapped(self) -> object:
         return self.iterable
 
+    def _users_code(self) -> object:
+        return self.iterable
+
     def _rewrap(self, data: object) -> None:
         self.iterable = data
 

@@ -158,6 +158,15 @@ def state_access() -> PublicState:
     return _RawState(offset)
 
 
+def same_state(ours: Any, theirs: Any) -> bool:
+    """Compares what two calls of `save` gave for one generator."""
+    if type(ours) is tuple:
+        return ours == theirs
+    if type(ours) is torch.Tensor:  # `torch.equal` takes twice as long
+        return ours.numpy().tobytes() == theirs.numpy().tobytes()
+    return pickle.dumps(ours) == pickle.dumps(theirs)
+
+
 def seed_all(key: int, number: int) -> None:
     """Seed the three generators once. To do it often, keep a `state_access()`."""
     state_access().seed(key, number)

@@ -14,12 +14,15 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from datapipes._util.global_rng import PublicState, state_access
+from datapipes._util.errors import warn
+from datapipes._util.global_rng import PublicState, same_state, state_access
 
 T = TypeVar("T")
 
 # The generators that users' objects may keep for themselves.
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+# Declared code is checked on its first turns, and then on one in so many: a prime, which no pattern follows.
+_FIRST_CHECKS, _CHECK_EVERY = 2, 127
 
 
 def surely_followed(work: Callable[[], T], restore: Callable[[], None]) -> T:
@@ -98,3 +101,55 @@ class RngStream:
 
 
 NO_STREAM = RngStream(None, 0, False)
+
+
+class DrawCheck:
+    """Spot checks on code that is declared free of global draws. A turn is what one seeding would cover.
+
+    A checked turn is seeded as usual, and so are all after one that drew. Code that always draws thus gets
+    just the numbers that it would get undeclared.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self._turns, self._drew = name, 0, False
+
+    def due(self) -> bool:
+        """Ask once for each turn. If true, seed it, and `compare` the states before and after."""
+        self._turns += 1
+        return self._turns <= _FIRST_CHECKS or not self._turns % _CHECK_EVERY or self._drew
+
+    def compare(self, before: Any, after: Any) -> None:
+        # No error, since the draw may have been another thread's.
+        if not self._drew and not all(map(same_state, before[:3], after[:3])):
+            self._drew = True
+            warn(
+                f"A global generator of random, NumPy or torch was used while {self._name} ran, which is "
+                "declared with no_global_draws. Such draws may not repeat. Remove the declaration, unless "
+                "the draw was another thread's."
+            )
+
+
+class DeclaredStream(RngStream):
+    """For code that is declared free of global draws. It leaves the generators alone but for the checks."""
+
+    __slots__ = ("_check", "_seeded")
+
+    def __init__(self, owner: GlobalRngOwner, key: int, name: str) -> None:
+        super().__init__(owner, key, continues=False)
+        self._check = DrawCheck(name)
+        self._seeded: Any = None  # the state that the present turn began with, if it is checked
+
+    def seed(self, number: int) -> None:
+        owner = self._owner
+        assert owner is not None
+        if self._seeded is not None:
+            seeded, self._seeded, self.continues = self._seeded, None, False
+            self._check.compare(seeded, owner.access.save() if owner.holder is self else self.state)
+        if self._check.due():
+            super().seed(number)
+            self._seeded = self.state = owner.access.save()
+            self.continues = True
+
+    def enter(self) -> None:
+        if self._seeded is not None:
+            super().enter()

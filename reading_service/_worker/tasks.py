@@ -12,6 +12,7 @@ from datapipes._core.batching import Batching
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Holes, Marker
 from datapipes._core.executor import Executor
+from datapipes._core.graph import walk
 from datapipes._core.index import Fetch, FetchBatch, Index
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.meters import Count, Meter
@@ -111,7 +112,8 @@ class Tasks:
         self._whole = _WholeBatches.of(ctx, body, index)
         user_code = any(traits_of(stage).user_code for stage in body.stages) or (index and index.user_code)
         anchor = body.stages[0] if body.stages else self._items.head
-        self._rng = ctx.rng_stream(anchor, continues=index is None, purpose=1) if user_code else NO_STREAM
+        runs = [*(walk(self._items.head) if index else ()), *body.stages]
+        self._rng = ctx.rng_stream(anchor, index is None, purpose=1, runs=runs) if user_code else NO_STREAM
 
     def run(self, start: int, count: int, supplied: Iterable[TaskItems] | None = None) -> Iterator[Result]:
         """The results of `count` tasks from item `start`. Fewer means that the data has ended."""

@@ -170,6 +170,9 @@ class Collator(ItemStage[Any]):
     def _detail(self) -> str:
         return "" if self.fn is default_collate else function_name(self.fn)
 
+    def _users_code(self) -> object:
+        return self.fn
+
     def _function(self, ctx: ReadContext) -> Callable[..., Any]:
         if self.fn is not default_collate:
             return self.fn

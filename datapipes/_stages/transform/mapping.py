@@ -92,6 +92,9 @@ class Mapper(ItemStage[T_co]):
     def _detail(self) -> str:
         return function_name(self.fn)
 
+    def _users_code(self) -> object:
+        return self.fn
+
     def process(self, item: Any) -> Any:
         return with_result(item, self.fn(*arguments(item, self.input_col)), self.input_col, self.output_col)
 
@@ -127,6 +130,9 @@ class RandomMapper(Seeded, ItemStage[T_co]):
     def _detail(self) -> str:
         return function_name(self.fn)
 
+    def _users_code(self) -> object:
+        return self.fn
+
     def _function(self, ctx: ReadContext) -> Callable[..., Any]:
         return self.fn
 
@@ -148,6 +154,9 @@ class Filter(ItemStage[T_co]):
 
     def _detail(self) -> str:
         return function_name(self.filter_fn)
+
+    def _users_code(self) -> object:
+        return self.filter_fn
 
     def process(self, item: Any) -> Any:
         column = self.input_col
@@ -181,6 +190,9 @@ class FlatMapper(ExpandStage[T_co]):
 
     def _detail(self) -> str:
         return "" if self.fn is None else function_name(self.fn)
+
+    def _users_code(self) -> object:
+        return self.fn
 
     def expand(self, item: Any) -> Iterable[T_co]:
         values = arguments(item, self.input_col)
