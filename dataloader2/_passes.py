@@ -51,6 +51,7 @@ class Passes:
         self.service_state: bytes | None = None  # loaded, and not yet given to the service
         self.finished = self.any_begun = False
         self._tally, self._uneven = Tally(), UnevenStats()
+        self.profile = self._tally.profile
         self.outline: Outline | None = None
         self._placed: IterPipe | None = None
         self._engine: Engine | None = None

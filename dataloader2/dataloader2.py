@@ -243,7 +243,11 @@ class DataLoader2(Generic[T_co]):
         start = perf_counter()
         try:
             try:
-                output, positions, self.is_padding = next(this.steps)
+                if (profile := self._passes.profile).on:
+                    step = profile.call(next, this.steps, only_waits=self._passes.engine().worker_count > 0)
+                else:
+                    step = next(this.steps)
+                output, positions, self.is_padding = step
             finally:
                 this.release()
         except StopIteration:
@@ -276,6 +280,13 @@ class DataLoader2(Generic[T_co]):
         """What this rank's stages and workers have done so far. Prints as a table."""
         times = self._times
         return Stats.of(self._passes.engine(), times.batches, times.waited, times.worked, times.starting)
+
+    def profile(self, on: bool = True) -> None:
+        """Start or stop sampling the workers' stacks, so that `stats()` shows the lines that take the time.
+
+        It may be called at any moment, also inside the loop, and changes no batch.
+        """
+        self._passes.profile.on = on
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received, for all ranks. It neither communicates nor reads."""

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import linecache
+import os
+import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 
 from datapipes._core.base import kind_of, label, plan_of
@@ -15,14 +18,16 @@ from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import Kind
 from datapipes._plan.explain import parts
 from datapipes._stages.combine.mixing import Mixer
+from datapipes._util.profiling import OWN_WORK, Profile
 from reading_service._engine.engine import Engine
 
-__all__ = ["SourceStats", "StageStats", "Stats"]
+__all__ = ["LineStats", "SourceStats", "StageStats", "Stats"]
 
 # Waiting for less than this share of the loop's time is not worth a change.
 _NEGLIGIBLE = 0.1
 # Workers that are busy for less of the time than this are not what holds the loop up.
 _BUSY = 0.5
+_LINES_SHOWN = 8
 _HANDING_OVER = (
     "starting workers or handing batches over, not a stage. Try larger batches, as tensors or arrays."
 )
@@ -86,6 +91,43 @@ class SourceStats:
     laps: float | None  # None for a mix, and for a source without a length
 
 
+@dataclass(frozen=True)
+class LineStats:
+    """One line of your code, with the libraries that it calls, as `profile()` saw it."""
+
+    file: str
+    line: int
+    function: str
+    seconds: float  # an estimate, summed over this rank's workers
+    share: float  # of the time in which they were busy
+
+
+def _lines(profile: Profile) -> tuple[tuple[LineStats, ...], float]:
+    """The costliest first, and all the busy time that was sampled."""
+    seconds = profile.read()
+    busy = sum(seconds.values())
+    rows = [LineStats(*line, spent, spent / busy) for line, spent in seconds.items() if line != OWN_WORK]
+    return tuple(sorted(rows, key=lambda row: -row.seconds)), busy
+
+
+def _line_table(lines: tuple[LineStats, ...], busy: float) -> list[str]:
+    shown, others = lines[:_LINES_SHOWN], lines[_LINES_SHOWN:]
+    places = [f"{_short_path(row.file)}:{row.line} in {row.function}" for row in shown]
+    width = max(map(len, places), default=0)
+    rows = [
+        (row.share, f"{place:<{width}}  {textwrap.shorten(linecache.getline(row.file, row.line), 70)}")
+        for row, place in zip(shown, places)
+    ]
+    if others:
+        rows.append((sum(row.share for row in others), f"{len(others)} more in stats().lines"))
+    rows.append((max(0.0, 1 - sum(row.share for row in lines)), "the loader's own work"))
+    return [f"Of {busy:.3f} s of sampled work:", *(f"{share:6.1%}  {text}".rstrip() for share, text in rows)]
+
+
+def _short_path(file: str) -> str:
+    return file.rpartition(f"-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
+
+
 def _sources(engine: Engine, out: dict[int, int]) -> dict[str, SourceStats]:
     found: dict[str, SourceStats] = {}
     for stage in reversed(engine.plan.pipes):
@@ -109,7 +151,8 @@ class Stats:
 
     `skipped` counts `on_error`'s samples, `dropped` those of `drop_last` and `uneven="drop"` (a lower bound
     where lengths are unknown), and `padded` the steps that `uneven="pad"` added. A packer's `too_long`
-    adds to `dropped` or `truncated`. `sources` has those of each `blend` and `mix`, by name.
+    adds to `dropped` or `truncated`. `sources` has those of each `blend` and `mix`, by name. After
+    the loader's `profile()`, `lines` has the lines of your code that took the time, the costliest first.
 
     >>> from dataloader2 import DataLoader2
     >>> from datapipes.iter import IterableWrapper
@@ -129,6 +172,8 @@ class Stats:
     bottleneck: str
     truncated: int = 0
     sources: dict[str, SourceStats] = field(default_factory=dict)
+    lines: tuple[LineStats, ...] = ()
+    sampled_seconds: float = 0.0  # of work, on those lines and in the loader's own code
 
     @classmethod
     def of(cls, engine: Engine, batches: int, waited: float, busy: float, starting: float = 0.0) -> Stats:
@@ -170,6 +215,7 @@ class Stats:
             verdict,
             sum(count.truncated for count in list(engine.tally.values())),
             _sources(engine, out),
+            *_lines(engine.tally.profile),
         )
 
     def __str__(self) -> str:
@@ -184,6 +230,8 @@ class Stats:
             + ("" if source.laps is None else f", {source.laps:.3f} laps")
             for name, source in self.sources.items()
         ]
+        if self.sampled_seconds:
+            lines += _line_table(self.lines, self.sampled_seconds)
         lines += [
             f"{self.batches:,} batches; the loop waited {self.wait_seconds:.3f} s"
             f" and worked {self.loop_seconds:.3f} s",
@@ -194,7 +242,9 @@ class Stats:
         return "\n".join(lines)
 
 
-def dataset_stats(counts: dict[str, Count], times: LoopTimes, workers: int, restarts: int) -> Stats:
+def dataset_stats(
+    counts: dict[str, Count], times: LoopTimes, workers: int, restarts: int, profile: Profile
+) -> Stats:
     """For `DataLoader`, whose stages are its dataset and its `collate_fn`."""
     taken = [0, *(count.items for count in counts.values())]
     stages = [
@@ -209,7 +259,9 @@ def dataset_stats(counts: dict[str, Count], times: LoopTimes, workers: int, rest
         return f"{slowest}. Try more than num_workers={workers}, or make it cheaper."
 
     verdict = times.verdict(blame)
-    return Stats(tuple(stages), times.batches, times.waited, times.worked, 0, 0, 0, restarts, verdict)
+    stats = Stats(tuple(stages), times.batches, times.waited, times.worked, 0, 0, 0, restarts, verdict)
+    lines, sampled = _lines(profile)
+    return replace(stats, lines=lines, sampled_seconds=sampled)
 
 
 def _bottleneck(engine: Engine, stages: list[StageStats], elsewhere: list[bool], waited: float) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.util import Finalize
 from time import perf_counter
@@ -153,7 +154,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             function_name(self.collate_fn): run.tally[COLLATE],
         }
         restarts = run.past_restarts + (0 if run.torch_workers is None else run.torch_workers.pool.restarts)
-        return dataset_stats(counts, run.times, self.num_workers, restarts)
+        return dataset_stats(counts, run.times, self.num_workers, restarts, run.tally.profile)
+
+    def profile(self, on: bool = True) -> None:
+        """Start or stop sampling the workers' stacks, so that `stats()` shows the lines that take the time.
+
+        It may be called at any moment, also inside the loop, and changes no batch.
+        """
+        self._run.tally.profile.on = on
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts a new pass, as a copy of torch's loader does, or the state that is loaded."""
@@ -197,11 +205,14 @@ class DataLoaderIterator(Iterator[T_co]):
             raise StopIteration
         if run.current is not epoch or not epoch.used:
             run.use(epoch)
+        read = epoch.batches.next
+        if (profile := run.tally.profile).on:
+            read = functools.partial(profile.call, read, only_waits=epoch.torch_workers is not None)
         if profiler_enabled():
             with torch.profiler.record_function("DataLoader.wait_for_batch"):
-                batch = epoch.batches.next()
+                batch = read()
         else:
-            batch = epoch.batches.next()
+            batch = read()
         if batch is END:
             run.end(epoch, finished=True)
             if not self._persistent:

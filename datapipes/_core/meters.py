@@ -16,6 +16,7 @@ from datapipes._core.skips import OnError, Skips
 from datapipes._core.traits import UNPLANNED
 from datapipes._util.collate import Allocate
 from datapipes._util.errors import Origin, blame
+from datapipes._util.profiling import Profile
 from datapipes._util.torch_shim import IterPipe
 
 T = TypeVar("T")
@@ -50,10 +51,11 @@ class Clock:
 
 
 class Tally(defaultdict[int, Count]):
-    """The counts of all stages, by node."""
+    """The counts of all stages, by node, and the time on each line of users' code."""
 
     def __init__(self) -> None:
         super().__init__(Count)
+        self.profile = Profile()
 
     def drain(self) -> Counts:
         """Return what was counted since the last call."""

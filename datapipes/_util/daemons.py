@@ -21,22 +21,30 @@ from datapipes._util.watchdog import on_behalf
 
 GRACE_SECONDS = 1.0  # for a call in progress. A thread that is stuck for longer is left behind
 _running: dict[threading.Thread, Callable[[], None]] = {}  # with the way to stop each
+_works_for: dict[int, int] = {}  # for each of them, the thread that started it or its first forebear
 
 
 def start_daemon(name: str, work: Callable[[], None], stop: Callable[[], None]) -> threading.Thread:
     """Run `work` on a new thread. `stop` must not wait, and is called if it still runs at exit."""
-    work = on_behalf(work)
+    work, starter = on_behalf(work), threading.get_ident()
+    starter = _works_for.get(starter, starter)
 
     def run() -> None:
-        _running[thread] = stop
+        _running[thread], _works_for[threading.get_ident()] = stop, starter
         try:
             work()
         finally:
             _running.pop(thread, None)
+            _works_for.pop(threading.get_ident(), None)
 
     thread = threading.Thread(target=run, name=name, daemon=True)
     thread.start()
     return thread
+
+
+def helpers_of(thread: int) -> list[int]:
+    """The threads that `thread` has started here, and those that they have."""
+    return [helper for helper, starter in _works_for.copy().items() if starter == thread]
 
 
 def join_briefly(threads: Iterable[threading.Thread]) -> None:
@@ -58,6 +66,7 @@ def _stop_all() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_running.clear)
+    os.register_at_fork(after_in_child=_works_for.clear)
 
 
 def check_not_forked(pid: int) -> None:

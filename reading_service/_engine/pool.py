@@ -113,6 +113,8 @@ class Pool:
         request, known = ticket.request, self._jobs[ticket.worker]
         if ticket.singly:
             request = request._replace(singly=True)
+        if ticket.scheduler.ctx.meters.tally.profile.on:
+            request = request._replace(profiled=True)
         if request.job_id not in known:
             known[request.job_id] = ticket.scheduler
             request = request._replace(job=ticket.scheduler.job_now())

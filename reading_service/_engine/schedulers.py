@@ -106,6 +106,8 @@ class Scheduler:
     def _records(self, tickets: deque[Ticket]) -> Iterator[Any]:
         while (reply := self.watchdog.call(self._take, tickets)) is not None:
             self.ctx.meters.tally.add(reply.counts)
+            if reply.lines:
+                self.ctx.meters.tally.profile.add(reply.lines)
             for key, value in reply.reports:
                 assert self.ctx.links.report is not None
                 self.ctx.links.report(key, value)

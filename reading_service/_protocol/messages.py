@@ -16,6 +16,7 @@ from datapipes._core.meters import Counts
 from datapipes._core.position import Position
 from datapipes._plan.plan import Body
 from datapipes._plan.stage_plans import restore_plans
+from datapipes._util.profiling import Line
 from datapipes._util.torch_shim import IterPipe
 from reading_service._protocol.remote_error import RemoteError
 
@@ -77,6 +78,7 @@ class WorkRequest(NamedTuple):
     items: list[Any] | None = None  # for each task, what the training process read for it
     job: Job | None = None  # the first time that this worker meets it
     singly: bool = False  # a worker died in it, so each record leaves at once, to find the place
+    profiled: bool = False  # the worker samples its stack meanwhile
 
 
 class Cancel(NamedTuple):
@@ -123,6 +125,7 @@ class Reply:
     counts: Counts = field(default_factory=dict)
     reports: list[tuple[str, int]] = field(default_factory=list)
     paused: bool = False  # the request is far larger than planned, and the worker waits for `go_on`
+    lines: dict[Line, float] | None = None  # the seconds on each, if the request was `profiled`
 
 
 def go_on(job_id: int) -> HeadItems:

@@ -45,6 +45,7 @@ class _Reading:
             open_head=head_opener(job_id, channel.send, channel.collect, self._thaw),
         )
         self.ctx = ReadContext(Seeds(owner=owner), links=links)
+        self.tally = self.ctx.meters.tally
         self._body, self._job = body, job
         self._tasks: Tasks | None = None
         self._lanes: dict[int, Iterator[Any]] = {}
@@ -106,10 +107,17 @@ def serve(setup: Setup, index: int, count: int, channel: Channel) -> None:
                 continue
             if message.job is not None:
                 readings[message.job_id] = _Reading(body, message.job_id, message.job, owner, channel)
-            _answer(readings[message.job_id], message, channel)
+            _work(readings[message.job_id], message, channel)
     finally:
         for reading in readings.values():
             reading.close()
+
+
+def _work(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
+    if request.profiled:
+        reading.tally.profile.call(_answer, reading, request, channel)
+    else:
+        _answer(reading, request, channel)
 
 
 def _answer(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
@@ -121,7 +129,7 @@ def _answer(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
             return
         reports = [reading.reports.pop(0) for _ in range(len(reading.reports))]
         ended = final and error is None and made < request.size
-        seconds, counts = perf_counter() - start, reading.ctx.meters.tally.drain()
+        seconds, counts = perf_counter() - start, reading.tally.drain()
         channel.send(
             Reply(
                 records,
@@ -135,6 +143,7 @@ def _answer(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
                 counts,
                 reports,
                 paused,
+                reading.tally.profile.read(clear=True) if request.profiled else None,
             )
         )
         channel.nbytes = 0

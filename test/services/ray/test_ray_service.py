@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from itertools import islice
 from pathlib import Path
 
@@ -54,6 +55,19 @@ def test_an_item_pipeline_keeps_the_promises():
 
     first, _ = check_promises(make, {"2 actors": lambda: on_ray(2)})
     assert sorted(torch.cat([batch["id"] for batch in first]).tolist()) == list(range(22))
+
+
+def test_a_profile_finds_the_lines_of_the_actors():
+    def sample(number):
+        time.sleep(0.03)
+        return sum(range(100_000), number)
+
+    pipe = IterableWrapper(range(16)).sharding_filter().map(sample)
+    with DataLoader2(pipe, reading_service=on_ray(1)) as loader:
+        loader.profile()
+        assert list(loader) == [sum(range(100_000), number) for number in range(16)]
+        top = loader.stats().lines[0]
+    assert (top.file, top.line, top.function) == (__file__, sample.__code__.co_firstlineno + 1, "sample")
 
 
 def test_lanes_that_are_fed_by_the_trainer_keep_the_promises():
