@@ -5,11 +5,12 @@ from __future__ import annotations
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from datapipes._core.guard import Guard
+from datapipes._core.guard import HELD_TOGETHER, Guard
 from datapipes._util.buffers import buffers_in, checksum, place_of
 from datapipes._util.global_rng import state_access
 
@@ -53,7 +54,12 @@ class DatasetReader:
             return [guards[type(_part_at(dataset, key))].call(dataset.__getitem__, key) for key in keys]
         (guard,) = guards.values()
         if guard.settled and (copier := guard.copier) is not None:
-            return [copier(dataset[key]) for key in keys]
+            if not guard.copies_later:
+                return [copier(dataset[key]) for key in keys]
+            samples: list[Any] = []
+            while run := [dataset[key] for key in islice(keys, HELD_TOGETHER)]:
+                samples += guard.copies(run)
+            return samples
         self._idle = guard.idle
         return [guard.call(dataset.__getitem__, key) for key in keys]
 

@@ -6,7 +6,7 @@ that would show wherever code lends or reuses a buffer; `datapipes._util.lending
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from datapipes._core.base import label, plan_of
 from datapipes._core.cursor import END
 from datapipes._util.buffers import buffers_in
+from datapipes._util.columns import as_columns
 from datapipes._util.copying import copy_buffers
 from datapipes._util.errors import warn
 from datapipes._util.lending import WHOLE, Lending, Verdict
@@ -23,6 +24,9 @@ from datapipes._util.torch_shim import AnyPipe
 # A larger array that is only lent is likelier to be cropped than changed, and is not copied.
 _LARGEST_LENT = 1 << 24
 _LARGEST_REUSED = 1 << 28
+# Small samples that may wait to be copied or sent as one. So many were watched, and none was written over.
+HELD_TOGETHER = 64
+_FEWEST_STACKED = 8
 
 Copier = Callable[[Any], Any]
 
@@ -37,6 +41,7 @@ class Guard:
     def __init__(self, lending: Lending, code: object, exposed: bool, shared_by: str | None = None) -> None:
         self.lending, self._code, self._exposed, self._shared_by = lending, code, exposed, shared_by
         self.copier: Copier | None = None
+        self.copies_later = False  # `HELD_TOGETHER` outputs may wait for `copies`, which is quicker
         self.settled = False  # the watching is over, and outputs need only the `copier`, if there is one
         if lending.verdict is not None:
             self._settle(lending.verdict)
@@ -65,6 +70,8 @@ class Guard:
         if keys := verdict.lent if self._exposed else verdict.reused:
             largest = _LARGEST_REUSED if verdict.reused else _LARGEST_LENT
             self.copier = _copier(largest, None if WHOLE in keys else keys, self._shared_by is not None)
+            if self._shared_by and not verdict.reused:
+                self.copies_later = verdict.calls >= HELD_TOGETHER
         self.settled, lending = True, self.lending
         if verdict.overwritten and self._shared_by and not lending.warned:
             lending.warned = True
@@ -82,6 +89,12 @@ class Guard:
         output = self.lending.watched(function(*arguments), given)
         self.lending.forget_fresh_records()
         return output
+
+    def copies(self, outputs: list[Any]) -> Iterable[Any]:
+        """What the `copier` would make of each, for threads: a tensor's own copy costs them the GIL."""
+        assert self.copier is not None
+        columns = as_columns(outputs) if len(outputs) >= _FEWEST_STACKED else None
+        return map(self.copier, outputs) if columns is None else columns
 
     def stream(self, items: Iterator[Any], source: Any = None) -> Iterator[Any]:
         """The same for an iterator, which was made from the item `source`."""

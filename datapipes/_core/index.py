@@ -56,6 +56,7 @@ class Index:
     gather: Callable[[Places], FetchBatch] | None = None
     trace: Callable[[int], Trace] | None = None
     move: Callable[[Places], Places] | None = None  # what `through` was given
+    keeps_values: bool = False  # it is known that loading an item changes no buffer of those before it
 
     def traced(self, place: int) -> Trace:
         if self.trace is not None:
@@ -80,6 +81,7 @@ class Index:
             gather=gather and (lambda places: gather(move(places))),
             trace=lambda place: self.traced(moved(place)),
             move=move,
+            keeps_values=self.keeps_values,
         )
 
 

@@ -175,7 +175,8 @@ class IterableWrapper(IterDataPipe[T_co]):
         index = Index(
             len(self.iterable), select, lambda place: (name, "index", place), not self._is_container
         )
-        return replace(index, gather=gathering(gatherer_of(self.iterable)))
+        gather = gathering(gatherer_of(self.iterable))
+        return replace(index, gather=gather, keeps_values=self.deepcopy or self._is_container)
 
     def _guard(self, kind: type, dataset: object) -> Guard:
         return Guard.of(self, dataset, kind)

@@ -48,6 +48,7 @@ class Verdict:
 
     lent: frozenset[Any]
     reused: frozenset[Any]
+    calls: int  # how many were watched
     overwritten: str | None = None  # the name of a buffer that was seen to change, and from several threads
     switches: tuple[tuple[dict[str, Any], str, Any], ...] = ()  # the code's flags and transforms, by place
 
@@ -178,7 +179,7 @@ def _judge(seen: list[_Seen], calls: int, code: object) -> Verdict:
     # A generator still has its last output in a variable.
     seen[:] = [entry for entry in seen if entry.call < calls and entry.key not in reused]
     lent = reused | _held_elsewhere(seen, code)
-    return Verdict(frozenset(lent), frozenset(reused), overwritten, _switches(code))
+    return Verdict(frozenset(lent), frozenset(reused), calls, overwritten, _switches(code))
 
 
 def _switches(code: object) -> tuple[tuple[dict[str, Any], str, Any], ...]:

@@ -11,7 +11,7 @@ from datapipes._core.position import Position
 from datapipes._core.skips import Skips
 from datapipes._plan.plan import Body
 from datapipes._plan.positions import ITEMS, LANES
-from reading_service._worker.tasks import Result
+from reading_service._worker.runs import Result
 
 
 def merge_tasks(body: Body, results: Iterator[Result], at: Position, skips: Skips) -> Cursor:
@@ -31,6 +31,12 @@ def merge_tasks(body: Body, results: Iterator[Result], at: Position, skips: Skip
                 if stop > count:
                     count = stop
                     yield from outputs
+                continue
+            if type(ends) is range:  # a `Run`, in which each output ends a task
+                for start, output in zip(ends, outputs):
+                    if start > count:
+                        count = start
+                        yield output
                 continue
             full = start + size
             for output, end in zip(outputs, ends):

@@ -21,7 +21,8 @@ from reading_service._engine.dispatch import Dispatcher
 from reading_service._engine.merging import merge_lanes, merge_tasks
 from reading_service._protocol.messages import Job
 from reading_service._worker.lanes import head_opener, read_lane
-from reading_service._worker.tasks import Result, Tasks
+from reading_service._worker.runs import Result
+from reading_service._worker.tasks import Tasks
 
 
 def epoch_seed(seed: int, epoch: int) -> int:

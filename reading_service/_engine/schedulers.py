@@ -21,6 +21,7 @@ from reading_service._worker.rank_items import RankItems, TaskItems
 # A request aims at this much work and this many bytes: enough to hide the cost of a message (about
 # 60 µs on each side), and little enough to stay in the processor's cache and to share work evenly.
 _REQUEST_SECONDS, _REQUEST_BYTES, _MOST_RECORDS = 0.004, 1 << 21, 128
+_SHORTEST_SECONDS = 0.0005  # to share out less work than this costs more than it saves
 _MOST_REQUESTS = 8  # ahead, per worker
 _MOST_UNANSWERED = 3  # per worker; the rest goes to whoever is free first
 _ids = itertools.count()
@@ -33,6 +34,7 @@ class PrefetchBudget:
         self._bytes, self._records = settings.prefetch_bytes, settings.prefetch_count
         self._scale = settings.request_scale
         self.size, self.depth = 1, min(2, self._records or 2)
+        self.fewest = 1  # records that are worth a request, when the work is running out
 
     def learn(self, reply: Reply) -> None:
         seconds, nbytes = reply.seconds / reply.size + 1e-9, reply.nbytes / reply.size + 1
@@ -40,6 +42,7 @@ class PrefetchBudget:
         wanted = min(self._scale * _REQUEST_SECONDS / seconds, min(self._scale, 4) * _REQUEST_BYTES / nbytes)
         size = min(wanted, self._bytes / 4 / nbytes, 4 * self.size)
         self.size = max(1, int(min(size, _MOST_RECORDS, (self._records or 3 * _MOST_RECORDS) / 3)))
+        self.fewest = max(1, int(_SHORTEST_SECONDS / seconds))
         # Never fewer than two by bytes, or a worker would idle while its batch is in use.
         depth = max(2, min(_MOST_REQUESTS, int(self._bytes / (nbytes * self.size))))
         if self._records is not None:  # the rest of the request in use is ahead too
@@ -201,7 +204,8 @@ class TaskScheduler(Scheduler):
             worker = self._choose(loads, least)
             count = self._budget.size
             if length is not None:  # near the end, smaller requests keep all workers busy
-                count = max(1, min(count, -(-(length - self._next) // (size * len(queues)))))
+                left = -(-(length - self._next) // size)
+                count = min(count, left, max(self._budget.fewest, -(-left // len(queues))))
             supplied = self._pool.unlocked(self, self._read, count) if self._body.supplied else None
             self._tickets.append(
                 self._pool.submit(self, WorkRequest(self.id, None, self._next, count, supplied), worker)

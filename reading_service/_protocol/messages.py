@@ -115,7 +115,7 @@ class HeadItems(NamedTuple):
 @dataclass(slots=True)
 class Reply:
     records: Iterable[Any] = ()
-    size: int = 0  # how many records
+    size: int = 0  # how many records, of which a `Run` counts once for each of its tasks
     final: bool = True
     ended: bool = False  # there is no more data after these records
     error: RemoteError | None = None  # what happened after these records

@@ -23,6 +23,7 @@ from reading_service._protocol.pickling import thaw
 from reading_service._protocol.remote_error import RemoteError
 from reading_service._worker.lanes import BodyReader, head_opener
 from reading_service._worker.rank_items import TaskItems
+from reading_service._worker.runs import Run
 from reading_service._worker.tasks import Tasks
 
 # A request is sized from the records before it. If its own turn out large, they leave in parts, and from so
@@ -61,6 +62,8 @@ class _Reading:
             return iter([self._body.probe()])
         if request.lane is None:
             self._tasks = self._tasks or Tasks(self._body.setup.body, self._job, self.ctx)
+            if request.items is None and not request.singly:
+                return self._tasks.run_together(request.start, request.size, self._body.setup.remote)
             return self._tasks.run(
                 request.start,
                 request.size,
@@ -122,7 +125,7 @@ def _work(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
 
 def _answer(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
     records: list[Any] = []
-    start, made, sent, position, error = perf_counter(), 0, 0, None, None
+    start, made, told, sent, position, error = perf_counter(), 0, 0, 0, None, None
 
     def reply(final: bool, paused: bool = False) -> None:
         if channel.closed:  # a request that was cut short must not pass for the end of the data
@@ -133,7 +136,7 @@ def _answer(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
         channel.send(
             Reply(
                 records,
-                len(records),
+                made - told,
                 final,
                 ended,
                 error,
@@ -151,7 +154,7 @@ def _answer(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
     try:
         for record in () if channel.over(request.job_id) else reading.records(request):
             records.append(channel.pack(record))
-            made += 1
+            made += len(record.ends) if type(record) is Run else 1
             if request.lane is not None:
                 position = record[1]
             del record
@@ -162,7 +165,7 @@ def _answer(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
                 if large or request.singly or perf_counter() - start > channel.part_seconds:
                     sent += channel.nbytes
                     reply(final=False, paused=large)
-                    records = []
+                    records, told = [], made
                     if large:
                         channel.wait_for(go_on(request.job_id).key)
                     start = perf_counter()

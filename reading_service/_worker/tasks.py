@@ -16,7 +16,6 @@ from datapipes._core.graph import walk
 from datapipes._core.index import Fetch, FetchBatch, Index
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.meters import Count, Meter
-from datapipes._core.position import Position
 from datapipes._core.skips import Skips
 from datapipes._core.traits import Kind
 from datapipes._plan.plan import Body
@@ -26,10 +25,8 @@ from datapipes._util.rng_streams import NO_STREAM
 from reading_service._protocol.messages import Job
 from reading_service._protocol.remote_error import RemoteError
 from reading_service._worker.rank_items import RankItems, TaskItems
+from reading_service._worker.runs import QUICK_REQUEST, Result, fetched_in_runs, stacked_in_runs
 
-# A task's outputs, the rank's item count after each of them (None: as after the task), that count after the
-# task, where the head stood before it, and the outcomes of the stages that may skip.
-Result = tuple[list[Any], list[int] | None, int, Position, Sequence[tuple[int, RemoteError | None]]]
 # Selecting from a blend of packed rows costs a millisecond however few they are, more than loading a batch.
 _SELECTED_TOGETHER = 256
 
@@ -130,6 +127,17 @@ class Tasks:
         if fetch is not None and not (body.drops and body.itemwise):
             return self._by_stage(fetch, numbers, start)
         return self._by_item(fetch, numbers, start, None if supplied is None else iter(supplied))
+
+    def run_together(self, start: int, count: int, remote: bool) -> Iterator[Result]:
+        """Like `run`, for a worker: quick tasks of one item may share a `Run`. `remote` ones are pickled."""
+        body, index = self._body, self._index
+        if count < QUICK_REQUEST or self._levels or body.drops or index is None or not index.keeps_values:
+            return self.run(start, count)
+        if remote:
+            return stacked_in_runs(self.run(start, count))
+        if body.stages or not len(places := self._items.places(start, start + count)):
+            return self.run(start, count)
+        return fetched_in_runs(self._select(index, start, places), start, len(places))
 
     def _select(self, index: Index, start: int, places: Places) -> Fetch:
         """A short request shares its arithmetic with those that follow."""
