@@ -8,7 +8,7 @@ PYTEST = .venv/bin/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile 
 # The tests start many interpreters. With this set, each would compile the library again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-transformers lint docs benchmark
+.PHONY: demo quick test test-transformers lint docs benchmark benchmark-photos
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/train_loop.py
@@ -36,6 +36,9 @@ benchmark: .venv/installed .venv-legacy/installed
 	.venv/bin/python $(PIP) --editable '.[benchmark]'
 	.venv/bin/python -m benchmarks --legacy-python .venv-legacy/bin/python $(ARGS)
 
+benchmark-photos: .venv-photos/installed
+	.venv-photos/bin/python -m benchmarks.photos $(ARGS)
+
 .venv-demo/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable .
@@ -58,4 +61,10 @@ SITE_PACKAGES = -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 .venv-legacy/installed: constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) torch torchdata==0.9.0 numpy dill pillow psutil
+	touch $@
+
+# torchvision needs the torch that it was built for, which is not the one in constraints.txt.
+.venv-photos/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 nvidia-dali-cuda130 scikit-image timm --editable '.[images]'
 	touch $@

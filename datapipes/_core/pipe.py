@@ -14,6 +14,7 @@ from datapipes._core.context import ReadContext
 from datapipes._core.graph import input_fields, walk
 from datapipes._core.methods.common import CommonMethods
 from datapipes._core.methods.devices import DeviceMethods
+from datapipes._core.methods.images import ImageMethods
 from datapipes._core.methods.late import stages
 from datapipes._core.methods.lookup import MapMethods
 from datapipes._core.methods.ranks import RankMethods
@@ -35,6 +36,7 @@ class IterDataPipe(
     RankMethods[T_co],
     ReaderMethods,
     StorageMethods,
+    ImageMethods,
     Pipe[T_co],
 ):
     """A description of a stream of items. Subclass it with an `__iter__` for a stage of your own.
@@ -200,13 +202,8 @@ def functional_datapipe(name: str, enable_df_api_tracing: bool = False) -> Calla
 
 def _share_with_torch() -> None:
     """Let torch's own pipes chain into our stages, under the names that torch has not taken."""
-    for torchs, groups in (
-        (
-            TorchIterDataPipe,
-            (CommonMethods, ShapingMethods, DeviceMethods, RankMethods, ReaderMethods, StorageMethods),
-        ),
-        (TorchMapDataPipe, (MapMethods,)),
-    ):
+    iter_groups = [group for group in IterDataPipe.__bases__ if group is not Pipe]
+    for torchs, groups in ((TorchIterDataPipe, iter_groups), (TorchMapDataPipe, [MapMethods])):
         for group in groups:
             for name, method in vars(group).items():
                 if not name.startswith("_"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datapipes._formats.jpeg import quick_jpeg
+from datapipes._formats.jpeg import read_frame
 from datapipes._io.errors import too_large
 from datapipes._util.checks import require
 
@@ -20,8 +20,10 @@ IMAGE_FORMATS = {
     **{extension: extension.upper() for extension in ("png", "webp", "bmp", "gif")},
 }
 # Files are often misnamed, so the contents choose the format, but never one that starts another program.
-_OPENED = tuple(dict.fromkeys(IMAGE_FORMATS.values()))
+OPENED = tuple(dict.fromkeys(IMAGE_FORMATS.values()))
 _DEEP_MODES = ("I", "F")
+# Above this a JPEG's header is a small part of the work, and Pillow's check for huge images applies.
+_THUMBNAIL_PIXELS = 512 * 512
 _ORIENTATION, _BITS_PER_SAMPLE = 274, 258  # tags of EXIF and TIFF
 # For each orientation, what takes an upright image back to the stored one.
 _TURNS_BACK = {
@@ -51,9 +53,9 @@ def _loses_bits(image: Any) -> bool:
     return image.format == "PPM" and any(type(tile[3]) is tuple and tile[3][-1] > 255 for tile in image.tile)
 
 
-def _as_stored(image: Any) -> Any:
+def as_stored(image: Any) -> Any:
     """Load the pixels. Pillow applies the orientation of a TIFF and of no other format, so that is undone."""
-    orientation = image.getexif().get(_ORIENTATION) if image.format == "TIFF" else None
+    orientation = orientation_of(image) if image.format == "TIFF" else 1
     image.load()
     if orientation in _TURNS_BACK:
         pillow = pillow_module()
@@ -63,14 +65,37 @@ def _as_stored(image: Any) -> Any:
     return image
 
 
-def _open_image(data: bytes, mode: str | None, max_size: int) -> Any:
+def orientation_of(image: Any) -> int:
+    """The EXIF orientation: 1 for upright, and 2 to 8 for the mirrored and turned."""
+    orientation = image.getexif().get(_ORIENTATION)
+    return int(orientation) if orientation in _TURNS_BACK else 1
+
+
+def open_header(data: bytes, formats: tuple[str, ...] = OPENED) -> Any:
+    """The image, with its pixels not yet loaded."""
     pillow = pillow_module()
     try:
-        image = pillow.open(io.BytesIO(data), formats=_OPENED)
+        return pillow.open(io.BytesIO(data), formats=formats)
     except pillow.UnidentifiedImageError:
         raise ValueError(f"Not an image: its {len(data):,} bytes start with {data[:12]!r}.") from None
     except pillow.DecompressionBombError as error:
         raise ValueError(f"{error} If that size is right, raise PIL.Image.MAX_IMAGE_PIXELS.") from None
+
+
+def _thumbnail(data: bytes, max_size: int) -> Any:
+    """A small, ordinary JPEG without its metadata, or None for any other file."""
+    frame = read_frame(data)
+    if frame is None or frame.width * frame.height > min(_THUMBNAIL_PIXELS, max_size // 4):
+        return None
+    try:
+        size = frame.width, frame.height
+        return pillow_module().frombytes(frame.mode, size, data, "jpeg", frame.mode, "")
+    except (OSError, ValueError):
+        return None
+
+
+def _open_image(data: bytes, mode: str | None, max_size: int) -> Any:
+    pillow, image = pillow_module(), open_header(data)
     deep = (mode or image.mode).startswith(_DEEP_MODES)
     if image.width * image.height * (4 if deep else pillow.getmodebands(mode or image.mode)) > max_size:
         raise too_large(f"This image of {image.width:,} by {image.height:,} pixels", max_size)
@@ -79,13 +104,13 @@ def _open_image(data: bytes, mode: str | None, max_size: int) -> Any:
             f"This {image.format} image has several channels of more than 8 bits, which Pillow cuts to 8. "
             "Pass mode='RGB' to accept that, or give decoders= one that keeps all 16, such as OpenCV's."
         )
-    return _as_stored(image)
+    return as_stored(image)
 
 
 def read_image(form: str, mode: str | None, max_size: int, data: bytes) -> Any:
     """The image as a "tensor", "array" or "pil", in a Pillow `mode`, or in its own for None."""
-    image = None if form == "pil" else quick_jpeg(pillow_module(), data)
-    if image is None or image.width * image.height * 4 > max_size:
+    image = None if form == "pil" else _thumbnail(data, max_size)
+    if image is None:
         image = _open_image(data, mode, max_size)
     if mode is not None and image.mode != mode:
         if image.mode.startswith(_DEEP_MODES) and not mode.startswith(_DEEP_MODES):

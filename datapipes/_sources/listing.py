@@ -144,7 +144,7 @@ def local_files(root: str, recursive: bool, follow_symlinks: bool | None = None)
                 inside[path] = f"{below}{name}/", [*parents, real]
 
 
-class _Listing:
+class Listing:
     """Many paths in two objects, so that forked workers share them instead of copying them."""
 
     def __init__(self, by_root: list[list[str]]) -> None:
@@ -182,7 +182,7 @@ class FileLister(ExpandStage[str]):
     _traits = Traits(Kind.SOURCE, scans_index=True)
     _unit = "file"
     _roots: list[str] | None = None  # None if they come from a pipe
-    _kept: _Listing | None = None  # only on a loader's private copy
+    _kept: Listing | None = None  # only on a loader's private copy
 
     def __new__(cls, root: Any = ".", *args: Any, **kwargs: Any) -> FileLister:
         return object.__new__(_PipedLister if cls is FileLister and isinstance(root, PIPES) else cls)
@@ -227,9 +227,9 @@ class FileLister(ExpandStage[str]):
         files = local_files(place, self.recursive, self.follow_symlinks)
         return matching(root, files, self.masks, self.include_hidden)
 
-    def _listing(self) -> _Listing:
+    def _listing(self) -> Listing:
         try:
-            return self._kept or _Listing([list(self.expand(root)) for root in self._roots or ()])
+            return self._kept or Listing([list(self.expand(root)) for root in self._roots or ()])
         except OSError as error:
             raise blame(error, label(self))  # noqa: B904
 

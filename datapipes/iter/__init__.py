@@ -2,6 +2,7 @@
 
 from datapipes._core.pipe import IterDataPipe
 from datapipes._sources.huggingface import HuggingFaceHubReader
+from datapipes._sources.image_folder import ImageFolderSource
 from datapipes._sources.indexed.jsonl import JsonlSource
 from datapipes._sources.indexed.parquet import ParquetSource
 from datapipes._sources.indexed.tar import TarSource
@@ -45,6 +46,8 @@ from datapipes._stages.files.remote import (
 from datapipes._stages.files.samples import WebDataset
 from datapipes._stages.files.saving import Saver, write_tar_shards
 from datapipes._stages.files.tfrecord import TFRecordExample, TFRecordExampleSpec, TFRecordLoader
+from datapipes._stages.images.decoding import ImageDecoder
+from datapipes._stages.images.normalizing import ImageNormalizer
 from datapipes._stages.order.counting import Enumerator, Header, LengthSetter
 from datapipes._stages.order.shuffling import Shuffler
 from datapipes._stages.order.splitting import RandomSplitter
@@ -106,6 +109,9 @@ __all__ = [
     "Header",
     "HttpReader",
     "HuggingFaceHubReader",
+    "ImageDecoder",
+    "ImageFolderSource",
+    "ImageNormalizer",
     "InBatchShuffler",
     "InMemoryCacheHolder",
     "IndexAdder",

@@ -29,6 +29,7 @@ TASKS = {
     "Batches": ["datapipes._stages.batch", "datapipes.DataChunk"],
     "Joining, mixing and branching": ["datapipes._stages.combine"],
     "Tokens": ["datapipes._stages.tokens"],
+    "Images": ["datapipes._stages.images"],
     "Files and storage": [
         "datapipes._stages.files",
         "datapipes._formats",

@@ -97,6 +97,11 @@ def _write(folder):
         for extension, data in _contents(number).items():
             (folder / extension).mkdir(parents=True, exist_ok=True)
             (folder / extension / f"{number}.{extension}").write_bytes(data)
+    for number in range(2 * FILES):  # one pixel each, in a folder for each class
+        (path := folder.parent / "images" / "abc"[number % 3] / f"{number:02}.ppm").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        path.write_bytes(b"P6 1 1 255\n" + bytes([number, 1, 2]))
     # These are stored, because their size depends on the version of pyarrow that writes them.
     shutil.copytree(FIXTURES / "parquet", folder / "parquet")
 

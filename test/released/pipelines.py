@@ -24,6 +24,7 @@ from datapipes.iter import (
     FileLister,
     FSSpecFileLister,
     HuggingFaceHubReader,
+    ImageFolderSource,
     IterableWrapper,
     IterDataPipe,
     JsonlSource,
@@ -751,6 +752,12 @@ def jsonl_source(at):
 @pinned(NO_LANES)
 def tar_source(at):
     return at.shard(TarSource("data/tar").shuffle(chunks=4)).map(lambda sample: sample[".cls"].decode())
+
+
+@pinned((*NO_LANES, "moved"))
+def image_folder(at):
+    images = at.shard(ImageFolderSource("images").shuffle()).decode_image(1, "random_resized", True, 0)
+    return images.normalize_image(0, 1 / 255, input_col=0)
 
 
 @pinned((*NO_LANES, "ranks_workers", "moved"))

@@ -157,6 +157,13 @@ def tar_source(share):
 
 
 @model()
+def image_folder(share):
+    return share(
+        [([[[float(n)]], [[1.0]], [[2.0]]], n % 3) for n in sorted(range(2 * FILES), key=lambda n: n % 3)]
+    )
+
+
+@model()
 def slow_parquet_source(share):
     from pyarrow.parquet import read_table
 

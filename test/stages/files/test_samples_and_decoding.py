@@ -12,7 +12,7 @@ import webdataset
 from PIL import Image
 from storage_files import image_bytes, pixels, story, tar_bytes
 
-from datapipes._formats.jpeg import quick_jpeg
+from datapipes._formats.pillow_images import _thumbnail
 from datapipes.iter import IterableWrapper, write_tar_shards
 from datapipes.testing import assert_resumes, same
 
@@ -206,7 +206,7 @@ JPEGS = [
 
 
 def test_the_jpeg_short_cut_gives_pillows_pixels():
-    assert all(quick_jpeg(Image, data) is not None for data in JPEGS)
+    assert all(_thumbnail(data, 2**30) is not None for data in JPEGS)
     for data in [*JPEGS, jpeg("CMYK")]:
         assert same(decoded(".jpg", data, "array"), np.array(Image.open(io.BytesIO(data)).convert("RGB")))
         for size in range(0, len(data) - 2, 13):
@@ -219,7 +219,7 @@ def test_fuzzed_jpegs_give_the_right_pixels_or_take_the_long_way():
     for _ in range(2000):
         data = bytearray(clean := rng.choice(JPEGS))
         data[rng.randrange(200)] = rng.choice([0, 1, 3, 0xC0, 0xFF, rng.randrange(256)])
-        if (quick := quick_jpeg(Image, bytes(data))) is not None:
+        if (quick := _thumbnail(bytes(data), 2**30)) is not None:
             try:
                 slow = Image.open(io.BytesIO(data))
             except OSError:  # libjpeg passes over a marker that Pillow refuses: the pixels must be right

@@ -1,0 +1,1 @@
+"""Photographs, decoded and cropped, beside DALI and torchvision."""

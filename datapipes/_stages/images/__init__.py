@@ -1,0 +1,1 @@
+"""Stages that decode, crop and normalise images."""
