@@ -32,8 +32,10 @@ lint: .venv/installed
 docs: .venv/installed
 	PATH="$(CURDIR)/.venv/bin:$$PATH" NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build --strict
 
+# litdata brings a torchvision that it does not need here, and that may not import beside our torch.
 benchmark: .venv/installed .venv-legacy/installed
 	.venv/bin/python $(PIP) --editable '.[benchmark]'
+	.venv/bin/python -m pip uninstall --quiet --yes torchvision
 	.venv/bin/python -m benchmarks --legacy-python .venv-legacy/bin/python $(ARGS)
 
 benchmark-photos: .venv-photos/installed

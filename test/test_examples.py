@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from PIL import Image
 from ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
@@ -242,3 +243,15 @@ def test_adaptive_batch_size_grows(ranks):
     sizes = figures("batch size", output)
     assert sizes[0] == 16 and sizes[-1] > 16
     assert figures("accuracy", output)[-1] > 75
+
+
+def test_image_folder_learns_and_skips_a_bad_file(tmp_path):
+    colours = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
+    for part, names, count in [("train", colours, 20), ("val", ["green", "red"], 4)]:
+        for name in names:
+            (folder := tmp_path / part / name).mkdir(parents=True)
+            for number in range(count):
+                Image.new("RGB", (50 + number, 40), colours[name]).save(folder / f"{number}.jpg")
+    (tmp_path / "val" / "red" / "empty.jpg").touch()
+    output = run("image_folder", tmp_path / "train", tmp_path / "val", "--size", 16)
+    assert "epoch 4: accuracy 100.0% on 8 images" in output

@@ -17,7 +17,7 @@ _MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 @torch.no_grad()
 def compare(title: str, root: Path) -> None:
-    """The reference is the usual validation recipe. torchvision's other decoder shows what counts as small."""
+    """The reference is the usual validation recipe. torchvision's other decoder shows what is small."""
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     crop = [v2.Resize(256), v2.CenterCrop(224)]
     to_floats = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize(_MEAN, _STD)])
@@ -43,5 +43,6 @@ def compare(title: str, root: Path) -> None:
         )
         print(
             f"{title}, {name}: {apart.mean():.2f} grey levels apart (at most {apart.max():.2f}), cosine of "
-            f"features at least {alike.min():.5f}, {(its_classes == classes).sum()} of {len(classes)} classes equal"
+            f"features at least {alike.min():.5f}, "
+            f"{(its_classes == classes).sum()} of {len(classes)} classes equal"
         )

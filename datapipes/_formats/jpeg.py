@@ -88,6 +88,6 @@ def decode_top(data: bytes, frame: Frame, rows: int, reduction: int) -> Pixels |
 
 def damaged(reason: object) -> OSError:
     return OSError(
-        f"This image is truncated or damaged: {str(reason).rstrip('.')}. Fetch or write it again, or pass "
-        "on_error='skip'."
+        f"This image is truncated or damaged: {str(reason).rstrip('.')}. Replace it, or skip such files "
+        "with on_error='skip'."
     )

@@ -71,7 +71,7 @@ def advice(plan: Plan, workers: int, lanes: int) -> list[str]:
             f"{label(plan.blocks_workers)} must run once per rank but sits on a branch, so no workers are "
             "used. Move it before sharding_filter(), or after the branches meet."
         )
-    if slow := [stage for stage in tail if does_work(stage)]:
+    if slow := [stage for stage in tail if does_work(stage) and not traits_of(stage).suits_tail]:
         found.append(
             f"{label(slow[0])} runs in the training process, not in the workers, because it comes after "
             f"{label(tail[0])}. Move it before that stage."

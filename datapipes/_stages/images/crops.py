@@ -12,8 +12,6 @@ Range = tuple[float, float]
 _TRIES = 10
 # A random crop takes this many uniform draws, whichever of its tries fits. Golden tests pin their meaning.
 CROP_DRAWS = 2 + 2 * _TRIES
-# Of a side that is more times the output's than this, only the middle is resized.
-_MOST_RESIZED = 32
 
 
 class Span(NamedTuple):
@@ -63,16 +61,8 @@ def random_resized(image: Size, size: Size, scale: Range, ratio: Range, draws: S
 
 def center(image: Size, size: Size, resize: int) -> Crop:
     """The middle, once the shorter side has been brought to `resize`. It rounds as torchvision does."""
-    rows, columns = (_middle(side, side * resize // min(image), kept) for side, kept in zip(image, size))
+    resized = [side * resize // min(image) for side in image]
+    rows, columns = (
+        Span(0, side, to, round((to - kept) / 2), kept) for side, to, kept in zip(image, resized, size)
+    )
     return rows, columns
-
-
-def _middle(length: int, resized: int, size: int) -> Span:
-    skipped = round((resized - size) / 2)
-    if resized <= _MOST_RESIZED * size:
-        return Span(0, length, resized, skipped, size)
-    step = length / resized
-    start = max(0, math.floor(skipped * step) - 1)
-    stop = min(length, math.ceil((skipped + size) * step) + 1)
-    resized = round((stop - start) / step)
-    return Span(start, stop, resized, min(round(skipped - start / step), resized - size), size)

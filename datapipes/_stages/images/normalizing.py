@@ -22,13 +22,13 @@ class ImageNormalizer(ItemStage[Any]):
     It takes a batch or one image, with the channels before the rows. Put it after `to_device`, so that a
     quarter of the bytes travel and the device does the arithmetic.
 
-    >>> white = torch.full((1, 1, 1), 255, dtype=torch.uint8)
-    >>> list(ImageNormalizer([white], 0.5, 0.25))
-    [tensor([[[2.]]])]
+    >>> black = torch.zeros(1, 1, 1, dtype=torch.uint8)
+    >>> list(ImageNormalizer([black], 0.5, 0.25))
+    [tensor([[[-2.]]])]
     """
 
     _stage_name = "normalize_image"
-    _traits = Traits(Kind.ITEM)
+    _traits = Traits(Kind.ITEM, suits_tail=True)
 
     def __init__(
         self,

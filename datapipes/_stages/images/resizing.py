@@ -7,6 +7,7 @@ import torch
 
 from datapipes._formats.jpeg import Pixels
 from datapipes._formats.photos import Photo
+from datapipes._formats.pillow_images import pillow_module
 from datapipes._stages.images.crops import Crop, Size, Span
 
 # For each EXIF orientation: whether the upright image's rows are the stored columns, and whether its rows
@@ -21,9 +22,11 @@ _ORIENTATIONS = {
     7: (True, True, True),
     8: (True, True, False),
 }
-# libjpeg reduces by these for free. Its filter is not the resize's, and a box's edges move to whole reduced
-# pixels. Neither shows while the resize is left a factor of 2, and the box enough pixels.
-_REDUCTIONS, _LEFT_TO_RESIZE, _FEWEST_PIXELS = (8, 4, 2), 2, 128
+# libjpeg reduces by these for free, but not with the resize's filter. That hardly shows while the resize is
+# left this factor, and the result has some tens of pixels.
+_REDUCTIONS, _LEFT_TO_RESIZE, _FEWEST = (8, 4, 2), 1.25, 32
+# torch resizes a whole side to keep its middle, which for a thin strip could take gigabytes.
+_MOST_WASTED = 4
 
 
 def upright_size(photo: Photo) -> Size:
@@ -39,28 +42,39 @@ def cropped(photo: Photo, crop: Crop, flip: bool) -> torch.Tensor:
         for span, length, back in zip(crop, upright_size(photo), backwards)
     ]
     rows, columns = reversed(spans) if transposed else spans
-    channels = _resized(*photo.pixels(rows.stop, _most_reduction(crop)), rows, columns)
-    if transposed:
-        channels = channels.swapaxes(1, 2)
-    return torch.from_numpy(
-        channels[:, :: -1 if backwards[0] else 1, :: -1 if backwards[1] != flip else 1].copy()
-    )
+    pixels, reduction = photo.pixels(rows.stop, _most_reduction(crop))
+    if reduction == 1 and all(span.resized <= _MOST_WASTED * span.size for span in crop):
+        resized = _by_torch(pixels, rows, columns)
+    else:
+        resized = _by_pillow(pixels, reduction, rows, columns)
+    channels = resized.transpose((2, 1, 0) if transposed else (2, 0, 1))
+    down, across = (-1 if back else 1 for back in (backwards[0], backwards[1] != flip))
+    return torch.from_numpy(channels[:, ::down, ::across].copy())
 
 
 def _most_reduction(crop: Crop) -> int:
-    most = min(
-        (span.stop - span.start) / max(_LEFT_TO_RESIZE * span.resized, _FEWEST_PIXELS) for span in crop
-    )
+    most = min((span.stop - span.start) / (_LEFT_TO_RESIZE * max(span.resized, _FEWEST)) for span in crop)
     return next((reduction for reduction in _REDUCTIONS if reduction <= most), 1)
 
 
-def _resized(pixels: Pixels, reduction: int, rows: Span, columns: Span) -> Pixels:
-    """A view with the channels first. torch's kernel is quickest on a contiguous batch with them last."""
-    box = [slice(round(span.start / reduction), round(span.stop / reduction)) for span in (rows, columns)]
-    part = np.ascontiguousarray(pixels[box[0], box[1]])
+def _by_torch(pixels: Pixels, rows: Span, columns: Span) -> Pixels:
+    """Several times quicker than Pillow, on a contiguous batch with the channels last."""
+    part = np.ascontiguousarray(pixels[rows.start : rows.stop, columns.start : columns.stop])
     batch = torch.from_numpy(part.reshape(1, *part.shape).transpose(0, 3, 1, 2))
-    resized = torch.nn.functional.interpolate(
-        batch, (rows.resized, columns.resized), mode="bilinear", antialias=True
-    )
-    kept = [slice(span.skipped, span.skipped + span.size) for span in (rows, columns)]
-    return resized.numpy()[0, :, kept[0], kept[1]]
+    size = rows.resized, columns.resized
+    resized = torch.nn.functional.interpolate(batch, size, mode="bilinear", antialias=True).numpy()[0]
+    return resized.transpose(1, 2, 0)[rows.skipped :, columns.skipped :][: rows.size, : columns.size]
+
+
+def _by_pillow(pixels: Pixels, reduction: int, rows: Span, columns: Span) -> Pixels:
+    """The same filter, for a box whose edges lie between pixels. It computes only what is kept."""
+    parts, edges = [], []
+    for span in (rows, columns):
+        first, step = span.start // reduction, (span.stop - span.start) / span.resized
+        parts.append(slice(first, -(-span.stop // reduction)))
+        kept = span.start + span.skipped * step, span.start + (span.skipped + span.size) * step
+        edges.append([min(edge, span.stop) / reduction - first for edge in kept])
+    (top, bottom), (left, right), pillow = *edges, pillow_module()
+    image = pillow.fromarray(pixels[parts[0], parts[1]])
+    box = left, top, right, bottom
+    return np.asarray(image.resize((columns.size, rows.size), pillow.Resampling.BILINEAR, box))

@@ -1,0 +1,113 @@
+import shutil
+
+import pytest
+from conformance import check_promises
+
+from dataloader2 import DataLoader2
+from datapipes.iter import ImageFolderSource
+
+# In torchvision's order: classes, then folders by their whole path, then files.
+NAMES = [
+    "10/a.png",
+    "9/b.JPEG",
+    "Zebra/z.webp",
+    "_background_/c.jpg",
+    "cat/10.jpg",
+    "cat/2.jpg",
+    "cat/z.tif",
+    "cat/a/1.jpg",
+    "cat/a b/1.jpg",
+    "cat/a/b/0.jpg",
+    "café, é/ü.bmp",
+]
+LABELS = [0, 1, 2, 3, 5, 5, 5, 5, 5, 5, 4]
+
+
+def write(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(b"x")
+    return root
+
+
+@pytest.fixture
+def root(tmp_path):
+    return write(tmp_path / "train", *NAMES)
+
+
+def wanted(root):
+    return sorted(zip([str(root / name) for name in NAMES], LABELS), key=lambda sample: sample[1])
+
+
+def test_files_that_lie_about_change_nothing(root, recwarn):
+    write(root, ".DS_Store", "LICENSE.txt", "cat/._2.jpg", "cat/Thumbs.db", "cat/.ipynb_checkpoints/2.jpg")
+    (root / ".ipynb_checkpoints").mkdir()
+    source = ImageFolderSource(root)
+    assert list(source) == wanted(root)
+    assert (len(source), source.targets) == (len(NAMES), sorted(LABELS))
+    assert source.classes == ["10", "9", "Zebra", "_background_", "café, é", "cat"]
+    assert not recwarn.list
+
+
+def test_it_agrees_with_torchvision(root, tmp_path):
+    (root / "linked").symlink_to(write(tmp_path / "elsewhere", "a.jpg"))
+    theirs, ours = pytest.importorskip("torchvision.datasets").ImageFolder(root), ImageFolderSource(root)
+    assert (list(ours), ours.class_to_idx, ours.targets) == (
+        theirs.samples,
+        theirs.class_to_idx,
+        theirs.targets,
+    )
+
+
+def test_linked_folders_are_followed_but_not_in_a_circle(root, tmp_path):
+    (root / "linked").symlink_to(write(tmp_path / "elsewhere", "a.jpg"))
+    (root / "cat" / "again").symlink_to(root)
+    assert list(ImageFolderSource(root)) == [*wanted(root), (str(root / "linked" / "a.jpg"), 6)]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("cat/a.gif", "left out, such as 'cat/a.gif'"),
+        ("loose.jpg", "left out, such as 'loose.jpg'"),
+        ("__MACOSX/cat/._2.jpg", "torchvision makes it one"),
+        ("notes/a.txt", "'notes' .* has no image"),
+    ],
+)
+def test_what_may_be_a_mistake_gets_a_warning(root, name, message):
+    with pytest.warns(UserWarning, match=message):
+        assert list(ImageFolderSource(write(root, name))) == wanted(root)
+
+
+def test_a_set_that_lacks_classes_can_keep_the_labels(root, tmp_path):
+    classes, held_out = ImageFolderSource(root).classes, write(tmp_path / "val", "cat/1.gif", "9/1.GIF")
+    assert ImageFolderSource(held_out, extensions=".gif", classes=classes).targets == [1, 5]
+    with pytest.raises(ValueError, match="not in classes=, such as '9'"):
+        ImageFolderSource(held_out, extensions=".gif", classes=["cat"])
+
+
+def test_a_folder_without_classes_is_an_error(root):
+    with pytest.raises(FileNotFoundError, match="Each class needs a folder"):
+        ImageFolderSource(root / "10")
+    with pytest.raises(FileNotFoundError, match="missing"):
+        ImageFolderSource(root / "missing")
+
+
+def test_it_keeps_the_promises(root):
+    for epoch in check_promises(lambda: ImageFolderSource(root).shuffle().sharding_filter().batch(4)):
+        assert sorted(sample for batch in epoch for sample in batch) == sorted(wanted(root))
+
+
+def test_a_state_follows_a_move_and_refuses_another_label(root, tmp_path):
+    def loader(folder):
+        return DataLoader2(ImageFolderSource(folder).shuffle().sharding_filter(), seed=0)
+
+    first = loader(root)
+    path, _ = next(samples := iter(first))
+    state, moved = first.state_dict(), shutil.copytree(root, tmp_path / "moved")
+    assert first.locate(0)[0][0].file == path
+    (second := loader(moved)).load_state_dict(state)
+    assert list(second) == [(path.replace(str(root), str(moved)), label) for path, label in samples]
+    (moved / "cat/2.jpg").rename(moved / "9/2.jpg")
+    with pytest.raises(ValueError, match="cannot be continued"):
+        loader(moved).load_state_dict(state)
