@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
+from torch._C import DisableTorchFunctionSubclass
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataChunk, Dataset, IterableDataset, graph_settings
 from torch.utils.data._utils import worker as _worker
@@ -38,6 +39,7 @@ else:
 __all__ = [
     "SHARDING_PRIORITIES",
     "DataChunk",
+    "DisableTorchFunctionSubclass",
     "StorageWeakRef",
     "TorchIterDataPipe",
     "TorchMapDataPipe",

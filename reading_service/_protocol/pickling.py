@@ -22,6 +22,7 @@ from datapipes._util.masking import MaskedName
 from datapipes._util.torch_shim import AnyPipe, IterPipe
 from reading_service._protocol import local_classes
 from reading_service._protocol.memory_maps import reduce_mapped
+from reading_service._protocol.tensor_subclasses import is_thin_subclass, reduce_subclass
 
 _LONG_CHAIN = 50  # stages
 Reducers = Mapping[type, Callable[[Any], Any]]
@@ -70,12 +71,20 @@ def dumps_by_value(value: Any, reducers: Reducers) -> bytes:
     return buffer.getvalue()
 
 
+class _Table(dict[type, Callable[[Any], Any]]):
+    """A pickler looks up exact types, so each subclass of `Tensor` is entered when it is first met."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], Any]:
+        if not (issubclass(kind, torch.Tensor) and is_thin_subclass(kind)):
+            raise KeyError(kind)
+        return self.setdefault(kind, reduce_subclass)
+
+
 class QuickPickler:
     """Uses the standard pickler, and cloudpickle only where that fails."""
 
     def __init__(self, reducers: Reducers) -> None:
-        self._reducers = {MaskedName: MaskedName.with_secrets, **reducers}
-        self._table = {**copyreg.dispatch_table, **self._reducers}
+        self._table = _Table({**copyreg.dispatch_table, MaskedName: MaskedName.with_secrets, **reducers})
 
     def dumps(self, value: Any) -> bytes:
         buffer = io.BytesIO()
@@ -84,7 +93,7 @@ class QuickPickler:
         try:
             pickler.dump(value)
         except (pickle.PicklingError, AttributeError, TypeError):
-            return dumps_by_value(value, self._reducers)
+            return dumps_by_value(value, self._table.copy())
         return buffer.getvalue()
 
 

@@ -80,6 +80,37 @@ def tensors():
     yield [torch.ones(2, requires_grad=True), torch.nn.Parameter(torch.ones(2)), grid.unfold(3, 10, 5)]
 
 
+class Boxes(torch.Tensor):
+    """Like torchvision's: it has attributes, and operations give plain tensors."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+
+class Counted(Boxes):
+    def __setstate__(self, state):
+        self.trips = state["trips"] + 1
+
+
+def boxes(plain, kind=Boxes, **attributes):
+    tensor = plain.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def subclasses():
+    class Local(Boxes):
+        pass
+
+    for dtype in torch.uint8, torch.float32, torch.bfloat16:
+        for size in (48, 48_000):
+            yield [boxes(view, canvas=(size, 7)) for view in views((torch.arange(size) % 97).to(dtype))]
+    yield [boxes(torch.ones(2, requires_grad=True)), boxes(torch.tensor([1 + 2j]).conj())]
+    yield [boxes(torch.ones(3)), boxes(torch.ones(9000), Local, name="local")]
+
+
 def arrays():
     for code in [*"?bBhHiIlLefdgFDO", ">i4", "<M8[s]", "<m8[ms]", "S3", "U3", [("a", "i1"), ("b", "f8")]]:
         for size in (48, 4800):
@@ -88,7 +119,7 @@ def arrays():
     yield [np.ma.array([1, 2], mask=[0, 1]), np.frombuffer(b"abc", np.uint8), np.zeros(2, "U0")]
 
 
-@pytest.mark.parametrize("cases", [tensors, arrays])
+@pytest.mark.parametrize("cases", [tensors, subclasses, arrays])
 @pytest.mark.parametrize("to_workers_too", [False, True])
 def test_every_dtype_and_layout_arrives_unchanged(memory, cases, to_workers_too):
     with warnings.catch_warnings():
@@ -101,6 +132,19 @@ def test_every_dtype_and_layout_arrives_unchanged(memory, cases, to_workers_too)
             for got, wanted in zip(list(loader), values, strict=True):
                 for ours, theirs in zip(got, wanted, strict=True):
                     assert spelt(ours) == spelt(theirs)
+
+
+def test_a_tensor_subclass_travels_without_the_rest_of_its_storage():
+    grid = torch.arange(90_000.0).view(9, -1)
+    with loader_of(made_by(lambda row: boxes(grid[row], scores=grid[row, :2]), 9)) as loader:
+        for row, got in zip(grid, loader, strict=True):
+            assert type(got) is Boxes and got.equal(row) and got.scores.equal(row[:2])
+            assert got.untyped_storage().nbytes() == row.nbytes
+
+
+def test_a_tensor_subclass_may_unpickle_itself():
+    with loader_of(made_by(lambda trips: boxes(torch.ones(2), Counted, trips=trips), 3)) as loader:
+        assert [(type(got), got.trips) for got in loader] == [(Counted, trips) for trips in (1, 2, 3)]
 
 
 def test_any_nesting_arrives_as_the_same_classes(memory):
