@@ -163,5 +163,5 @@ def _convert(sample: Any) -> Any:
     if kind in _UNCONVERTED:
         return sample
     if kind is tuple or kind is list:
-        return [_convert(part) for part in sample]
+        return [part if type(part) in _UNCONVERTED else _convert(part) for part in sample]
     return {key: _convert(part) for key, part in sample.items()} if kind is dict else default_convert(sample)
