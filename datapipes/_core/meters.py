@@ -102,12 +102,15 @@ class Meter:
 
     def timed(self, function: Callable[..., T], size: Callable[[T], int]) -> Callable[..., T]:
         """`function`, with its own time and the `size` of its results charged to the stage."""
-        clock, charge = self._clock, self.charge
+        clock, count = self._clock, self.count
 
         def timed(*args: Any) -> T:
             start = perf_counter() - clock.charged
             result = function(*args)
-            charge(perf_counter() - clock.charged - start, size(result))
+            own = perf_counter() - clock.charged - start
+            clock.charged += own  # `charge`, written out: this may run for each item
+            count.seconds += own
+            count.items += size(result)
             return result
 
         return timed

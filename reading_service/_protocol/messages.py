@@ -126,6 +126,7 @@ class Reply:
     reports: list[tuple[str, int]] = field(default_factory=list)
     paused: bool = False  # the request is far larger than planned, and the worker waits for `go_on`
     lines: dict[Line, float] | None = None  # the seconds on each, if the request was `profiled`
+    has_runs: bool = False
 
 
 def go_on(job_id: int) -> HeadItems:

@@ -147,6 +147,7 @@ def _answer(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
                 reports,
                 paused,
                 reading.tally.profile.read(clear=True) if request.profiled else None,
+                has_runs=made - told > len(records),
             )
         )
         channel.nbytes = 0
