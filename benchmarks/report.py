@@ -98,13 +98,16 @@ class _Report(Results):
             lines.append(["Peak memory on images, MiB", *self.figures("memory", "pss", 2**-20)])
         if "resume" in self.rows:
             lines.append(["Resume at 90%, ms", *self.figures("resume", "resume", 1e3)])
+            if "resume-alone" in self.rows:
+                lines.append(["The same with no workers, ms", *self.figures("resume-alone", "resume", 1e3)])
             sizes = self.line("resume", lambda cell: f"{cell['rounds'][0]['samples']:,}")
             lines.append(["Samples in the resumed epoch", *sizes])
         parts = _table("Epochs, memory and resuming", ["Measure", *self.names], lines)
         if "resume" in self.rows:
             parts.append(
                 "DataLoader resumes as `StatefulDataLoader`. It and nodes replay the sampler, so they get a "
-                "tenth of the samples to cap their cost; their figures are not scaled up."
+                "tenth of the samples to cap their cost; their figures are not scaled up. No peer starts "
+                "workers on this row."
             )
         return parts
 

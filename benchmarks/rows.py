@@ -78,6 +78,8 @@ ROWS = {
         Row("gap", "brief", 192, 16, task="gap", cheap=False, step=0.01),
         Row("memory", "images", 512, 64, task="memory", step=0.05),
         Row("resume", "ints", 20_000_000, 64, task="resume", loaders=_RESUMABLE),
+        # No peer starts workers for its resume, so this is our figure to compare with theirs.
+        Row("resume-alone", "ints", 20_000_000, 64, 0, task="resume", loaders=OURS[:1], group="resume"),
         Row("scale-1x", "rows", 40960, 64, task="memory", loaders=OURS, group="scale"),
         Row("scale-10x", "rows", 409600, 64, task="memory", loaders=OURS, group="scale"),
         Row("stats-on", "rows", 32768, 64, loaders=OURS[:1], group="stats", repeats=3),

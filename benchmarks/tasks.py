@@ -82,7 +82,7 @@ def gap(row: Row, build: Build, folder: Path) -> Figures:
 def resume(row: Row, setup: Resumable, folder: Path) -> Figures:
     """From making a loader, through loading a state saved at 90%, to its first batch."""
     data = samples.Ints(row.samples // setup.shrink)
-    saved = folder / f"{setup.library}.state"  # by this run, for its later rounds
+    saved = folder / f"{setup.library}-{len(data)}.state"  # by this run, for its later rounds
     if not saved.exists():
         state, following = setup.save(data, int(0.9 * len(data)) // row.batch)
         saved.write_bytes(pickle.dumps((state, np.asarray(following))))

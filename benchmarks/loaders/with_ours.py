@@ -25,7 +25,9 @@ _SERVICES = {
 
 def setups(row: Row, mode: str) -> dict[str, Any]:
     if not row.workers:
-        return {"in process": partial(_build, row, "in process")} if mode == "processes" else {}
+        if mode != "processes":
+            return {}
+        mode = "in process"
     if row.task == "resume":
         return {
             mode: Resumable(

@@ -19,7 +19,14 @@ from datapipes._core.traits import UNPLANNED, Kind, Level, StagePlan, Traits
 from datapipes._util.errors import LEAVE, ChangedDataError
 from datapipes._util.identity import Identity
 from datapipes._util.masking import mask
-from datapipes._util.torch_shim import SHARDING_PRIORITIES, AnyPipe, DataChunk, IterPipe, TorchIterDataPipe
+from datapipes._util.torch_shim import (
+    SHARDING_PRIORITIES,
+    AnyPipe,
+    DataChunk,
+    IterPipe,
+    TorchIterDataPipe,
+    derives,
+)
 
 if TYPE_CHECKING:
     from datapipes._core.context import ReadContext
@@ -98,11 +105,7 @@ class Pipe(TorchIterDataPipe[T_co]):
 
 
 def kind_of(pipe: AnyPipe) -> Kind:
-    return pipe._kind if _is_ours(pipe) else Kind.OPAQUE
-
-
-def _is_ours(pipe: AnyPipe) -> TypeGuard[Pipe[Any]]:
-    return type.__instancecheck__(Pipe, pipe)  # torch's `isinstance` asks every subclass about a new type
+    return pipe._kind if derives(pipe, Pipe) else Kind.OPAQUE
 
 
 def is_stage(pipe: AnyPipe) -> TypeGuard[Pipe[Any]]:
@@ -128,7 +131,7 @@ def traits_of(pipe: AnyPipe) -> Traits:
 
 def _opaque_traits(pipe: AnyPipe) -> Traits:
     inherited = _OPAQUE
-    if _is_ours(pipe):
+    if derives(pipe, Pipe):
         with suppress(AttributeError):  # a subclass of a built-in stage need not have called its `__init__`
             inherited = pipe._declare()
     if not has_method(pipe, "apply_sharding"):

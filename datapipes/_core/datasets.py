@@ -18,6 +18,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Sampler, S
 from datapipes._util.attributes import own_attributes
 from datapipes._util.digest import digest
 from datapipes._util.identity import Identity, names_digest, sizes_identity
+from datapipes._util.torch_shim import derives
 
 CONTAINERS = (list, tuple, range, str, bytes, np.ndarray, torch.Tensor)
 # How many items ranks and workers compare at the start of each pass, and how many a saved state remembers.
@@ -43,10 +44,10 @@ def type_name(source: object) -> str:
 
 
 def has_index(source: object) -> bool:
-    if isinstance(source, IterableDataset | Mapping) or not isinstance(source, Sized):
+    if derives(source, IterableDataset) or isinstance(source, Mapping) or not isinstance(source, Sized):
         return False
     kind = type(source)
-    if isinstance(source, (*CONTAINERS, Sequence, Dataset)) or getattr(kind, "__getitems__", None):
+    if isinstance(source, (*CONTAINERS, Dataset, Sequence)) or getattr(kind, "__getitems__", None):
         return True
     return hasattr(kind, "__getitem__") and not hasattr(kind, "__iter__")
 

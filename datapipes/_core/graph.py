@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
-from types import FunctionType
 from typing import Any, TypeGuard, TypeVar
 
 from datapipes._core.base import is_stage, kind_of, traits_of
@@ -15,19 +14,17 @@ from datapipes._core.depth import make_room
 from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import Kind
 from datapipes._util.copying import shallow_copy
-from datapipes._util.torch_shim import PIPES, AnyPipe, IterPipe, TorchIterDataPipe
+from datapipes._util.torch_shim import AnyPipe, IterPipe, TorchIterDataPipe, TorchMapDataPipe, derives
 
 P = TypeVar("P")
 
-_PLAIN = frozenset(map(id, (type(None), bool, int, float, str, range, list, tuple, dict, type, FunctionType)))
 _BUILT_IN = ("datapipes._", "reading_service._")  # the modules of our stages
 # A longer collection is data. It is searched for pipes only if it starts with one.
 _SEARCHED_UP_TO = 64
 
 
 def is_pipe(value: object) -> TypeGuard[AnyPipe]:
-    """For each new type, torch's abstract classes ask all their subclasses. Plain values are spared that."""
-    return id(type(value)) not in _PLAIN and isinstance(value, PIPES)
+    return derives(value, TorchIterDataPipe) or derives(value, TorchMapDataPipe)
 
 
 def is_built_in(pipe: AnyPipe) -> bool:
@@ -65,7 +62,7 @@ def all_inputs(pipe: AnyPipe) -> list[AnyPipe]:
 
 def inputs(pipe: AnyPipe) -> list[IterPipe]:
     """The inputs that a pipe iterates. Map-style inputs are only looked up, so plans leave them alone."""
-    return [found for found in all_inputs(pipe) if isinstance(found, TorchIterDataPipe)]
+    return [found for found in all_inputs(pipe) if derives(found, TorchIterDataPipe)]
 
 
 def walk(root: IterPipe) -> list[IterPipe]:

@@ -19,7 +19,7 @@ from datapipes._core.traits import Kind
 from datapipes._util.global_rng import seed_all, state_access
 from datapipes._util.rng_streams import surely_followed
 from datapipes._util.seeds import derive
-from datapipes._util.torch_shim import IterPipe, TorchIterDataPipe
+from datapipes._util.torch_shim import IterPipe, TorchIterDataPipe, derives
 
 
 def sources_of(root: IterPipe) -> list[Pipe[Any]]:
@@ -82,7 +82,7 @@ def datasets_with(method: str, outermost: list[Any]) -> list[Any]:
 
 def _wrapped_datasets(source: Any) -> list[Any]:
     found: list[Any] = []
-    if isinstance(source, Subset | ConcatDataset | ChainDataset | MapStage):
+    if any(derives(source, kind) for kind in (Subset, ConcatDataset, ChainDataset, MapStage)):
         for name in ("dataset", "datapipe", "datasets", "datapipes"):
             inner = getattr(source, name, None)
             found += inner if name.endswith("s") and isinstance(inner, list | tuple) else [inner]

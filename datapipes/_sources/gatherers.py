@@ -17,6 +17,7 @@ from datapipes._sources.tables import TableRows, is_instance
 from datapipes._util.collate import Allocate, collate
 from datapipes._util.gathering import Gatherer, array_gatherer, end_to_end, lazily, side_by_side
 from datapipes._util.permutation import Places
+from datapipes._util.torch_shim import derives
 
 
 def gatherer_of(source: Any) -> Gatherer | None:
@@ -25,7 +26,7 @@ def gatherer_of(source: Any) -> Gatherer | None:
         return array_gatherer(source)
     if isinstance(source, TableRows):
         return lazily(lambda: functools.partial(batch_of, source.columns()))
-    if isinstance(source, MapStage) and _reads_as(source, MapStage):
+    if derives(source, MapStage) and _reads_as(source, MapStage):
         return source._gatherer(gatherer_of)
     if _reads_as(source, TensorDataset):
         return side_by_side([array_gatherer(tensor) for tensor in source.tensors])

@@ -32,7 +32,7 @@ from datapipes._util.errors import add_note, blame
 from datapipes._util.identity import Identity
 from datapipes._util.permutation import Places
 from datapipes._util.rng_streams import NO_STREAM, RngStream
-from datapipes._util.torch_shim import TorchIterDataPipe
+from datapipes._util.torch_shim import TorchIterDataPipe, derives
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -90,7 +90,7 @@ class IterableWrapper(IterDataPipe[T_co]):
     def __init__(
         self, iterable: Any, deepcopy: bool = True, *, sharded: bool = False, stateful: bool = False
     ) -> None:
-        if not isinstance(iterable, Iterable) and not hasattr(type(iterable), "__getitem__"):
+        if not hasattr(type(iterable), "__getitem__") and not isinstance(iterable, Iterable):
             hint = " Call it, or wrap it in a class with __iter__." if callable(iterable) else ""
             raise TypeError(f"A source must be iterable or a map-style dataset, got {iterable!r:.100}.{hint}")
         _check_is_one_split(iterable)
@@ -108,7 +108,7 @@ class IterableWrapper(IterDataPipe[T_co]):
 
     @property
     def _wraps_pipe(self) -> bool:
-        return isinstance(self.iterable, TorchIterDataPipe) and not (self._stateful or self._sharded)
+        return derives(self.iterable, TorchIterDataPipe) and not (self._stateful or self._sharded)
 
     @property
     def _is_container(self) -> bool:

@@ -6,6 +6,10 @@ seeding costs nothing where CUDA is unused, never initialises it, and leaves the
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 GENERATORS: list[torch.Generator] = []
@@ -15,8 +19,22 @@ def adopt() -> None:
     """Called once in a worker process: from the moment that CUDA starts there, its generators are ours."""
     # torch runs these at that moment. Only the second comes after an earlier `torch.manual_seed` of the
     # script's, and only the first is kept if the user's code calls that again.
-    torch.cuda._lazy_call(_take_over)
-    torch.cuda._lazy_call(_take_over, seed_all=True)
+    with _no_tracebacks():
+        torch.cuda._lazy_call(_take_over)
+        torch.cuda._lazy_call(_take_over, seed_all=True)
+
+
+@contextmanager
+def _no_tracebacks() -> Iterator[None]:
+    """torch keeps the stack of each such call as text, for which it would read every file in that stack."""
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        yield
+    finally:
+        if limit is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = limit
 
 
 def _take_over() -> None:

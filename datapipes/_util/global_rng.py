@@ -150,6 +150,9 @@ def _checked_gauss_offset() -> int | None:
     return offset if matches else None
 
 
+_checked_gauss_offset()  # now, so that neither the first batch nor each forked worker waits for it
+
+
 def state_access() -> PublicState:
     """The quickest safe way to save and load the generators that are global now."""
     offset = _checked_gauss_offset()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeGuard, TypeVar, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory as pin_as_torch
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 if TYPE_CHECKING:
@@ -54,6 +55,12 @@ IterPipe: TypeAlias = "TorchIterDataPipe[Any]"
 AnyPipe: TypeAlias = "TorchIterDataPipe[Any] | TorchMapDataPipe[Any]"
 
 profiler_enabled: Callable[[], bool] = torch.autograd._profiler_enabled
+_is_instance_of = type.__instancecheck__
+
+
+def derives(value: object, kind: type[T]) -> TypeGuard[T]:
+    """`isinstance` for classes of pipes. torch's are abstract, and ask every subclass about each new type."""
+    return _is_instance_of(kind, value)
 
 
 def unhooked_iter(pipe: IterPipe) -> Iterator[Any]:

@@ -66,11 +66,12 @@ def _same(value: Any) -> Any:
 
 
 def _all_tasks(tasks: Tasks, start: int, size: int) -> Iterator[Result]:
-    count = max(1, BLOCK // size)
-    for first in itertools.count(start, count * size):
-        stop = first
-        for result in tasks.run(first, count):
+    count = 1  # the first batch does not wait for the arithmetic of a whole block
+    while True:
+        stop = start
+        for result in tasks.run(start, count):
             stop = result[2]
             yield result
-        if stop < first + count * size:
+        if stop < (start := start + count * size):
             return
+        count = max(1, BLOCK // size)

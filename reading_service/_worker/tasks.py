@@ -22,6 +22,7 @@ from datapipes._plan.plan import Body
 from datapipes._util.collate import Allocate, has_stock_rules
 from datapipes._util.permutation import Places
 from datapipes._util.rng_streams import NO_STREAM
+from datapipes._util.torch_shim import derives
 from reading_service._protocol.messages import Job
 from reading_service._protocol.remote_error import RemoteError
 from reading_service._worker.rank_items import RankItems, TaskItems
@@ -96,7 +97,7 @@ class Tasks:
         batches = [stage for stage in body.stages if kind_of(stage) is Kind.BATCH]
         rows: list[list[ItemStage[Any]]] = [[]]
         for stage in body.stages:
-            if isinstance(stage, ItemStage):
+            if derives(stage, ItemStage):
                 rows[-1].append(stage)
             else:
                 rows.append([])

@@ -11,7 +11,7 @@ from datapipes._io.chunk_cache import SIZE_VARIABLE
 from datapipes._sources.indexed.source import Source
 from datapipes._util.errors import warn
 from datapipes._util.permutation import Places
-from datapipes._util.torch_shim import IterPipe
+from datapipes._util.torch_shim import IterPipe, derives
 
 # Beside the open chunks, the cache holds those that the slowest worker still reads and those being fetched.
 _HEADROOM = 2
@@ -42,7 +42,8 @@ def chunk_sizes(pipe: IterPipe) -> Places:
 
 def warn_if_cache_thrashes(pipe: IterPipe, chunks: int | None) -> None:
     """`chunks` is how many the shuffle of `pipe` reads at a time; None for all."""
-    sources = [origin for origin in origins_of(pipe) if isinstance(origin, Source)]
+    if not (sources := [origin for origin in origins_of(pipe) if derives(origin, Source)]):
+        return
     sizes = np.concatenate([[], *(source._sizes_in_cache() for source in sources)])
     if not sizes.any() or sizes.sum() <= (limit := sources[0]._catalog().cache.limit):
         return
