@@ -38,7 +38,7 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         worker_reset_fn: the same with a third argument, a `SeedGenerator`; called for each epoch.
         timeout: seconds that a worker, or your code in this process, may give nothing; None for no limit.
         max_restarts: how often a worker is replaced at one position before the loader raises.
-        prefetch_bytes: how far each worker may run ahead. It always may by two batches.
+        prefetch_bytes: how far each worker may run ahead. It may by one batch, or two if the loop waits.
         prefetch_next_epoch: from the second pass on, idle workers start the next epoch. Switch it off if
             you change files or shared values between epochs.
     """

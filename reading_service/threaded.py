@@ -25,7 +25,7 @@ class ThreadedReadingService(ReadingServiceInterface):
     Args:
         num_workers: how many threads, or "auto".
         timeout: seconds that a worker, or your code in this process, may give nothing; None for no limit.
-        prefetch_bytes: how far each worker may run ahead. It always may by two batches.
+        prefetch_bytes: how far each worker may run ahead. It may by one batch, or two if the loop waits.
         prefetch_next_epoch: from the second pass on, idle threads start the next epoch. Switch it on unless
             you change the dataset between epochs.
     """

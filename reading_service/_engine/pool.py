@@ -73,7 +73,7 @@ class Pool:
         self._false_starts = [0] * settings.count  # deaths in a row before `Ready`
         self._head_requests: deque[tuple[int, HeadRequest]] = deque()
         self._paused: dict[int, int] = {}  # by worker: the job in which it waits for `go_on`
-        self._waited = 0.0  # seconds spent waiting for workers; the time of users' code here is not theirs
+        self.waited = 0.0  # seconds spent waiting for workers; the time of users' code here is not theirs
         self._heard = [0.0] * settings.count  # on that clock
 
     def start(self) -> None:
@@ -141,7 +141,7 @@ class Pool:
     def next_reply(self, ticket: Ticket) -> Reply:
         """Wait for the ticket's next reply, and keep the workers busy meanwhile."""
         scheduler, worker = ticket.scheduler, ticket.worker
-        limit, began = self.settings.timeout, self._waited
+        limit, began = self.settings.timeout, self.waited
         left: float | None = 0
         while not scheduler.closed:
             self._receive(left)
@@ -157,7 +157,7 @@ class Pool:
             if reply is not None:
                 return reply
             scheduler.fill()
-            left = None if limit is None else max(began, self._heard[worker]) + limit - self._waited
+            left = None if limit is None else max(began, self._heard[worker]) + limit - self.waited
             if left is not None and left <= 0:
                 raise TimeoutError(
                     f"Worker {worker} sent nothing for {limit:g} s, while the loader waited for "
@@ -173,9 +173,9 @@ class Pool:
     def _receive(self, timeout: float | None) -> None:
         start = time.monotonic()
         messages = self.backend.receive(timeout)
-        self._waited += time.monotonic() - start
+        self.waited += time.monotonic() - start
         for worker, message in messages:
-            self._heard[worker] = self._waited
+            self._heard[worker] = self.waited
             if isinstance(message, Reply):
                 queue = self.queues[worker]
                 ticket = queue.popleft() if message.final else queue[0]

@@ -25,6 +25,9 @@ _MOST_IN_RUNS = 512  # tasks of a request, where many share a record
 _SHORTEST_SECONDS = 0.001  # to share out less work than this costs more than it saves
 _MOST_REQUESTS = 8  # ahead, per worker
 _MOST_UNANSWERED = 3  # per worker; the rest goes to whoever is free first
+_NOTABLE_WAIT = 0.1  # of the time that the reply took to make
+_HABIT = 2.5  # waits. One or two may be for fresh memory or a slow disk
+_FORGOTTEN = 0.1  # of a wait, for each round of the workers without one
 _ids = itertools.count()
 
 
@@ -34,8 +37,15 @@ class PrefetchBudget:
     def __init__(self, settings: Workers) -> None:
         self._bytes, self._records = settings.prefetch_bytes, settings.prefetch_count
         self._scale = settings.request_scale
-        self.size, self.depth = 1, min(2, self._records or 2)
+        self.size = self.depth = 1
         self.fewest = 1  # records that are worth a request, when the work is running out
+        self._workers, self._waits = settings.count, 0.0
+
+    def taken(self, reply: Reply, waited: float) -> None:
+        """Count the loop's waits. They are forgotten slowly, unless they have become a habit."""
+        if self._waits < _HABIT:
+            notable = waited > _NOTABLE_WAIT * reply.seconds
+            self._waits = self._waits + 1 if notable else max(0, self._waits - _FORGOTTEN / self._workers)
 
     def learn(self, reply: Reply) -> None:
         seconds, nbytes = reply.seconds / reply.size + 1e-9, reply.nbytes / reply.size + 1
@@ -45,8 +55,9 @@ class PrefetchBudget:
         most = _MOST_IN_RUNS if reply.has_runs else _MOST_RECORDS
         self.size = max(1, int(min(size, most, (self._records or 3 * most) / 3)))
         self.fewest = max(1, int(_SHORTEST_SECONDS / seconds))
-        # Never fewer than two by bytes, or a worker would idle while its batch is in use.
-        depth = max(2, min(_MOST_REQUESTS, int(self._bytes / (nbytes * self.size))))
+        # With only one, a worker idles until its batch is taken. That saves memory while the loop is slower.
+        least = 1 if self._waits < _HABIT else 2
+        depth = max(least, min(_MOST_REQUESTS, int(self._bytes / (nbytes * self.size))))
         if self._records is not None:  # the rest of the request in use is ahead too
             depth = min(depth, (self._records - self.size + 1) // self.size)
         self.depth = depth
@@ -63,6 +74,7 @@ class Scheduler:
         self.when_issued: Callable[[], None] | None = None  # called while no request is left to give
         self.watchdog = NO_WATCHDOG  # for users' code that runs here while the loop waits for a reply
         self._pool, self._budget = pool, budget
+        self._opening = len(pool.queues)  # the replies that any loop must wait for
         self._stopped_by: BaseException | None = None  # a lane may keep its error back until its turn
 
     def fill(self) -> None:
@@ -133,7 +145,11 @@ class Scheduler:
                     raise self._stopped_by or PassClosed
                 if not tickets:
                     return None
+                before = self._pool.waited
                 reply = self._pool.next_reply(tickets[0])
+                self._opening -= 1
+                if self._opening < 0 < reply.size:
+                    self._budget.taken(reply, self._pool.waited - before)
                 if reply.final:
                     tickets.popleft()
                     self.fill()
