@@ -21,7 +21,6 @@ from reading_service._worker.rank_items import RankItems, TaskItems
 # A request aims at this much work and this many bytes: enough to hide the cost of a message (about
 # 60 µs on each side), and little enough to stay in the processor's cache and to share work evenly.
 _REQUEST_SECONDS, _REQUEST_BYTES, _MOST_RECORDS = 0.004, 1 << 21, 128
-_MOST_IN_RUNS = 512  # tasks of a request, where many share a record
 _SHORTEST_SECONDS = 0.001  # to share out less work than this costs more than it saves
 _MOST_REQUESTS = 8  # ahead, per worker
 _MOST_UNANSWERED = 3  # per worker; the rest goes to whoever is free first
@@ -52,8 +51,7 @@ class PrefetchBudget:
         # At most four times the bytes: that hides any cost of a message, and more only takes memory.
         wanted = min(self._scale * _REQUEST_SECONDS / seconds, min(self._scale, 4) * _REQUEST_BYTES / nbytes)
         size = min(wanted, self._bytes / 4 / nbytes, 4 * self.size)
-        most = _MOST_IN_RUNS if reply.has_runs else _MOST_RECORDS
-        self.size = max(1, int(min(size, most, (self._records or 3 * most) / 3)))
+        self.size = max(1, int(min(size, _MOST_RECORDS, (self._records or 3 * _MOST_RECORDS) / 3)))
         self.fewest = max(1, int(_SHORTEST_SECONDS / seconds))
         # With only one, a worker idles until its batch is taken. That saves memory while the loop is slower.
         least = 1 if self._waits < _HABIT else 2
