@@ -64,6 +64,11 @@ def decode_top(data: bytes, frame: Frame, rows: int, reduction: int) -> Pixels |
     Most of the time goes to undoing the Huffman code, which cannot skip ahead, but can stop early. libjpeg
     stops there if the header says that the image ends there.
     """
+    simplejpeg = simplejpeg_module()
+    try:  # A warning about the header would end the decoding below before it has given any pixel.
+        simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
     if data.rfind(_END, frame.offset) < 0:
         raise damaged("it has no end marker")
     # Colours are interpolated between rows, so the last one needs the next.
@@ -74,7 +79,7 @@ def decode_top(data: bytes, frame: Frame, rows: int, reduction: int) -> Pixels |
     pixels = np.empty((height, width, 3), np.uint8)
     scaled = {"min_height": height, "min_width": width} if reduction > 1 else {}
     try:
-        simplejpeg_module().decode_jpeg(shortened, buffer=pixels, **scaled)
+        simplejpeg.decode_jpeg(shortened, buffer=pixels, **scaled)
     except ValueError as error:
         # libjpeg goes on after a warning, and the first one is raised at the end. The rows that it did not
         # read are "extraneous bytes". Where data is missing or corrupt it makes up pixels.

@@ -1,4 +1,5 @@
 import io
+import random
 import struct
 import zlib
 
@@ -39,6 +40,7 @@ KINDS = {
     "a video behind it": JPEG + bytes(range(256)) * 9,
     "two pictures": saved(PHOTO, "MPO", save_all=True, append_images=[PHOTO.rotate(90)]),
     "stray bytes in the header": JPEG.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1),
+    "stray bytes before the scan": JPEG.replace(b"\xff\xda", b"\0\0\xff\xda", 1),
     "stray bytes at the end": JPEG[:-2] + bytes(40) + JPEG[-2:],
     "a JFIF version of the future": JPEG.replace(b"JFIF\0\1", b"JFIF\0\3", 1),
     "PNG": saved(PHOTO, "PNG"),
@@ -259,3 +261,19 @@ def test_streams_are_read_and_a_bad_file_is_skipped(tmp_path, caplog):
     with DataLoader2(pipe, reading_service=MultiProcessingReadingService(2)) as loader:
         assert sorted(path[-6] for path, _ in loader) == list("012456")
     assert "truncated" in caplog.text and "3.JPEG" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["4:2:0", "grey", "progressive", "restart markers"])
+def test_a_jpeg_with_changed_bytes_is_refused_or_gives_what_pillow_gives(kind):
+    rng, accepted = random.Random(0), 0
+    for seed in range(120):
+        data = bytearray(KINDS[kind])
+        at = rng.randrange(2, data.index(b"\xff\xda") + 14 if seed % 3 else len(data))
+        data[at : at + rng.randrange(2)] = rng.randbytes(rng.choice([1, 1, 3]))
+        try:
+            ours = decoded(data, 160, "random_resized", seed=seed, max_pixels=40_000)
+        except (OSError, ValueError):
+            continue
+        accepted += 1
+        assert torch.equal(ours, decoded(saved(opened(data), "BMP"), 160, "random_resized", seed=seed))
+    assert 0 < accepted < 120  # both outcomes were seen
