@@ -219,7 +219,9 @@ def length_of(pipe: Any) -> int:
     return len(pipe)
 
 
+UNKNOWN_LENGTH = "unknown until it is read, as with a stream, a filter or on_error='skip'. "
+    "If you know it, add set_length(n)."
+
+
 def unknown_length(pipe: object) -> TypeError:
-    return TypeError(
-        f"The length of {type(pipe).__name__} is unknown until it is read. If you know it, add set_length(n)."
-    )
+    return TypeError(f"The length of {type(pipe).__name__} is {UNKNOWN_LENGTH}")

@@ -74,7 +74,7 @@ class Traits:
     read_once: bool = False  # must not be read by several workers
     replicable: bool = True  # several workers may each run a copy
     after_workers: bool = False  # with no sharding point, workers may run the stages before it
-    suits_tail: bool = False  # meant to follow `to_device`, so running it there gets no warning
+    suits_tail: bool = False  # meant for the training process, so it is no reason for lanes or a warning
     ends_body: bool = False  # the mark of a service with workers: later stages run once per rank
     evens_ranks: bool = False  # the mark of the service that ends all ranks together
 

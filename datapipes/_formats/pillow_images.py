@@ -77,7 +77,8 @@ def open_header(data: bytes, formats: tuple[str, ...] = OPENED) -> Any:
     try:
         return pillow.open(io.BytesIO(data), formats=formats)
     except pillow.UnidentifiedImageError:
-        raise ValueError(f"Not an image: its {len(data):,} bytes start with {data[:12]!r}.") from None
+        found = f"its {len(data):,} bytes start with {data[:12]!r}" if data else "the file is empty"
+        raise ValueError(f"Not an image in one of the formats {', '.join(formats)}: {found}.") from None
     except pillow.DecompressionBombError as error:
         raise ValueError(f"{error} If that size is right, raise PIL.Image.MAX_IMAGE_PIXELS.") from None
 

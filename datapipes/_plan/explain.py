@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datapipes._core.base import is_stage, kind_of, label, level_of, stage_name, traits_of
 from datapipes._core.traits import Kind
-from datapipes._plan.partition import does_work
+from datapipes._plan.partition import does_work, wants_workers
 from datapipes._plan.plan import Plan
 from datapipes._util.torch_shim import IterPipe
 
@@ -71,7 +71,7 @@ def advice(plan: Plan, workers: int, lanes: int) -> list[str]:
             f"{label(plan.blocks_workers)} must run once per rank but sits on a branch, so no workers are "
             "used. Move it before sharding_filter(), or after the branches meet."
         )
-    if slow := [stage for stage in tail if does_work(stage) and not traits_of(stage).suits_tail]:
+    if slow := list(filter(wants_workers, tail)):
         found.append(
             f"{label(slow[0])} runs in the training process, not in the workers, because it comes after "
             f"{label(tail[0])}. Move it before that stage."

@@ -87,7 +87,7 @@ class Partition:
             self.lane_cause = f"{label(base)} asks for lanes"
         if self.lane_cause is None:
             cut = _end_of_tasks(trunk, start, end)
-            if not (divided and (later := [stage for stage in trunk[cut:end] if does_work(stage)])):
+            if not (divided and (later := list(filter(wants_workers, trunk[cut:end])))):
                 return start, cut
             self.lane_cause = f"{label(later[0])} follows a {label(trunk[cut])} of items that may be dropped"
         return None, end
@@ -176,3 +176,8 @@ def drops(stage: IterPipe) -> bool:
 
 def may_skip(root: IterPipe) -> bool:
     return any(map(_skips, walk(root)))
+
+
+def wants_workers(stage: IterPipe) -> bool:
+    """Whether it would be a loss to run the stage in the training process."""
+    return does_work(stage) and not traits_of(stage).suits_tail

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from datapipes._core.base import (
+    UNKNOWN_LENGTH,
     affects_data,
     batching_of,
     kind_of,
@@ -47,7 +48,7 @@ class Outlet(IterDataPipe[Any]):
 
     def __len__(self) -> int:
         if self._length is None:
-            raise TypeError("The length is unknown until it is read. If you know it, add set_length(n).")
+            raise TypeError(f"The length is {UNKNOWN_LENGTH}")
         return self._length
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:

@@ -23,7 +23,7 @@ from datapipes._formats.pillow_images import pillow_module
 from datapipes._io.reading import closing
 from datapipes._io.whole import read_whole
 from datapipes._stages.images import crops
-from datapipes._stages.images.columns import changed, check_input_col
+from datapipes._stages.images.columns import changed
 from datapipes._stages.images.resizing import cropped, upright_size
 from datapipes._util.checks import at_least
 from datapipes._util.errors import add_note
@@ -42,7 +42,8 @@ class ImageDecoder(Seeded, ItemStage[Any]):
         crop: "random_resized" as torchvision's `RandomResizedCrop`, with its `scale` and `ratio`; "center",
             once the shorter side is brought to `resize`; or None, which resizes the whole image.
         flip: mirror half of the images, left to right.
-        input_col: the index or key of the image, in samples that hold more. The tensor takes its place.
+        input_col: the index or key of the image, in samples that hold more. The tensor takes its place. Of
+            a list of keys, each sample must have one, and the tensor goes under the first.
         resize: by default 256/224 of `size`.
         apply_exif_orientation: turn each image upright first. By default it is taken as it is stored.
         max_pixels: a larger image is refused before it is decoded. The default is Pillow's limit.
@@ -76,7 +77,7 @@ class ImageDecoder(Seeded, ItemStage[Any]):
         if flip not in (False, True):
             raise ValueError(f"flip must be True, which mirrors half of the images, or False, got {flip!r}.")
         self.size, self.crop, self.flip = _size(size), crop, bool(flip)
-        self.input_col = check_input_col(input_col)
+        self.input_col = input_col
         self.scale, self.ratio = _range("scale", scale), _range("ratio", ratio)
         if self.scale[0] > 1:
             raise ValueError(f"scale is a share of the image's area, such as (0.08, 1), got {scale!r}.")

@@ -13,7 +13,7 @@ from datapipes._core.context import ReadContext
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.methods.images import MEAN, STD
 from datapipes._core.traits import Kind, Traits
-from datapipes._stages.images.columns import changed, check_input_col
+from datapipes._stages.images.columns import changed
 
 
 class ImageNormalizer(ItemStage[Any]):
@@ -52,7 +52,7 @@ class ImageNormalizer(ItemStage[Any]):
             )
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point type such as torch.bfloat16, got {dtype!r}.")
-        self.input_col, self.dtype = check_input_col(input_col), dtype
+        self.input_col, self.dtype = input_col, dtype
 
     def _function(self, ctx: ReadContext) -> Callable[..., Any]:
         # Copying the constants to an accelerator would wait for it, so that is done once.

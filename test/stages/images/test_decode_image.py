@@ -179,7 +179,7 @@ def test_too_many_pixels_are_refused_from_the_header():
 @pytest.mark.parametrize(
     ("item", "options", "message"),
     [
-        (b"", {}, "Not an image: its 0 bytes"),
+        (b"", {}, "the file is empty"),
         (b"<!DOCTYPE html><title>404</title>", {}, "start with b'<!DOCTYPE ht'"),
         ("missing.jpg", {}, "No such file"),
         ("https://example.invalid/a.jpg", {}, "read_from_remote"),
@@ -187,6 +187,8 @@ def test_too_many_pixels_are_refused_from_the_header():
         (["a.jpg", "b.jpg"], {}, "before batch"),
         (io.StringIO("text"), {}, r'open_files\("b"\)'),
         ({".png": b""}, {"input_col": ".jpg"}, r"This item has \['.png'\]"),
+        ({".png": b"", ".jpg": b""}, {"input_col": [".jpg", ".png"]}, "exactly one of those keys"),
+        ((b"a", b"b"), {"input_col": [0, 1]}, "add a stage for each"),
         ("a.jpg", {"input_col": 0}, "Leave it out"),
     ],
 )
@@ -207,7 +209,6 @@ def test_a_wrong_item_is_explained(item, options, message):
         ({"scale": (0.5, 1)}, "need crop='random_resized'"),
         ({"crop": "random_resized", "scale": (1, 0.5)}, "lowest, highest"),
         ({"crop": "random_resized", "scale": (8, 100)}, "share of the image's area"),
-        ({"input_col": [0, 1]}, "one index or key"),
     ],
 )
 def test_a_wrong_argument_is_refused_at_once(options, message):
@@ -226,9 +227,11 @@ def from_paths(folder):
 
 def from_tar(folder):
     write_tar_shards(
-        ({"jpg": data, "cls": n} for n, data in enumerate(FILES)), folder / "%d.tar", max_samples=3
+        ({"png" if n % 3 else "jpg": data, "cls": n} for n, data in enumerate(FILES)),
+        folder / "%d.tar",
+        max_samples=3,
     )
-    return lambda: TarSource(folder), ".jpg", ".cls"
+    return lambda: TarSource(folder), [".jpg", ".png"], ".cls"
 
 
 def from_parquet(folder):
@@ -239,10 +242,11 @@ def from_parquet(folder):
 
 @pytest.mark.parametrize("write", [from_paths, from_tar, from_parquet])
 def test_it_follows_each_source_on_every_service(write, tmp_path):
-    source, image, label = write(tmp_path)
+    source, input_col, label = write(tmp_path)
+    image = input_col[0] if isinstance(input_col, list) else input_col
 
     def pipe(*crop):
-        samples = source().shuffle().sharding_filter().decode_image(36, *crop, input_col=image)
+        samples = source().shuffle().sharding_filter().decode_image(36, *crop, input_col=input_col)
         return samples.map(lambda sample: (sample[image], int(sample[label]))).batch(4).collate()
 
     first, second = check_promises(lambda: pipe("random_resized", True))
@@ -277,3 +281,12 @@ def test_a_jpeg_with_changed_bytes_is_refused_or_gives_what_pillow_gives(kind):
         accepted += 1
         assert torch.equal(ours, decoded(saved(opened(data), "BMP"), 160, "random_resized", seed=seed))
     assert 0 < accepted < 120  # both outcomes were seen
+
+
+def test_skipping_and_normalising_leave_the_batches_the_same_on_any_workers():
+    def pipe():
+        images = IterableWrapper([*FILES, b""]).shuffle().sharding_filter()
+        images = images.decode_image(8, "random_resized", on_error="skip")
+        return images.batch(3).collate().normalize_image()
+
+    assert [list(map(len, epoch)) for epoch in check_promises(pipe)] == [[3, 3, 1]] * 2
