@@ -6,9 +6,10 @@ These two are the whole conversation between stages and the planner.
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from datapipes._core.batching import Batching
 from datapipes._core.cursor import Holes
@@ -84,6 +85,12 @@ class Traits:
     dispatches: bool = False  # the user asked for the input to be read once
     applied_shard: tuple[int, int] = (0, 1)  # the index and count given to `apply_sharding`
     regroups_shards: bool = False  # turns files into row groups before a point that the user placed
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def amended(traits: Traits, **changes: Any) -> Traits:
+    """`dataclasses.replace`, remembered: a plan asks each stage for its traits some thirty times."""
+    return replace(traits, **changes)
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,6 +47,7 @@ _PLUMBING = {"dataloader2", "datapipes", "reading_service", "torch"}
 _PR_SET_TIMERSLACK = 29
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # Linux's numbers for a call that glibc long did not wrap
 _SHORTEST_SLICE = 100_000  # nanoseconds
+_lock = threading.RLock()
 
 
 class Profile:
@@ -70,12 +71,12 @@ class Profile:
                 watched[thread] = outer
 
     def add(self, seconds: Mapping[Line, float]) -> None:
-        with _sampler.lock:
+        with _lock:
             for line, more in seconds.items():
                 self._seconds[line] += more
 
     def read(self, clear: bool = False) -> dict[Line, float]:
-        with _sampler.lock:
+        with _lock:
             seconds = dict(self._seconds)
             if clear:
                 self._seconds.clear()
@@ -151,13 +152,12 @@ def _wake_punctually() -> None:
 
 class _Sampler:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
         self.watched: dict[int, _Watch] = {}  # by thread
         self._usual_switch: float | None = None  # None while no thread looks
         self._last_watch = 0.0
 
     def watch(self, thread: int, watch: _Watch) -> None:
-        with self.lock:
+        with _lock:
             self.watched[thread], self._last_watch = watch, time.monotonic()
             if self._usual_switch is None:
                 self._usual_switch = sys.getswitchinterval()
@@ -178,7 +178,7 @@ class _Sampler:
             due = time.perf_counter() + pause
             time.sleep(pause)
             sys.setswitchinterval(_KEEPING_SECONDS)
-            with self.lock:
+            with _lock:
                 if self.watched:
                     self._sample(_MEAN_PAUSE + max(0.0, time.perf_counter() - due))
                 elif time.monotonic() - self._last_watch > _LINGER_SECONDS:
@@ -216,11 +216,8 @@ def _start_afresh() -> None:
     global _sampler
     _sampler.stop()
     _sampler = _Sampler()
+    _lock.release()
 
 
 if hasattr(os, "register_at_fork"):  # the lock keeps a fork out of the moment in which the collector is off
-    os.register_at_fork(
-        before=lambda: _sampler.lock.acquire(),
-        after_in_parent=lambda: _sampler.lock.release(),
-        after_in_child=_start_afresh,
-    )
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_start_afresh)

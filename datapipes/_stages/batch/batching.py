@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -20,7 +19,7 @@ from datapipes._core.index import BLOCK, Fetch, Index, Trace
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
-from datapipes._core.traits import Kind, Traits
+from datapipes._core.traits import Kind, Traits, amended
 from datapipes._util.checks import at_least, check_callable
 from datapipes._util.collate import collate
 from datapipes._util.permutation import Places
@@ -165,7 +164,7 @@ class Collator(ItemStage[Any]):
     def _declare(self) -> Traits:
         default = self.fn is default_collate
         stacks = default and type(self) is Collator
-        return replace(super()._declare(), user_code=not default, lends=not default, stacks=stacks)
+        return amended(super()._declare(), user_code=not default, lends=not default, stacks=stacks)
 
     def _detail(self) -> str:
         return "" if self.fn is default_collate else function_name(self.fn)

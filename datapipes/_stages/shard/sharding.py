@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from datapipes._core.base import length_of, level_of_group
@@ -13,7 +12,7 @@ from datapipes._core.index import Index
 from datapipes._core.position import Position
 from datapipes._core.sharding import HeadReader, shard_size, stride
 from datapipes._core.stage import Stage
-from datapipes._core.traits import Kind, Traits
+from datapipes._core.traits import Kind, Traits, amended
 from datapipes._util.checks import at_least
 from datapipes._util.torch_shim import SHARDING_PRIORITIES
 from datapipes._util.worker_info import undivided
@@ -68,7 +67,7 @@ class ShardingFilter(Stage[T_co]):
 
     def _declare(self) -> Traits:
         level, shard = level_of_group(self.sharding_group_filter), (self.instance_id, self.num_of_instances)
-        return replace(self._traits, level=level, lanes=self.lanes, applied_shard=shard)
+        return amended(self._traits, level=level, lanes=self.lanes, applied_shard=shard)
 
     def __len__(self) -> int:
         applied = shard_size(length_of(self.datapipe), self.instance_id, self.num_of_instances)
