@@ -80,7 +80,10 @@ class Client:
                 self.problem = {"status": "timed out", "detail": "its process stopped answering"}
                 self.close()
                 return self.problem
-            peak = max(peak, sum(map(_pss, self._family())) + _shared_memory() - (shared_before or 0))
+            used = sum(map(_pss, self._family())) + _shared_memory() - (shared_before or 0)
+            # A process that ends during a reading leaves its share to the others, and so is counted twice.
+            if not (self.folder / "result.json").exists():
+                peak = max(peak, used)
         if not (line := self._process.stdout.readline()):
             last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
             self.problem = {"status": "failed", "detail": f"its process ended: {last}"}

@@ -173,7 +173,8 @@ class Pool:
     def _receive(self, timeout: float | None) -> None:
         start = time.monotonic()
         messages = self.backend.receive(timeout)
-        self.waited += time.monotonic() - start
+        if timeout != 0:
+            self.waited += time.monotonic() - start
         for worker, message in messages:
             self._heard[worker] = self.waited
             if isinstance(message, Reply):
