@@ -219,8 +219,10 @@ def length_of(pipe: Any) -> int:
     return len(pipe)
 
 
-UNKNOWN_LENGTH = "unknown until it is read, as with a stream, a filter or on_error='skip'. "
+UNKNOWN_LENGTH = (
+    "unknown until it is read, as with a stream, a filter or on_error='skip'. "
     "If you know it, add set_length(n)."
+)
 
 
 def unknown_length(pipe: object) -> TypeError:
