@@ -55,10 +55,10 @@ IterPipe: TypeAlias = "TorchIterDataPipe[Any]"
 AnyPipe: TypeAlias = "TorchIterDataPipe[Any] | TorchMapDataPipe[Any]"
 
 profiler_enabled: Callable[[], bool] = torch.autograd._profiler_enabled
-_is_instance_of = type.__instancecheck__
+_is_instance_of: Callable[[Any, object], bool] = type.__instancecheck__
 
 
-def derives(value: object, kind: type[T]) -> TypeGuard[T]:
+def derives(value: object, kind: Callable[..., T]) -> TypeGuard[T]:  # mypy's type[T] excludes abstract ones
     """`isinstance` for classes of pipes. torch's are abstract, and ask every subclass about each new type."""
     return _is_instance_of(kind, value)
 
