@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from datapipes._core.base import kind_of, label, stage_name
@@ -42,7 +44,8 @@ def chunk_sizes(pipe: IterPipe) -> Places:
 
 def warn_if_cache_thrashes(pipe: IterPipe, chunks: int | None) -> None:
     """`chunks` is how many the shuffle of `pipe` reads at a time; None for all."""
-    if not (sources := [origin for origin in origins_of(pipe) if derives(origin, Source)]):
+    sources: list[Source[Any]] = [origin for origin in origins_of(pipe) if derives(origin, Source)]
+    if not sources:
         return
     sizes = np.concatenate([[], *(source._sizes_in_cache() for source in sources)])
     if not sizes.any() or sizes.sum() <= (limit := sources[0]._catalog().cache.limit):
