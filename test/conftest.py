@@ -65,3 +65,23 @@ def shared_fork_server(request):
     """A process has one fork server. If a test started a bare one, each later rank would import torch."""
     if "forkserver" in request.node.name:
         fork_server()
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """The options for a local stand-in for S3, with two empty buckets."""
+    import requests
+    from moto.server import ThreadedMotoServer
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setattr("datapipes._util.retry.FIRST_PAUSE", 0)
+        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        for bucket in ("store", "bucket"):
+            requests.put(f"{endpoint}/{bucket}", timeout=30).raise_for_status()
+        yield {"key": "dummy", "secret": "dummy", "endpoint_url": endpoint}
+        # The servers of one process share their buckets.
+        requests.post(f"{endpoint}/moto-api/reset", timeout=30).raise_for_status()
+        server.stop()

@@ -7,30 +7,12 @@ import random
 
 import fsspec
 import pytest
-import requests
 from s3fs import S3FileSystem
 from storage_files import FILES, contents, tar_bytes
 
 from datapipes.iter import FSSpecFileLister, IterableWrapper
 
 PART = 5 * 2**20  # the least that S3 takes
-
-
-@pytest.fixture(scope="module")
-def s3():
-    from moto.server import ThreadedMotoServer
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("no_proxy", "127.0.0.1")
-        patch.setattr("datapipes._util.retry.FIRST_PAUSE", 0)
-        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-        server.start()
-        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        for bucket in ("store", "bucket"):
-            requests.put(f"{endpoint}/{bucket}", timeout=30).raise_for_status()
-        yield {"key": "dummy", "secret": "dummy", "endpoint_url": endpoint}
-        server.stop()
 
 
 def test_s3(s3):

@@ -113,36 +113,25 @@ def test_the_order_does_not_depend_on_where_the_data_is(data, name):
 
 
 @pytest.mark.slow
-def test_s3(data):
+def test_s3(data, s3):
     import s3fs
-    from moto.server import ThreadedMotoServer
 
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        options = {"key": "dummy", "secret": "dummy", "endpoint_url": url}
-        s3 = s3fs.S3FileSystem(**options)
-        s3.mkdir("bucket")
-        for name in "gzip", "parquet", "documents":
-            folder = written(data / name, name)
-            s3.pipe({f"bucket/{name}/{path.name}": path.read_bytes() for path in folder.iterdir()})
-            s3.pipe(f"bucket/{name}/_SUCCESS", b"")
-            FORMATS[name][2](f"s3://bucket/{name}/", storage_options=options).build_index()
-            assert len(s3.find(f"bucket/{name}/.datapipes")) == 3
-            pipe = pipeline(name, f"s3://bucket/{name}/*.{FORMATS[name][0]}", 2, storage_options=options)
-            with DataLoader2(
-                pipe, reading_service=MultiProcessingReadingService(2, "fork"), seed=7
-            ) as loader:
-                assert numbers(name, loader) == order(name, folder, 2)
-        source = JsonlSource("s3://bucket/gzip", storage_options=options)
-        assert len(source) == 12
-        shutil.rmtree(os.environ["DATAPIPES_CACHE_DIR"])
-        s3.pipe("bucket/gzip/0.jsonl.gz", gzip.compress(jsonl(range(20, 25)), 0))
-        with pytest.raises(RuntimeError, match=r"s3://bucket/gzip/0\.jsonl\.gz has changed"):
-            list(source)
-    finally:
-        server.stop()
+    store = s3fs.S3FileSystem(**s3)
+    for name in "gzip", "parquet", "documents":
+        folder = written(data / name, name)
+        store.pipe({f"bucket/{name}/{path.name}": path.read_bytes() for path in folder.iterdir()})
+        store.pipe(f"bucket/{name}/_SUCCESS", b"")
+        FORMATS[name][2](f"s3://bucket/{name}/", storage_options=s3).build_index()
+        assert len(store.find(f"bucket/{name}/.datapipes")) == 3
+        pipe = pipeline(name, f"s3://bucket/{name}/*.{FORMATS[name][0]}", 2, storage_options=s3)
+        with DataLoader2(pipe, reading_service=MultiProcessingReadingService(2, "fork"), seed=7) as loader:
+            assert numbers(name, loader) == order(name, folder, 2)
+    source = JsonlSource("s3://bucket/gzip", storage_options=s3)
+    assert len(source) == 12
+    shutil.rmtree(os.environ["DATAPIPES_CACHE_DIR"])
+    store.pipe("bucket/gzip/0.jsonl.gz", gzip.compress(jsonl(range(20, 25)), 0))
+    with pytest.raises(RuntimeError, match=r"s3://bucket/gzip/0\.jsonl\.gz has changed"):
+        list(source)
 
 
 def read_on_ranks(rank, folder, states):
