@@ -70,6 +70,7 @@ ROWS = {
         Row("ints", "ints", 65536, 64, workers=0, target=1),
         Row("ints-declared", "ints", 65536, 64, workers=0, target=1, declared=True),
         Row("unbatched", "rows", 1024, None),
+        Row("unbatched-declared", "rows", 1024, None, declared=True),
         Row("uneven", "uneven", 4096, 16, cheap=False),
         Row("tar", "tar", 4096, 64, target=1.5, loaders=("torch", *OURS)),
         Row("text", "text", 65536, 64, workers=0, target=4, reference="legacy", loaders=_TEXT),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.photos import accuracy, folders
+from benchmarks.photos import accuracy, folders, subclasses
 from benchmarks.photos.loaders import LOADERS, SIZE, WORKERS, Batches
 
 # The photos, the batch size, and how many batches are timed.
@@ -64,6 +64,8 @@ def main() -> None:
                 compare(title, root, size, timed, args.rounds)
             if not args.no_accuracy:
                 accuracy.compare(title, folders.write(Path(name, "validation"), photos, len(photos)))
+    if args.rounds:
+        subclasses.compare(args.rounds)
 
 
 if __name__ == "__main__":
