@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from benchmarks.tokens import corpora
 
@@ -43,6 +44,11 @@ def timed(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def own_memory(process: Any) -> int:
+    """Bytes that no other process shares. Mapped files are left out: they are the machine's page cache."""
+    return sum(each.private_dirty for each in process.memory_maps() if not each.path.startswith("/"))
+
+
 def start_up(folder: Path, documents: str) -> Figures:
     """From building the pipeline to its first batch, each time with an empty cache."""
     import psutil
@@ -59,7 +65,7 @@ def start_up(folder: Path, documents: str) -> Figures:
                 next(iter(loader))
                 figures[what] = time.perf_counter() - start
                 workers = psutil.Process().children()
-                figures["worker's own MB"] = max(each.memory_full_info().uss for each in workers) / 1e6
+                figures["worker's own MB"] = max(map(own_memory, workers)) / 1e6
                 loader.seek(10**9)
                 state = loader.state_dict()
     return figures
