@@ -24,7 +24,7 @@ from typing import Any
 from reading_service._protocol.backend import WorkerBackend
 from reading_service._protocol.messages import Died, Setup
 from reading_service._protocol.pickling import dumps_pipeline
-from reading_service._transport import segments, worker_process
+from reading_service._transport import pidfd, segments, worker_process
 from reading_service._transport.file_positions import own_file_positions
 from reading_service._transport.long_lists import pack_long_lists
 from reading_service._transport.segments import Segment
@@ -96,7 +96,7 @@ class _Child:
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
             if self.own_descriptor:
-                signal.pidfd_send_signal(self.ended, number)
+                pidfd.send_signal(self.ended, number)
             elif self.process.exitcode is None:
                 os.kill(self.process.pid, number)
 
@@ -185,8 +185,8 @@ class ProcessBackend(WorkerBackend):
                 signal.pthread_sigmask(signal.SIG_SETMASK, before)
         ended, own = process.sentinel, False
         if self._linux:  # a fork server's sentinel also fires when the server is ended
-            with suppress(OSError, AttributeError):
-                ended, own = os.pidfd_open(process.pid), True
+            with suppress(OSError):
+                ended, own = pidfd.open_process(process.pid), True
         if self._timeout is not None and sys.platform != "win32":
             with as_socket(connection) as link:  # for a worker that stops in the middle of a message
                 limit = struct.pack("ll", int(self._timeout) + 30, 0)
