@@ -28,6 +28,8 @@ from dataloader2 import DataLoader
 from datapipes.iter import IterableWrapper
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+# Older versions of torch obey the argument, and the migration page lists that difference.
+IGNORES_PIN_DEVICE = "pin_memory_device is deprecated" in inspect.getsource(torch.utils.data.dataloader)
 SCALE = int(os.environ.get("DROP_IN_EXAMPLES", 1))
 
 MAP_STYLE = {
@@ -88,7 +90,7 @@ def programs(draw, workers):
         "multiprocessing_context": draw(rarely(None, "fork", "unknown")),
         "prefetch_factor": draw(st.sampled_from([None, None, 1, 2, 5]) if count else rarely(None, 2)),
         "persistent_workers": draw(st.booleans() if count else rarely(False, True)),
-        "pin_memory_device": draw(rarely("", "cuda")),
+        "pin_memory_device": draw(rarely("", "cuda" if IGNORES_PIN_DEVICE else "")),
         "in_order": draw(st.booleans() if count < 2 else st.just(True)),
     }
     stops = draw(st.lists(st.sampled_from([None, None, None, 0, 1, 3]), min_size=2, max_size=3))

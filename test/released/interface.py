@@ -9,6 +9,7 @@ import importlib
 import inspect
 import json
 import sys
+import types
 from pathlib import Path
 
 import griffe
@@ -41,13 +42,17 @@ def _ours(value):
     return getattr(value, "__module__", "").partition(".")[0] in PACKAGES
 
 
+def _is_class(value):
+    return inspect.isclass(value) and not isinstance(value, types.GenericAlias)  # Python 3.10 says it is
+
+
 def _value(value):
     """A default or a constant, without the names of modules and of private helpers."""
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, bool | int | float | str | bytes | tuple):
         return repr(value)
-    if inspect.isclass(value) or (inspect.isfunction(value) and not _ours(value)):
+    if _is_class(value) or (inspect.isfunction(value) and not _ours(value)):
         return value.__name__
     return "<object>"
 
@@ -86,7 +91,7 @@ def describe(names):
             values[name] = getattr(importlib.import_module(module), last)
         except (ImportError, AttributeError):
             continue
-    classes = {name: value for name, value in values.items() if inspect.isclass(value)}
+    classes = {name: value for name, value in values.items() if _is_class(value)}
     found = {}
     for name, value in values.items():
         if name in classes:
