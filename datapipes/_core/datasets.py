@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
 import os
 from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
-from itertools import pairwise
 from typing import Any
 from zlib import crc32
 
@@ -16,6 +14,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Sampler, Subset, TensorDataset
 
 from datapipes._util.attributes import own_attributes
+from datapipes._util.bytecode import updated_outside_loops
 from datapipes._util.digest import digest
 from datapipes._util.identity import Identity, names_digest, sizes_identity
 from datapipes._util.torch_shim import derives
@@ -57,15 +56,8 @@ def counts_its_passes(source: object) -> str | None:
     code = getattr(inspect.unwrap(getattr(type(source), "__iter__", iter)), "__code__", None)
     if code is None:
         return None
-    steps = list(dis.get_instructions(code))
-    jumps = [step for step in steps if step.opcode in dis.hasjrel + dis.hasjabs]
-    loops = [range(step.argval, step.offset) for step in jumps]  # empty for a jump forwards
-    for read, written in pairwise(step for step in steps if step.opname in ("LOAD_ATTR", "STORE_ATTR")):
-        name, once = written.argval, not any(written.offset in loop for loop in loops)
-        raised = (read.opname, written.opname) == ("LOAD_ATTR", "STORE_ATTR") and read.argval == name
-        if raised and once and type(own_attributes(source).get(name)) is int:
-            return name
-    return None
+    own = own_attributes(source)
+    return next((name for name in updated_outside_loops(code) if type(own.get(name)) is int), None)
 
 
 def remembers_passes(source: object) -> bool:
