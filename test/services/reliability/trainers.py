@@ -275,13 +275,19 @@ def five_million_paths():
     os._exit(0)  # freeing the list takes a while
 
 
+def allocated_kilobytes(process):
+    """Its resident memory without the pages of library files, which the kernel brings and takes at will."""
+    with open(f"/proc/{process.pid}/status") as status:
+        return sum(int(line.split()[1]) for line in status if line.startswith(("RssAnon", "RssShmem")))
+
+
 def usage():
     processes = [psutil.Process(), *psutil.Process().children()]
     return {
         "processes": len(processes),
         "descriptors": sum(process.num_fds() for process in processes),
         "threads": threading.active_count() + sum(process.num_threads() for process in processes[1:]),
-        "megabytes": sum(process.memory_info().rss for process in processes) >> 20,
+        "megabytes": sum(map(allocated_kilobytes, processes)) >> 10,
     }
 
 
