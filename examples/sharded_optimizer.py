@@ -2,7 +2,7 @@
 
 torchrun --nproc-per-node 2 examples/sharded_optimizer.py --checkpoint checkpoints/sharded
 
-Run it again with more --epochs, on any number of ranks, and it continues from the checkpoint.
+Run it again with more --epochs, under torchrun with any number of ranks, and it continues.
 """
 
 from __future__ import annotations

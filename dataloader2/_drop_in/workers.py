@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import reprlib
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader
 
 from dataloader2._drop_in.fetching import Recipe
@@ -135,4 +137,5 @@ class TurnScheduler(Scheduler):
         if not request.items:
             return f"its next batch of epoch {self.job.epoch}"
         number, _, keys, _ = request.items[0]
-        return f"batch {number} of epoch {self.job.epoch}, with the keys {keys!r:.200}"
+        shown = reprlib.repr(keys.tolist() if isinstance(keys, np.ndarray) else keys)
+        return f"batch {number} of epoch {self.job.epoch}, with the keys {shown}"

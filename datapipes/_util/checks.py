@@ -29,5 +29,5 @@ def require(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"This feature needs the {module!r} package. Install it, or dataloader2 with its [{extra}] extra."
+            f"This feature needs the module {module!r}. Install dataloader2 with its [{extra}] extra."
         ) from error
