@@ -54,6 +54,7 @@ class _Link:
     asked: int = 0  # how many of its messages were called for
     read: int = 0
     arrived: dict[int, Parcel] = field(default_factory=dict)
+    unsent: list[Any] = field(default_factory=list)  # until its `Ready` has come
 
     def next_wanted(self) -> int | None:
         if self.asked - self.read >= min(self.owed, _MOST_WAITING):
@@ -115,8 +116,12 @@ class ActorBackend(WorkerBackend):
             self._watch(link, wanted, link.actor.exchange.remote(0, None, wanted))
 
     def send(self, worker: int, message: Any) -> None:
-        if self._connected():
-            self._send(self._links[worker], message)
+        if not self._connected():
+            return
+        if (link := self._links[worker]).read:
+            self._send(link, message)
+        else:  # a sample that killed it could overtake its `Ready`, and would pass for a failed start
+            link.unsent.append(message)
 
     def _send(self, link: _Link, message: Any) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -164,6 +169,8 @@ class ActorBackend(WorkerBackend):
             elif isinstance(message, Ready):
                 link.owed -= 1
                 link.deadline, self._false_starts[link.worker] = None, 0
+                while link.unsent:
+                    self._send(link, link.unsent.pop(0))
         self._call_for_messages(link)
         return messages
 
