@@ -88,7 +88,9 @@ LOADERS = {
 )
 def test_lines_are_ranked_by_their_time(name, first, second):
     # The cheaper line sleeps or computes, so only a wide margin holds on a busy machine.
-    loader = LOADERS[name](Split(24, **{first: 30 if first == "sleeps" else 18, second: 3}))
+    # Beside a sleep, the computing must outlast a time slice, or the sampler gets a core only in the sleep.
+    split = {first: 80, second: 10} if first == "sleeps" else {first: 18, second: 3}
+    loader = LOADERS[name](Split(24, **split))
     for step, _ in enumerate(loader):
         if step == 0:
             loader.profile()
