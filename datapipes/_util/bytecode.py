@@ -23,10 +23,11 @@ _LEAVING = (
 def updated_outside_loops(code: CodeType) -> Iterator[str]:
     """The attributes that are read and then set, as in `self.epoch += 1`, outside any loop."""
     steps = list(dis.get_instructions(code))
-    augmented = {b.argval for a, b in pairwise(steps) if a.opname in ("COPY", "DUP_TOP") and _reads(b)}
+    # Only `+=` and its kin swap just before they store.
+    augmented = {b.offset for a, b in pairwise(steps) if a.opname in ("SWAP", "ROT_TWO")}
     successors = _successors(code, steps)
     for before, step in pairwise(each for each in steps if each.opname in ("LOAD_ATTR", "STORE_ATTR")):
-        updated = step.argval in augmented or (_reads(before) and before.argval == step.argval)
+        updated = step.offset in augmented or (_reads(before) and before.argval == step.argval)
         if not _reads(step) and updated and not _reaches_itself(step.offset, successors):
             yield step.argval
 

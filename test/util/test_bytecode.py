@@ -62,6 +62,14 @@ def sets_others(self):
     self.epoch += 1
 
 
+def resets_a_count_of_items(self):
+    self.epoch += 1
+    self.seen, self.errors = 0, self.allowed
+    for item in self.items:
+        self.seen += 1
+        yield item
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -73,6 +81,7 @@ def sets_others(self):
         counts_errors_too,
         at_the_very_end,
         sets_others,
+        resets_a_count_of_items,
     ],
 )
 def test_only_the_count_of_passes_is_updated_outside_loops(function):
