@@ -5,7 +5,7 @@ from dataloader2 import random as random
 from dataloader2._drop_in.loader import DataLoader
 from dataloader2.adapter import ShuffleSpec
 from dataloader2.dataloader2 import DataLoader2, DataLoader2Iterator, PauseIteration
-from datapipes._util.old_modules import add_old_modules as _add_old_modules
+from datapipes._torchdata.old_modules import add_old_modules as _add_old_modules
 from reading_service import (
     CheckpointableReadingServiceInterface,
     DistributedReadingService,

@@ -6,7 +6,7 @@ from datapipes._core.base import batching_of, kind_of, wrapped_by
 from datapipes._core.batching import Batching
 from datapipes._core.graph import inputs, walk
 from datapipes._core.traits import Kind
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 _RESHAPING = (Kind.EXPAND, Kind.OPAQUE)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from types import FrameType
 
-from datapipes._util.errors import warn
+from datapipes._errors.errors import warn
 
 
 def caller_in(module: str, *functions: str) -> FrameType | None:

@@ -10,8 +10,8 @@ from datapipes._core.graph import clone
 from datapipes._core.meters import Tally
 from datapipes._plan.outline import Outline
 from datapipes._plan.stage_plans import pinned_copy
-from datapipes._util.torch_shim import IterPipe
-from datapipes._util.watchdog import Watchdog
+from datapipes._threads.watchdog import Watchdog
+from datapipes._torch_shim import IterPipe
 from reading_service import (
     InProcessReadingService,
     MultiProcessingReadingService,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from datapipes._util.checks import require
+from datapipes._errors.checks import require
 
 require("accelerate", "accelerate")
 

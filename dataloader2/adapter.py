@@ -8,7 +8,7 @@ from typing import Any
 from datapipes._core.base import kind_of
 from datapipes._core.graph import clone, walk, walk_all
 from datapipes._core.traits import Kind
-from datapipes._util.errors import warn
+from datapipes._errors.errors import warn
 from datapipes.iter import Shuffler
 
 __all__ = ["Adapter", "CacheTimeout", "Shuffle"]

@@ -10,8 +10,8 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from datapipes._util import old_behaviour
-from datapipes._util.old_paths import TABLE
+from datapipes._stages import old_behaviour
+from datapipes._torchdata.old_paths import TABLE
 
 __all__ = ["install"]
 

@@ -27,10 +27,10 @@ from dataloader2.statistics import LoopTimes, Stats
 from datapipes._core.graph import clone
 from datapipes._core.index import Location
 from datapipes._core.pipe import as_pipe
-from datapipes._util.checks import at_least
-from datapipes._util.errors import LEAVE
-from datapipes._util.seeds import draw_seed
-from datapipes._util.torch_shim import profiler_enabled
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import LEAVE
+from datapipes._random.seeds import draw_seed
+from datapipes._torch_shim import profiler_enabled
 from reading_service import InProcessReadingService, ReadingServiceInterface
 from reading_service._engine.engine import EpochPass
 from reading_service._ranks.progress import Progress

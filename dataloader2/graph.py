@@ -15,7 +15,7 @@ from typing import Any
 
 from datapipes._core.base import level_of
 from datapipes._core.graph import all_inputs, replace_inputs, walk_all
-from datapipes._util.torch_shim import PIPES, TorchIterDataPipe, TorchMapDataPipe
+from datapipes._torch_shim import PIPES, TorchIterDataPipe, TorchMapDataPipe
 from reading_service.seed_generator import SeedGenerator
 
 __all__ = [

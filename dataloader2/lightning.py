@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from datapipes._util.checks import require
+from datapipes._errors.checks import require
 
 require("lightning.pytorch", "lightning")
 
@@ -16,7 +16,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from dataloader2._trainers.lightning_place import Marks, Place, draws_globally, global_generators, is_in_place
-from datapipes._util.private_names import check_private_names
+from datapipes._errors.private_names import check_private_names
 
 __all__ = ["ExactResume"]
 

@@ -18,7 +18,7 @@ from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import Kind
 from datapipes._plan.explain import parts
 from datapipes._stages.combine.mixing import Mixer
-from datapipes._util.profiling import OWN_WORK, Profile
+from datapipes._threads.profiling import OWN_WORK, Profile
 from reading_service._engine.engine import Engine
 
 __all__ = ["LineStats", "SourceStats", "StageStats", "Stats"]

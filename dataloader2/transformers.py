@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from datapipes._util.checks import require
+from datapipes._errors.checks import require
 
 require("transformers", "transformers")
 
@@ -27,7 +27,7 @@ from datapipes._core.graph import inputs as inputs_of
 from datapipes._core.graph import is_pipe, walk
 from datapipes._core.pipe import as_pipe
 from datapipes._core.traits import Kind
-from datapipes._util.private_names import check_private_names
+from datapipes._errors.private_names import check_private_names
 from reading_service import MultiProcessingReadingService
 
 __all__ = ["Trainer"]

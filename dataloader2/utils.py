@@ -10,8 +10,8 @@ from torch.utils.data.graph_settings import apply_sharding
 from dataloader2.graph import list_dps, set_datapipes_seed, set_graph_random_seed, traverse_dps
 from datapipes._core.graph import clone, walk
 from datapipes._plan.points import idle_after_dispatch
-from datapipes._util.global_rng import seed_all
-from datapipes._util.torch_shim import SHARDING_PRIORITIES
+from datapipes._random.global_rng import seed_all
+from datapipes._torch_shim import SHARDING_PRIORITIES
 from datapipes.iter import Prefetcher
 from reading_service._hooks import WorkerInfo, call_hook
 from reading_service.seed_generator import SeedGenerator

@@ -13,7 +13,7 @@ import torch
 from datapipes._core.context import ReadContext, Reader, Seeds
 from datapipes._core.graph import clone
 from datapipes._plan.stage_plans import plan_stages
-from datapipes._util.rng_streams import GlobalRngOwner
+from datapipes._random.rng_streams import GlobalRngOwner
 
 __all__ = ["assert_resumes", "same"]
 

@@ -27,13 +27,13 @@ from datapipes._core.graph import clone, inputs, walk, walk_all
 from datapipes._core.pipe import as_pipe
 from datapipes._core.position import Position
 from datapipes._core.traits import UNPLANNED, Kind, Level
+from datapipes._errors.errors import warn
 from datapipes._plan.sources import contents, forward_epoch
 from datapipes._plan.stage_plans import replan_stages
-from datapipes._util.digest import digest
-from datapipes._util.errors import warn
-from datapipes._util.global_rng import seed_all
-from datapipes._util.seeds import derive
-from datapipes._util.torch_shim import IterPipe, TorchIterDataPipe, TorchMapDataPipe
+from datapipes._random.global_rng import seed_all
+from datapipes._random.seeds import derive
+from datapipes._state.digest import digest
+from datapipes._torch_shim import IterPipe, TorchIterDataPipe, TorchMapDataPipe
 from reading_service._engine.engine import Engine, workers_of
 from reading_service._engine.workforce import Workforce
 from reading_service._protocol.messages import Job, Setup

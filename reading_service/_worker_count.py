@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from datapipes._util.checks import at_least
+from datapipes._errors.checks import at_least
 
 WorkerCount = int | Literal["auto"]
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from datapipes._util.checks import at_least
-from datapipes._util.side_group import has_process_group
+from datapipes._errors.checks import at_least
+from datapipes._ranks.side_group import has_process_group
 from reading_service._protocol.placement import RankInfo, RankPlacement
 from reading_service._worker_count import check_timeout
 from reading_service.interface import ReadingServiceInterface

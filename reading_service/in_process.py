@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from datapipes._util.checks import at_least
+from datapipes._errors.checks import at_least
 from datapipes.iter import Prefetcher
 from reading_service._hooks import call_hook_here
 from reading_service.interface import PipeFunction, ReadingServiceInterface, chained

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from datapipes._util.torch_shim import PIPES
+from datapipes._torch_shim import PIPES
 from datapipes.iter import IterableWrapper
 from reading_service.seed_generator import SeedGenerator
 

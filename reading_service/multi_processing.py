@@ -8,8 +8,8 @@ from collections.abc import Callable
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from datapipes._util.checks import at_least
-from datapipes._util.errors import warn
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import warn
 from reading_service._hooks import check_init_fn
 from reading_service._protocol.placement import WorkerPlacement, Workers
 from reading_service._transport.processes import ProcessBackend

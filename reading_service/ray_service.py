@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from datapipes._util.checks import at_least, require
+from datapipes._errors.checks import at_least, require
 from reading_service._protocol.placement import WorkerPlacement, Workers
 from reading_service._worker_count import DEFAULT_PREFETCH_BYTES, DEFAULT_TIMEOUT, check_timeout
 from reading_service.interface import ReadingServiceInterface

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from datapipes._util.checks import at_least
-from datapipes._util.seeds import derive, draw_seed
+from datapipes._errors.checks import at_least
+from datapipes._random.seeds import derive, draw_seed
 
 
 def check_seed(seed: Any) -> int:

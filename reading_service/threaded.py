@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from datapipes._util.checks import at_least
+from datapipes._errors.checks import at_least
 from reading_service._protocol.placement import WorkerPlacement, Workers
 from reading_service._transport.threads import ThreadBackend
 from reading_service._worker_count import (

@@ -75,7 +75,7 @@ def s3():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("no_proxy", "127.0.0.1")
-        patch.setattr("datapipes._util.retry.FIRST_PAUSE", 0)
+        patch.setattr("datapipes._errors.retry.FIRST_PAUSE", 0)
         server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
         server.start()
         endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"

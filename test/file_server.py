@@ -86,7 +86,7 @@ class Server(socketserver.ThreadingTCPServer):
 @contextmanager
 def file_server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("datapipes._util.retry.FIRST_PAUSE", 0)
+    monkeypatch.setattr("datapipes._errors.retry.FIRST_PAUSE", 0)
     with Server(("127.0.0.1", 0), _Handler) as server:
         server.play(Answer())
         server.host = f"127.0.0.1:{server.server_address[1]}"

@@ -6,7 +6,7 @@ from dataloader2 import DataLoader2
 from datapipes._core.context import ReadContext, Reader, Seeds
 from datapipes._core.graph import clone
 from datapipes._plan.stage_plans import plan_stages
-from datapipes._util.rng_streams import GlobalRngOwner
+from datapipes._random.rng_streams import GlobalRngOwner
 from datapipes.iter import IterableWrapper
 
 

@@ -15,8 +15,8 @@ from dataloader2._drop_in.saved import Saved
 from dataloader2._drop_in.stream import Place, StreamSource
 from datapipes._core.base import has_method
 from datapipes._core.datasets import identity_of
-from datapipes._util.errors import warn
-from datapipes._util.identity import Identity
+from datapipes._errors.errors import warn
+from datapipes._state.identity import Identity
 
 
 def present_rank() -> list[int] | None:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from dataloader2._drop_in.memory import Snapshot, generator_state, set_generator_state
-from datapipes._util.global_rng import same_state, state_access
+from datapipes._random.global_rng import same_state, state_access
 
 T = TypeVar("T")
 Entries = list[tuple[int, Snapshot]]  # a read's number, and the states that it began with

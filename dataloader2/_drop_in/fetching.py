@@ -28,11 +28,11 @@ from dataloader2._drop_in.stream import StreamSource, samples_digest
 from datapipes._core.base import function_name
 from datapipes._core.declared import is_declared
 from datapipes._core.meters import Tally
+from datapipes._errors.errors import add_note
+from datapipes._random.rng_streams import DrawCheck
+from datapipes._samples.collate import Allocate, collate, has_stock_rules
+from datapipes._samples.gathering import Gatherer
 from datapipes._sources.gatherers import gatherer_of
-from datapipes._util.collate import Allocate, collate, has_stock_rules
-from datapipes._util.errors import add_note
-from datapipes._util.gathering import Gatherer
-from datapipes._util.rng_streams import DrawCheck
 
 DATASET, COLLATE = 0, 1  # their places in a `Tally`
 _UNCONVERTED = {torch.Tensor, int, float, bool, str, bytes}

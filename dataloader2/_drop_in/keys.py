@@ -22,7 +22,7 @@ from dataloader2._drop_in.memory import Memory, Unsaved
 from dataloader2._drop_in.orders import array_batches, has_array_order
 from dataloader2._drop_in.stream import Place, Stream, StreamSource, keys_digest
 from datapipes._core.cursor import END
-from datapipes._util import plain_data
+from datapipes._state import plain_data
 
 # A batch's number in its pass, the stream's digest before it, its keys, and the digest after it.
 Task = tuple[int, int, Any, int]

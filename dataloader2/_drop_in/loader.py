@@ -20,9 +20,9 @@ from dataloader2._drop_in.workers import DefaultPrefetch
 from dataloader2.statistics import Stats, dataset_stats
 from datapipes._core.base import function_name, has_method
 from datapipes._core.cursor import END
-from datapipes._util.checks import at_least
-from datapipes._util.errors import warn
-from datapipes._util.torch_shim import pin_as_torch, profiler_enabled
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import warn
+from datapipes._torch_shim import pin_as_torch, profiler_enabled
 
 T_co = TypeVar("T_co", covariant=True)
 _START_METHOD: Any = torch.utils.data.DataLoader.multiprocessing_context  # a property, whose setter is kept

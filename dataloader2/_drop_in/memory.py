@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from datapipes._core.base import has_method
-from datapipes._util import plain_data
+from datapipes._state import plain_data
 
 # `plain_data` texts by path: "source.sampler.rng" for a generator, and "source.sampler:epoch" for an
 # attribute. An object whose attributes are left out has an empty text.

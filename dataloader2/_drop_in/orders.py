@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from datapipes._util.permutation import Places
-from datapipes._util.seeds import draw_seed
+from datapipes._random.permutation import Places
+from datapipes._random.seeds import draw_seed
 
 
 def has_array_order(sampler: Any) -> bool:

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 
 from dataloader2._drop_in.torch_worker import Record, attempt
 from datapipes._core.cursor import END
-from datapipes._util.daemons import DaemonExecutor
-from datapipes._util.errors import warn
-from datapipes._util.torch_shim import pin_as_torch
+from datapipes._errors.errors import warn
+from datapipes._threads.daemons import DaemonExecutor
+from datapipes._torch_shim import pin_as_torch
 from reading_service._protocol.remote_error import RemoteError
 
 

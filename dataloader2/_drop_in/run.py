@@ -24,10 +24,10 @@ from dataloader2._drop_in.workers import TorchWorkers, worker_settings
 from dataloader2.statistics import LoopTimes
 from datapipes._core.context import ReadContext
 from datapipes._core.meters import Meters, Tally
-from datapipes._util.errors import ChangedDataError
-from datapipes._util.identity import Identity
-from datapipes._util.seeds import derive
-from datapipes._util.torch_shim import TorchIterDataPipe, seed_pipe, shard_pipe
+from datapipes._errors.errors import ChangedDataError
+from datapipes._random.seeds import derive
+from datapipes._state.identity import Identity
+from datapipes._torch_shim import TorchIterDataPipe, seed_pipe, shard_pipe
 from reading_service._protocol.messages import Job
 from reading_service._transport.recycling import Recycler
 

@@ -14,7 +14,7 @@ from typing import Any
 from dataloader2._drop_in.memory import Snapshot, Unsaved
 from dataloader2._drop_in.stream import Place
 from dataloader2._state import damaged, sealed, unseal
-from datapipes._util.identity import Identity, difference
+from datapipes._state.identity import Identity, difference
 
 FORMAT_VERSION = 1
 _KEY = "data_loader"

@@ -21,9 +21,9 @@ import torch
 from dataloader2._drop_in.draws import ALL, DrawLog, GlobalGenerators
 from dataloader2._drop_in.memory import Memory, Snapshot, Unsaved, is_stateful, load_own_state, own_state
 from datapipes._core.cursor import END
-from datapipes._util.digest import digest, next_sample
-from datapipes._util.errors import ChangedDataError
-from datapipes._util.nested import fields
+from datapipes._errors.errors import ChangedDataError
+from datapipes._samples.nested import fields
+from datapipes._state.digest import digest, next_sample
 
 Place = dict[str, Any]  # plain values, never changed in place
 _INDEX = np.dtype("<i8")

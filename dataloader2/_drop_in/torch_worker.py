@@ -16,7 +16,7 @@ from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.traits import Kind, Traits
-from datapipes._util.torch_shim import become_torch_worker, seed_pipe, shard_pipe
+from datapipes._torch_shim import become_torch_worker, seed_pipe, shard_pipe
 from reading_service._protocol.messages import Job, Setup
 from reading_service._protocol.remote_error import RemoteError
 from reading_service._worker.lanes import BodyReader

@@ -14,7 +14,7 @@ from dataloader2._drop_in.loader import DataLoader
 from dataloader2._drop_in.memory import is_stateful
 from dataloader2._trainers.loaders import LOADERS, Bookmark, abandon_loaded_pass, use_programs_generators
 from dataloader2.dataloader2 import DataLoader2
-from datapipes._util import plain_data
+from datapipes._state import plain_data
 
 KEY = "dataloader2"
 _FORMAT_VERSION = 1

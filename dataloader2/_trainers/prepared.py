@@ -26,7 +26,7 @@ from dataloader2._trainers.loaders import Bookmark, Loader, length_of, use_progr
 from dataloader2._trainers.sharing import Share, distributed_service, ranks_per_replica
 from dataloader2.dataloader2 import DataLoader2
 from datapipes._core.cursor import END
-from datapipes._util.private_names import check_private_names
+from datapipes._errors.private_names import check_private_names
 
 _FORMAT_VERSION = 1
 

@@ -25,8 +25,8 @@ from dataloader2._trainers.dealing import (
 )
 from dataloader2._trainers.loaders import Loader
 from dataloader2.dataloader2 import DataLoader2
-from datapipes._util.private_names import check_private_names
-from datapipes._util.torch_shim import TorchIterDataPipe
+from datapipes._errors.private_names import check_private_names
+from datapipes._torch_shim import TorchIterDataPipe
 from reading_service import DistributedReadingService, SequentialReadingService
 from reading_service.interface import members_of
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datapipes._util.nested import fields, rebuild
+from datapipes._samples.nested import fields, rebuild
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
 from dataloader2._collectives import device_for, device_types, gather_objects
-from datapipes._util.nested import map_tensors
+from datapipes._samples.nested import map_tensors
 
 T = TypeVar("T")
 

@@ -16,10 +16,10 @@ from datapipes._core.cursor import Cursor, Holes
 from datapipes._core.index import Index
 from datapipes._core.position import Position
 from datapipes._core.traits import UNPLANNED, Kind, Level, StagePlan, Traits
-from datapipes._util.errors import LEAVE, ChangedDataError
-from datapipes._util.identity import Identity
-from datapipes._util.masking import mask
-from datapipes._util.torch_shim import (
+from datapipes._errors.errors import LEAVE, ChangedDataError
+from datapipes._errors.masking import mask
+from datapipes._state.identity import Identity
+from datapipes._torch_shim import (
     SHARDING_PRIORITIES,
     AnyPipe,
     DataChunk,

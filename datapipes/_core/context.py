@@ -25,9 +25,9 @@ from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.seeded import Seeded
 from datapipes._core.traits import Kind
-from datapipes._util.rng_streams import NO_STREAM, DeclaredStream, GlobalRngOwner, RngStream
-from datapipes._util.seeds import derive, draw_seed, generator
-from datapipes._util.torch_shim import IterPipe
+from datapipes._random.rng_streams import NO_STREAM, DeclaredStream, GlobalRngOwner, RngStream
+from datapipes._random.seeds import derive, draw_seed, generator
+from datapipes._torch_shim import IterPipe
 
 # Items of a plain container that are fetched together. Users' code is never run ahead.
 _FETCHED_TOGETHER = 32

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 from datapipes._core.position import Position
-from datapipes._util.errors import ChangedDataError, Origin
+from datapipes._errors.errors import ChangedDataError, Origin
 
 Take = Callable[[int], tuple[list[Any], list[Origin]]]
 

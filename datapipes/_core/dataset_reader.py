@@ -11,8 +11,8 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from datapipes._core.guard import HELD_TOGETHER, Guard
-from datapipes._util.buffers import buffers_in, checksum, place_of
-from datapipes._util.global_rng import state_access
+from datapipes._random.global_rng import state_access
+from datapipes._samples.buffers import buffers_in, checksum, place_of
 
 _WATCHED_OF_A_BATCH = 8
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Sampler, Subset, TensorDataset
 
-from datapipes._util.attributes import own_attributes
-from datapipes._util.bytecode import updated_outside_loops
-from datapipes._util.digest import digest
-from datapipes._util.identity import Identity, names_digest, sizes_identity
-from datapipes._util.torch_shim import derives
+from datapipes._samples.attributes import own_attributes
+from datapipes._samples.bytecode import updated_outside_loops
+from datapipes._state.digest import digest
+from datapipes._state.identity import Identity, names_digest, sizes_identity
+from datapipes._torch_shim import derives
 
 CONTAINERS = (list, tuple, range, str, bytes, np.ndarray, torch.Tensor)
 # How many items ranks and workers compare at the start of each pass, and how many a saved state remembers.

@@ -18,9 +18,9 @@ from datapipes._core.context import ReadContext
 from datapipes._core.cursor import DROP, HOLE, Holes, Marker
 from datapipes._core.graph import is_built_in
 from datapipes._core.guard import Guard
-from datapipes._util.errors import Origin, blame
-from datapipes._util.retry import retry
-from datapipes._util.rng_streams import RngStream
+from datapipes._errors.errors import Origin, blame
+from datapipes._errors.retry import retry
+from datapipes._random.rng_streams import RngStream
 
 if TYPE_CHECKING:
     from datapipes._core.item_stage import ItemStage

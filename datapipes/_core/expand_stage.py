@@ -20,9 +20,9 @@ from datapipes._core.guard import Guard
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.stage import FallibleStage
 from datapipes._core.traits import Kind, Traits
-from datapipes._util.errors import Failure, Origin, blame, name_of
-from datapipes._util.identity import names_digest
-from datapipes._util.rng_streams import NO_STREAM
+from datapipes._errors.errors import Failure, Origin, blame, name_of
+from datapipes._random.rng_streams import NO_STREAM
+from datapipes._state.identity import names_digest
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -13,8 +13,8 @@ from datapipes._core.base import is_stage, kind_of, traits_of
 from datapipes._core.depth import make_room
 from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import Kind
-from datapipes._util.copying import shallow_copy
-from datapipes._util.torch_shim import AnyPipe, IterPipe, TorchIterDataPipe, TorchMapDataPipe, derives
+from datapipes._samples.copying import shallow_copy
+from datapipes._torch_shim import AnyPipe, IterPipe, TorchIterDataPipe, TorchMapDataPipe, derives
 
 P = TypeVar("P")
 

@@ -18,10 +18,10 @@ from datapipes._core.cursor import END, Cursor
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
-from datapipes._util.errors import blame
-from datapipes._util.rng_streams import NO_STREAM, RngStream
-from datapipes._util.seeds import derive, generator
-from datapipes._util.torch_shim import IterPipe
+from datapipes._errors.errors import blame
+from datapipes._random.rng_streams import NO_STREAM, RngStream
+from datapipes._random.seeds import derive, generator
+from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -1,7 +1,7 @@
 """Takes samples from users' code so that they keep their values, and changing one changes nothing else.
 
 The loader loads a whole batch before its first `map` sees any of it, and threads work ahead. Without a guard
-that would show wherever code lends or reuses a buffer; `datapipes._util.lending` has the terms.
+that would show wherever code lends or reuses a buffer; `datapipes._samples.lending` has the terms.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ import torch
 
 from datapipes._core.base import label, plan_of
 from datapipes._core.cursor import END
-from datapipes._util.buffers import buffers_in
-from datapipes._util.columns import as_columns
-from datapipes._util.copying import copy_buffers
-from datapipes._util.errors import warn
-from datapipes._util.lending import WHOLE, Lending, Verdict
-from datapipes._util.torch_shim import AnyPipe
+from datapipes._errors.errors import warn
+from datapipes._samples.buffers import buffers_in
+from datapipes._samples.columns import as_columns
+from datapipes._samples.copying import copy_buffers
+from datapipes._samples.lending import WHOLE, Lending, Verdict
+from datapipes._torch_shim import AnyPipe
 
 # A larger array that is only lent is likelier to be cropped than changed, and is not copied.
 _LARGEST_LENT = 1 << 24

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from datapipes._core.cursor import Holes
-from datapipes._util.collate import Allocate
-from datapipes._util.errors import Origin
-from datapipes._util.gathering import Gatherer, from_parts
-from datapipes._util.permutation import Places
+from datapipes._errors.errors import Origin
+from datapipes._random.permutation import Places
+from datapipes._samples.collate import Allocate
+from datapipes._samples.gathering import Gatherer, from_parts
 
 T = TypeVar("T")
 Fetch = Callable[[int, int], list[Any]]

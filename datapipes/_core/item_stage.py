@@ -16,10 +16,10 @@ from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.skips import OnError
 from datapipes._core.stage import FallibleStage, Stage
 from datapipes._core.traits import Kind, Traits
-from datapipes._util.checks import at_least
-from datapipes._util.errors import Origin
-from datapipes._util.permutation import Places
-from datapipes._util.rng_streams import NO_STREAM
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import Origin
+from datapipes._random.permutation import Places
+from datapipes._random.rng_streams import NO_STREAM
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -11,8 +11,8 @@ from datapipes._core.datasets import CONTAINERS, View
 from datapipes._core.depth import Chained
 from datapipes._core.guard import Guard
 from datapipes._core.pipe import MapDataPipe
-from datapipes._util.gathering import Gatherer
-from datapipes._util.lending import Lending
+from datapipes._samples.gathering import Gatherer
+from datapipes._samples.lending import Lending
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -14,10 +14,10 @@ from datapipes._core.cursor import HOLE
 from datapipes._core.index import FetchBatch
 from datapipes._core.skips import OnError, Skips
 from datapipes._core.traits import UNPLANNED
-from datapipes._util.collate import Allocate
-from datapipes._util.errors import Origin, blame
-from datapipes._util.profiling import Profile
-from datapipes._util.torch_shim import IterPipe
+from datapipes._errors.errors import Origin, blame
+from datapipes._samples.collate import Allocate
+from datapipes._threads.profiling import Profile
+from datapipes._torch_shim import IterPipe
 
 T = TypeVar("T")
 Counts = dict[int, tuple[int, float, int, int, int, int]]

@@ -23,7 +23,7 @@ from datapipes._core.methods.shaping import ShapingMethods
 from datapipes._core.methods.storage import StorageMethods
 from datapipes._core.seeded import Seeded
 from datapipes._core.traits import Kind
-from datapipes._util.torch_shim import AnyPipe, TorchIterDataPipe, TorchMapDataPipe
+from datapipes._torch_shim import AnyPipe, TorchIterDataPipe, TorchMapDataPipe
 
 T_co = TypeVar("T_co", covariant=True)
 C = TypeVar("C", bound=type)

@@ -9,10 +9,10 @@ from datapipes._core.base import label
 from datapipes._core.cursor import Cursor
 from datapipes._core.graph import inputs
 from datapipes._core.position import Position, split_check, with_check
-from datapipes._util.digest import digest, next_sample
-from datapipes._util.errors import ChangedDataError
-from datapipes._util.rng_streams import RngStream
-from datapipes._util.torch_shim import IterPipe
+from datapipes._errors.errors import ChangedDataError
+from datapipes._random.rng_streams import RngStream
+from datapipes._state.digest import digest, next_sample
+from datapipes._torch_shim import IterPipe
 
 
 def replay(

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from datapipes._util.torch_shim import AnyPipe, IterPipe
+from datapipes._torch_shim import AnyPipe, IterPipe
 
 
 class Scheduled:

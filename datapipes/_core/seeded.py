@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from datapipes._util.seeds import derive
+from datapipes._random.seeds import derive
 
 
 class Seeded:

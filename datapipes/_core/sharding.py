@@ -11,8 +11,8 @@ from datapipes._core.cursor import END, HOLE
 from datapipes._core.graph import walk
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.traits import Level
-from datapipes._util.digest import digest, next_sample
-from datapipes._util.torch_shim import IterPipe
+from datapipes._state.digest import digest, next_sample
+from datapipes._torch_shim import IterPipe
 
 
 def shard_size(length: int, index: int, count: int) -> int:

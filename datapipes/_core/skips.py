@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Literal
 
-from datapipes._util.errors import add_note
+from datapipes._errors.errors import add_note
 
 OnError = Literal["raise", "skip"] | Callable[[Exception], Any]
 

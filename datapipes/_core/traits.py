@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from datapipes._core.context import ReadContext
     from datapipes._core.cursor import Cursor
     from datapipes._core.position import Position
-    from datapipes._util.lending import Lending
-    from datapipes._util.torch_shim import IterPipe
+    from datapipes._samples.lending import Lending
+    from datapipes._torch_shim import IterPipe
 
 
 class Kind(enum.Enum):

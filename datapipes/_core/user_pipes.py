@@ -22,10 +22,10 @@ from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.sharding import HeadReader, narrow
 from datapipes._core.traits import Kind, Traits
-from datapipes._util import copying
-from datapipes._util.copying import shallow_copy
-from datapipes._util.rng_streams import GENERATORS, RngStream
-from datapipes._util.torch_shim import (
+from datapipes._random.rng_streams import GENERATORS, RngStream
+from datapipes._samples import copying
+from datapipes._samples.copying import shallow_copy
+from datapipes._torch_shim import (
     SHARDING_PRIORITIES,
     AnyPipe,
     IterPipe,

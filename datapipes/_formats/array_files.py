@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from datapipes._formats.zip import open_member
-from datapipes._io.errors import too_large
+from datapipes._store.errors import too_large
 
 
 def read_npy(data: bytes) -> Any:

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+from datapipes._errors.errors import Failure, warn
 from datapipes._formats.delimiters import find_delimiter, is_blank
 from datapipes._formats.text import Text
-from datapipes._io.errors import too_long
-from datapipes._util.errors import Failure, warn
+from datapipes._store.errors import too_long
 
 # The lines that decide the delimiter, and among which a title may end.
 _SAMPLE, _SAMPLE_SIZE = 50, 2**20

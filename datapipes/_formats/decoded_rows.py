@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from datapipes._errors.checks import require
+from datapipes._errors.errors import Failure
 from datapipes._formats.index_file import index_pieces, parse_index
 from datapipes._formats.tables import Column, arrow_columns
-from datapipes._io.errors import unreadable
-from datapipes._util.checks import require
-from datapipes._util.errors import Failure
-from datapipes._util.permutation import Places
+from datapipes._random.permutation import Places
+from datapipes._store.errors import unreadable
 
 _STORED_AS = {"b": "b", "i": "i", "u": "i", "f": "f"}  # by NumPy's kind
 _DTYPES = {"b": np.int64, "i": np.int64, "f": np.float64}

@@ -14,7 +14,7 @@ import torch
 
 from datapipes._formats.array_files import read_npy, read_npz
 from datapipes._formats.pillow_images import IMAGE_FORMATS, pillow_module
-from datapipes._io.codecs import compressed
+from datapipes._store.codecs import compressed
 
 Decoders = dict[str, Callable[[bytes], Any]]
 

@@ -14,8 +14,8 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from datapipes._util.checks import require
-from datapipes._util.errors import warn
+from datapipes._errors.checks import require
+from datapipes._errors.errors import warn
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 

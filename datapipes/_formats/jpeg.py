@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from datapipes._util.checks import require
+from datapipes._errors.checks import require
 
 Pixels = NDArray[np.uint8]  # rows, columns, and red, green and blue
 

@@ -6,10 +6,10 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from datapipes._errors.errors import Failure
 from datapipes._formats.text import Text
-from datapipes._io.errors import too_long
-from datapipes._io.whole import joined
-from datapipes._util.errors import Failure
+from datapipes._store.errors import too_long
+from datapipes._store.whole import joined
 
 Decode = Callable[[str], Any]
 # What `parse_line` gives for a line with nothing on it. None would be JSON's null.

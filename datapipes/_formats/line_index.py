@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from datapipes._util.permutation import Places
+from datapipes._random.permutation import Places
 
 _BLOCK = 1 << 20  # stays in the processor's cache
 _LF, _CR = b"\n\r"

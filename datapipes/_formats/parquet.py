@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from datapipes._util.checks import require
+from datapipes._errors.checks import require
 
 # Bytes that are read together from one column.
 _READ_SIZE = 1 << 20

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+from datapipes._errors.checks import require
 from datapipes._formats.parquet import open_parquet
-from datapipes._io.errors import too_large
-from datapipes._util.checks import require
+from datapipes._store.errors import too_large
 
 # Rows that are decoded together take about so many bytes at most, unless one alone is larger.
 _BYTES_AT_ONCE = 64 * 2**20

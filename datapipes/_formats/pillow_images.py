@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from datapipes._errors.checks import require
 from datapipes._formats.jpeg import read_frame
-from datapipes._io.errors import too_large
-from datapipes._util.checks import require
+from datapipes._store.errors import too_large
 
 IMAGE_FORMATS = {
     **dict.fromkeys(["jpg", "jpeg"], "JPEG"),

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datapipes._util.checks import require
-from datapipes._util.collate import Allocate, collate
-from datapipes._util.copying import copy_items
-from datapipes._util.gathering import take_rows
-from datapipes._util.permutation import Places
+from datapipes._errors.checks import require
+from datapipes._random.permutation import Places
+from datapipes._samples.collate import Allocate, collate
+from datapipes._samples.copying import copy_items
+from datapipes._samples.gathering import take_rows
 
 # The numbers of an Arrow table in several chunks are copied into one array for each column, up to this size.
 _JOINED_BYTES = 1 << 29

@@ -10,12 +10,12 @@ import io
 import re
 from collections.abc import Callable, Iterator
 
+from datapipes._errors.errors import warn
 from datapipes._formats.tar_blocks import BLOCK, is_header, number, pax_records
 from datapipes._formats.tar_sparse import SparseMap, read_map
-from datapipes._io.codecs import StrayBytesError, codec_by_magic, decompressed
-from datapipes._io.errors import unreadable
-from datapipes._io.reading import CHUNK, Prefixed, read_up_to
-from datapipes._util.errors import warn
+from datapipes._store.codecs import StrayBytesError, codec_by_magic, decompressed
+from datapipes._store.errors import unreadable
+from datapipes._store.reading import CHUNK, Prefixed, read_up_to
 
 FILE, LINK, OTHER = "file", "link", "other"
 

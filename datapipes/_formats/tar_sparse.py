@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from datapipes._formats.tar_blocks import BLOCK, number
-from datapipes._io.reading import CHUNK
+from datapipes._store.reading import CHUNK
 
 Read = Callable[[int], bytes]
 

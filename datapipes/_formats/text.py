@@ -10,12 +10,12 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from datapipes._io.codecs import codec_by_magic
-from datapipes._io.errors import too_long
-from datapipes._io.items import Opened
-from datapipes._io.local_file import ENCODING_FIX, encoding_of, is_utf8
-from datapipes._io.reading import CHUNK, read_up_to
-from datapipes._util.errors import Failure
+from datapipes._errors.errors import Failure
+from datapipes._store.codecs import codec_by_magic
+from datapipes._store.errors import too_long
+from datapipes._store.items import Opened
+from datapipes._store.local_file import ENCODING_FIX, encoding_of, is_utf8
+from datapipes._store.reading import CHUNK, read_up_to
 
 # Bytes that cannot be decoded become lone surrogates, which no decoder gives for valid input.
 # So the error can name its line, and `on_error` can skip that line alone.

@@ -9,9 +9,9 @@ from typing import Any
 
 import google_crc32c
 
-from datapipes._io.errors import too_long
-from datapipes._io.reading import read_up_to
-from datapipes._util.errors import Failure
+from datapipes._errors.errors import Failure
+from datapipes._store.errors import too_long
+from datapipes._store.reading import read_up_to
 
 _HEADER = struct.Struct("<QI")  # the record's length, and the checksum of that length
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from datapipes._io.errors import unreadable
-from datapipes._util.permutation import Places
+from datapipes._random.permutation import Places
+from datapipes._store.errors import unreadable
 
 IDX_MAGIC = b"MMIDIDX\0\0"
 # The magic, the version, the dtype's code, and the counts of sequences and of document marks.

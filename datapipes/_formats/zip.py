@@ -14,8 +14,8 @@ import zipfile
 import zlib
 from typing import IO, Any
 
-from datapipes._io.codecs import decompressed
-from datapipes._io.reading import Prefixed
+from datapipes._store.codecs import decompressed
+from datapipes._store.reading import Prefixed
 
 _CODECS = {zipfile.ZIP_BZIP2: "bz2", zipfile.ZIP_LZMA: "xz", 93: "zst", 95: "xz"}
 _HAS_END_MARKER = 0b10  # the flag of an LZMA member whose size need not be known

@@ -6,9 +6,9 @@ from typing import Any
 
 from datapipes._core.base import label
 from datapipes._core.graph import all_inputs, walk, walk_all
+from datapipes._errors.checks import require
 from datapipes._plan.partition import Partition
-from datapipes._util.checks import require
-from datapipes._util.torch_shim import AnyPipe, TorchIterDataPipe
+from datapipes._torch_shim import AnyPipe, TorchIterDataPipe
 
 
 def to_graph(dp: AnyPipe, *, debug: bool = False) -> Any:

@@ -6,7 +6,7 @@ from datapipes._core.base import is_stage, kind_of, label, level_of, stage_name,
 from datapipes._core.traits import Kind
 from datapipes._plan.partition import does_work, wants_workers
 from datapipes._plan.plan import Plan
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 
 def parts(plan: Plan) -> list[tuple[IterPipe, str]]:

@@ -21,7 +21,7 @@ from datapipes._core.traits import Kind
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.plan import Plan
 from datapipes._plan.positions import ITEMS, LANES
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 # With more stages that could have skipped, only all of them or one at a time are tried.
 _ALL_SUBSETS_UP_TO = 4

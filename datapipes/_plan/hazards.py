@@ -23,8 +23,8 @@ from datapipes._core.datasets import counts_its_passes
 from datapipes._core.graph import walk
 from datapipes._core.traits import Kind
 from datapipes._plan.plan import Plan
-from datapipes._util.attributes import Attribute, code_of, is_a, own_attributes, reachable, uses_of
-from datapipes._util.rng_streams import GENERATORS
+from datapipes._random.rng_streams import GENERATORS
+from datapipes._samples.attributes import Attribute, code_of, is_a, own_attributes, reachable, uses_of
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _GLOBAL_GENERATORS = (random.seed.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from datapipes._core.sharding import narrow
 from datapipes._core.traits import Kind
 from datapipes._plan.plan import Outlet, Plan
 from datapipes._plan.stage_plans import set_plan
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 
 def rank_length(plan: Plan, rank: int, ranks: int, lanes: int) -> int:

@@ -12,9 +12,9 @@ from typing import Any
 
 from datapipes._core.base import affects_data, has_method, is_stage, label, stage_name, wrapped_by
 from datapipes._core.graph import walk_scope
-from datapipes._util import old_behaviour
-from datapipes._util.errors import LEAVE
-from datapipes._util.torch_shim import IterPipe
+from datapipes._errors.errors import LEAVE
+from datapipes._stages import old_behaviour
+from datapipes._torch_shim import IterPipe
 
 # For each stage its name, its `_settings()` and, for a source, its length.
 Stages = list[list[Any]]

@@ -16,7 +16,7 @@ from datapipes._core.traits import Kind, Level
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.points import fixed_lanes, idle_after_dispatch, sharding_levels
 from datapipes._plan.stage_plans import plan_stages
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 ITEM_KINDS = (Kind.ITEM, Kind.BATCH, Kind.TRANSPARENT)
 

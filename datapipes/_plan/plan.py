@@ -32,8 +32,8 @@ from datapipes._core.user_pipes import may_differ_on_replay
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.partition import ITEM_KINDS, Partition, acts_per_rank, drops, may_skip, runs_user_code
 from datapipes._plan.stage_plans import plan_guards, set_plan
-from datapipes._util.copying import shallow_copy
-from datapipes._util.torch_shim import AnyPipe, IterPipe, TorchIterDataPipe
+from datapipes._samples.copying import shallow_copy
+from datapipes._torch_shim import AnyPipe, IterPipe, TorchIterDataPipe
 
 
 class Outlet(IterDataPipe[Any]):

@@ -10,7 +10,7 @@ from datapipes._core.graph import inputs, walk
 from datapipes._core.stage import TransparentStage
 from datapipes._core.traits import Kind, Level, Traits
 from datapipes._plan.stage_plans import set_plan
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 
 class _IdlePoint(TransparentStage[Any]):

@@ -14,7 +14,7 @@ from datapipes._core.traits import Kind
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.plan import Plan
 from datapipes._plan.signature import refusal
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 ITEMS, LANES = "items", "lanes"
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from datapipes._core.sharding import shard_size
-from datapipes._util.permutation import Places
+from datapipes._random.permutation import Places
 
 
 class RankLayouts:

@@ -29,14 +29,14 @@ from datapipes._core.datasets import type_name
 from datapipes._core.graph import inputs, walk, walk_scope
 from datapipes._core.scheduled import Scheduled, named_inputs
 from datapipes._core.traits import Kind, Level
+from datapipes._errors.errors import LEAVE
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.outline import Outline, Stages, name_and_settings
 from datapipes._plan.plan import Plan
 from datapipes._plan.snapshot import Snapshot
 from datapipes._plan.sources import datasets_with, epoch_takers, sources_of
-from datapipes._util.errors import LEAVE
-from datapipes._util.identity import Identity, difference
-from datapipes._util.torch_shim import IterPipe
+from datapipes._state.identity import Identity, difference
+from datapipes._torch_shim import IterPipe
 
 
 @dataclass(frozen=True)

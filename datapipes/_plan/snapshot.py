@@ -13,9 +13,9 @@ import torch
 
 from datapipes._core.graph import walk
 from datapipes._plan.sources import contents_reader, epoch_takers, sources_of
-from datapipes._util.attributes import Attribute, is_a, names_in, own_attributes, reachable
-from datapipes._util.buffers import IMMUTABLE, checksum, is_array, memory_owner
-from datapipes._util.torch_shim import IterPipe, tensor_version
+from datapipes._samples.attributes import Attribute, is_a, names_in, own_attributes, reachable
+from datapipes._samples.buffers import IMMUTABLE, checksum, is_array, memory_owner
+from datapipes._torch_shim import IterPipe, tensor_version
 
 _MOST_ENTRIES = 4096  # of a collection
 _READ_WHOLE = 1 << 20  # bytes of an array

@@ -16,10 +16,10 @@ from datapipes._core.datasets import has_index, sample_digest
 from datapipes._core.graph import walk, walk_all
 from datapipes._core.map_stage import MapStage
 from datapipes._core.traits import Kind
-from datapipes._util.global_rng import seed_all, state_access
-from datapipes._util.rng_streams import surely_followed
-from datapipes._util.seeds import derive
-from datapipes._util.torch_shim import IterPipe, TorchIterDataPipe, derives
+from datapipes._random.global_rng import seed_all, state_access
+from datapipes._random.rng_streams import surely_followed
+from datapipes._random.seeds import derive
+from datapipes._torch_shim import IterPipe, TorchIterDataPipe, derives
 
 
 def sources_of(root: IterPipe) -> list[Pipe[Any]]:

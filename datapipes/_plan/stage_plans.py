@@ -12,8 +12,8 @@ from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import UNPLANNED, Kind, StagePlan
 from datapipes._core.user_pipes import open_copy
 from datapipes._plan.decisions import Decisions
-from datapipes._util.seeds import derive
-from datapipes._util.torch_shim import IterPipe
+from datapipes._random.seeds import derive
+from datapipes._torch_shim import IterPipe
 
 # Seeding the global generators costs more than a line of text does, so such records share a seeding.
 # A resume replays up to that many, so anything that may be a whole file or a batch is seeded alone.

@@ -13,11 +13,11 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from datapipes._core.map_stage import MapStage
 from datapipes._formats.tables import Column, arrow_columns, batch_of
+from datapipes._random.permutation import Places
+from datapipes._samples.collate import Allocate, collate
+from datapipes._samples.gathering import Gatherer, array_gatherer, end_to_end, lazily, side_by_side
 from datapipes._sources.tables import TableRows, is_instance
-from datapipes._util.collate import Allocate, collate
-from datapipes._util.gathering import Gatherer, array_gatherer, end_to_end, lazily, side_by_side
-from datapipes._util.permutation import Places
-from datapipes._util.torch_shim import derives
+from datapipes._torch_shim import derives
 
 
 def gatherer_of(source: Any) -> Gatherer | None:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from datapipes._core.base import unknown_length
+from datapipes._errors.checks import require
 from datapipes._sources.listing import as_path
 from datapipes._sources.wrappers import IterableWrapper
-from datapipes._util.checks import require
 
 
 class _Loaded:

@@ -16,10 +16,10 @@ from datapipes._core.index import Fetch, Index, Location, Trace
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.errors import warn
+from datapipes._random.permutation import Places
 from datapipes._sources.listing import Listing, as_path, local_files
-from datapipes._util.errors import warn
-from datapipes._util.identity import Identity, sizes_identity
-from datapipes._util.permutation import Places
+from datapipes._state.identity import Identity, sizes_identity
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")  # as torchvision's
 _OTHER_IMAGES = (".avif", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jxl")

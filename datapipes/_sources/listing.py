@@ -21,15 +21,15 @@ from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.index import Fetch, Index
 from datapipes._core.position import Position
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.atomic import is_partial
-from datapipes._io.cache_entry import FOLDER
-from datapipes._util.checks import at_least
-from datapipes._util.digest import digest
-from datapipes._util.errors import blame, warn
-from datapipes._util.identity import Identity, names_digest, sizes_identity
-from datapipes._util.masking import MaskedName, mask, masked, revealed
-from datapipes._util.permutation import Places
-from datapipes._util.torch_shim import PIPES
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import blame, warn
+from datapipes._errors.masking import MaskedName, mask, masked, revealed
+from datapipes._random.permutation import Places
+from datapipes._state.digest import digest
+from datapipes._state.identity import Identity, names_digest, sizes_identity
+from datapipes._store.atomic import is_partial
+from datapipes._store.cache_entry import FOLDER
+from datapipes._torch_shim import PIPES
 
 Masks = str | Sequence[str] | None
 

@@ -14,12 +14,12 @@ from datapipes._core.datasets import CONTAINERS
 from datapipes._core.graph import clone
 from datapipes._core.map_stage import MapStage
 from datapipes._core.pipe import MapDataPipe, as_pipe
+from datapipes._errors.checks import check_callable
+from datapipes._errors.errors import warn
 from datapipes._plan.stage_plans import plan_stages
+from datapipes._samples.copying import copy_item, copy_items
+from datapipes._samples.gathering import Gatherer
 from datapipes._sources.tables import TableRows, as_rows
-from datapipes._util.checks import check_callable
-from datapipes._util.copying import copy_item, copy_items
-from datapipes._util.errors import warn
-from datapipes._util.gathering import Gatherer
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from datapipes._util.copying import copy_item
-from datapipes._util.rng_streams import RngStream
+from datapipes._random.rng_streams import RngStream
+from datapipes._samples.copying import copy_item
 
 
 class OneShot:

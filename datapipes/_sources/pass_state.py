@@ -15,7 +15,7 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from datapipes._core.base import has_method
-from datapipes._util.global_rng import global_draws
+from datapipes._random.global_rng import global_draws
 
 
 def handing_back(original: Any, twin: Any, items: Iterable[Any]) -> Iterator[Any]:

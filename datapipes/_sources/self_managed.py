@@ -9,10 +9,11 @@ from datapipes._core.base import changed_data, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.position import Position
-from datapipes._util import copying, plain_data
-from datapipes._util.errors import warn
-from datapipes._util.torch_shim import make_worker_info
-from datapipes._util.worker_info import iterate_as
+from datapipes._errors.errors import warn
+from datapipes._samples import copying
+from datapipes._state import plain_data
+from datapipes._threads.worker_info import iterate_as
+from datapipes._torch_shim import make_worker_info
 
 if TYPE_CHECKING:
     from datapipes._sources.wrappers import IterableWrapper

@@ -21,18 +21,18 @@ from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.traits import Kind, Level, Traits
+from datapipes._errors.errors import add_note, blame
+from datapipes._random.permutation import Places
+from datapipes._random.rng_streams import NO_STREAM, RngStream
+from datapipes._samples import copying
+from datapipes._samples.copying import copy_item, copy_items
 from datapipes._sources.gatherers import gatherer_of
 from datapipes._sources.one_shot import OneShot
 from datapipes._sources.pass_state import handing_back
 from datapipes._sources.self_managed import lane_copy, open_stateful, split_by_itself
 from datapipes._sources.tables import TableRows, as_rows, is_instance
-from datapipes._util import copying
-from datapipes._util.copying import copy_item, copy_items
-from datapipes._util.errors import add_note, blame
-from datapipes._util.identity import Identity
-from datapipes._util.permutation import Places
-from datapipes._util.rng_streams import NO_STREAM, RngStream
-from datapipes._util.torch_shim import TorchIterDataPipe, derives
+from datapipes._state.identity import Identity
+from datapipes._torch_shim import TorchIterDataPipe, derives
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 from datapipes._core.concats import Concatenation
 from datapipes._core.map_stage import MapStage, in_range
 from datapipes._core.methods.lookup import unchanged
+from datapipes._errors.checks import at_least, check_callable
+from datapipes._samples.copying import copy_item
+from datapipes._samples.gathering import Gatherer, end_to_end, side_by_side
 from datapipes._sources.lookup import check_lookup
 from datapipes._sources.wrappers import MapToIterConverter
 from datapipes._stages.combine.branching import kept_columns
 from datapipes._stages.order import shuffling
-from datapipes._util.checks import at_least, check_callable
-from datapipes._util.copying import copy_item
-from datapipes._util.gathering import Gatherer, end_to_end, side_by_side
-from datapipes._util.torch_shim import DataChunk
+from datapipes._torch_shim import DataChunk
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -51,16 +51,6 @@ from datapipes._stages.images.normalizing import ImageNormalizer
 from datapipes._stages.order.counting import Enumerator, Header, LengthSetter
 from datapipes._stages.order.shuffling import Shuffler
 from datapipes._stages.order.splitting import RandomSplitter
-from datapipes._stages.retired import (
-    AISFileLister,
-    AISFileLoader,
-    DataFrameMaker,
-    GDriveReader,
-    IoPathFileLister,
-    IoPathFileOpener,
-    IoPathSaver,
-    ParquetDataFrameLoader,
-)
 from datapipes._stages.shard.fullsync import FullSync
 from datapipes._stages.shard.sharding import ShardingFilter, ShardingRoundRobinDispatcher
 from datapipes._stages.tokens.indexed_packing import IndexedPacker
@@ -71,6 +61,16 @@ from datapipes._stages.transform.columns import Dropper, Flattener, IndexAdder, 
 from datapipes._stages.transform.concurrent import BatchAsyncMapper, ThreadPoolMapper
 from datapipes._stages.transform.expanding import BatchMapper, Repeater, Sampler, ShuffledFlatMapper
 from datapipes._stages.transform.mapping import Filter, FlatMapper, Mapper, RandomMapper
+from datapipes._torchdata.retired import (
+    AISFileLister,
+    AISFileLoader,
+    DataFrameMaker,
+    GDriveReader,
+    IoPathFileLister,
+    IoPathFileOpener,
+    IoPathSaver,
+    ParquetDataFrameLoader,
+)
 
 __all__ = [
     "AISFileLister",

@@ -33,7 +33,7 @@ TASKS = {
     "Files and storage": [
         "datapipes._stages.files",
         "datapipes._formats",
-        "datapipes._io",
+        "datapipes._store",
         "datapipes.iter.TFRecordExample",
     ],
     "Caches": ["datapipes._stages.cache"],
@@ -45,7 +45,7 @@ TASKS = {
     "Other frameworks": ["dataloader2.compat", "dataloader2.nodes"],
     "Trainers": ["dataloader2.accelerate", "dataloader2.lightning", "dataloader2.transformers"],
     "Other names": [""],
-    "Retired names": ["datapipes._stages.retired"],
+    "Retired names": ["datapipes._torchdata.retired"],
 }
 PAGES = {task: f"reference/{re.sub(r'[^a-z]+', '-', task.lower())}.md" for task in TASKS}
 

@@ -16,7 +16,7 @@ from datapipes._core.position import Position, find_tagged
 from datapipes._core.sharding import HeadReader, stride
 from datapipes._plan.plan import Plan
 from datapipes._stages.device.prefetching import reading_ahead
-from datapipes._util.watchdog import progress
+from datapipes._threads.watchdog import progress
 from reading_service._protocol.messages import HeadItems, HeadRequest, Job
 from reading_service._protocol.remote_error import RemoteError
 from reading_service._worker.lanes import job_context

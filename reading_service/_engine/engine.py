@@ -16,6 +16,7 @@ from datapipes._core.graph import walk
 from datapipes._core.meters import Meters, Tally
 from datapipes._core.sharding import shard_size
 from datapipes._core.traits import Level
+from datapipes._errors.errors import warn
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.explain import advice, explain
 from datapipes._plan.hazards import hazards
@@ -25,11 +26,10 @@ from datapipes._plan.positions import ITEMS
 from datapipes._plan.signature import Identities, sign
 from datapipes._plan.snapshot import EpochSnapshot
 from datapipes._plan.sources import check_not_divided, forward_epoch
-from datapipes._util.errors import warn
-from datapipes._util.identity import Identity
-from datapipes._util.rng_streams import GlobalRngOwner, surely_followed
-from datapipes._util.torch_shim import IterPipe
-from datapipes._util.watchdog import Stuck
+from datapipes._random.rng_streams import GlobalRngOwner, surely_followed
+from datapipes._state.identity import Identity
+from datapipes._threads.watchdog import Stuck
+from datapipes._torch_shim import IterPipe
 from reading_service._engine.given import items_given
 from reading_service._engine.opening import epoch_seed, open_here, open_tail
 from reading_service._engine.padding import spare_batch

@@ -18,8 +18,8 @@ from datapipes._core.traits import Kind
 from datapipes._plan.plan import Plan
 from datapipes._plan.positions import ITEMS, LANES, body_tag
 from datapipes._plan.rank_layouts import RankLayouts
-from datapipes._util.rng_streams import GlobalRngOwner
-from datapipes._util.torch_shim import IterPipe
+from datapipes._random.rng_streams import GlobalRngOwner
+from datapipes._torch_shim import IterPipe
 from reading_service._engine.opening import open_here
 from reading_service._protocol.messages import Job
 from reading_service._ranks.progress import Progress

@@ -14,9 +14,9 @@ from datapipes._core.index import BLOCK
 from datapipes._core.position import Position
 from datapipes._plan.plan import Plan
 from datapipes._plan.positions import ITEMS, LANES, item_position
-from datapipes._util.copying import copy_item
-from datapipes._util.seeds import derive
-from datapipes._util.watchdog import NO_WATCHDOG, present_watchdog
+from datapipes._random.seeds import derive
+from datapipes._samples.copying import copy_item
+from datapipes._threads.watchdog import NO_WATCHDOG, present_watchdog
 from reading_service._engine.dispatch import Dispatcher
 from reading_service._engine.merging import merge_lanes, merge_tasks
 from reading_service._protocol.messages import Job

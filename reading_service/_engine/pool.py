@@ -15,9 +15,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from datapipes._util.daemons import check_not_forked
-from datapipes._util.errors import add_note, warn
-from datapipes._util.watchdog import paused
+from datapipes._errors.errors import add_note, warn
+from datapipes._threads.daemons import check_not_forked
+from datapipes._threads.watchdog import paused
 from reading_service._protocol.backend import WorkerBackend
 from reading_service._protocol.messages import Cancel, Died, HeadRequest, Ready, Reply, WorkRequest, go_on
 from reading_service._protocol.placement import Workers

@@ -10,7 +10,7 @@ from typing import Any
 
 from datapipes._core.context import ReadContext
 from datapipes._plan.plan import Body
-from datapipes._util.watchdog import NO_WATCHDOG, paused, progress
+from datapipes._threads.watchdog import NO_WATCHDOG, paused, progress
 from reading_service._engine.dispatch import Dispatcher
 from reading_service._engine.pool import PassClosed, Pool, Ticket
 from reading_service._protocol.messages import HeadItems, HeadRequest, Job, Reply, WorkRequest

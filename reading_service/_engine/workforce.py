@@ -16,8 +16,8 @@ from datapipes._plan.plan import Plan
 from datapipes._plan.positions import ITEMS
 from datapipes._plan.snapshot import AttributeSnapshot, Snapshot
 from datapipes._plan.sources import can_be_read_early, contents_reader
-from datapipes._util.copying import copy_item
-from datapipes._util.watchdog import present_watchdog
+from datapipes._samples.copying import copy_item
+from datapipes._threads.watchdog import present_watchdog
 from reading_service._engine.dispatch import Dispatcher
 from reading_service._engine.merging import merge_lanes, merge_tasks
 from reading_service._engine.opening import job_at

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from datapipes._util.buffers import address_of
+from datapipes._samples.buffers import address_of
 
 _COMPARED = 4096  # bytes at each end
 

@@ -16,8 +16,8 @@ from datapipes._core.meters import Counts
 from datapipes._core.position import Position
 from datapipes._plan.plan import Body
 from datapipes._plan.stage_plans import restore_plans
-from datapipes._util.profiling import Line
-from datapipes._util.torch_shim import IterPipe
+from datapipes._threads.profiling import Line
+from datapipes._torch_shim import IterPipe
 from reading_service._protocol.remote_error import RemoteError
 
 if TYPE_CHECKING:

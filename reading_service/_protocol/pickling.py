@@ -16,10 +16,10 @@ import torch
 
 from datapipes._core.base import label
 from datapipes._core.graph import input_fields, walk_all
-from datapipes._util.buffers import IMMUTABLE
-from datapipes._util.errors import add_note
-from datapipes._util.masking import MaskedName
-from datapipes._util.torch_shim import AnyPipe, IterPipe
+from datapipes._errors.errors import add_note
+from datapipes._errors.masking import MaskedName
+from datapipes._samples.buffers import IMMUTABLE
+from datapipes._torch_shim import AnyPipe, IterPipe
 from reading_service._protocol import local_classes
 from reading_service._protocol.memory_maps import reduce_mapped
 from reading_service._protocol.tensor_subclasses import is_thin_subclass, reduce_subclass

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from datapipes._core.stage import TransparentStage
 from datapipes._core.traits import Kind, Traits
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 if TYPE_CHECKING:
     from reading_service._protocol.backend import WorkerBackend

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from datapipes._util.torch_shim import DisableTorchFunctionSubclass
+from datapipes._torch_shim import DisableTorchFunctionSubclass
 
 # A class with one of these has more to it than values and attributes, or says itself how it is pickled.
 _OWN_WAYS = ("__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__torch_dispatch__")

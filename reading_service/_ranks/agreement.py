@@ -12,9 +12,9 @@ from datapipes._core.traits import Kind
 from datapipes._plan.outline import name_and_settings
 from datapipes._plan.plan import Plan
 from datapipes._plan.sources import contents, disagreement, forward_epoch
-from datapipes._util.torch_shim import IterPipe
-from datapipes._util.voting import OtherRankFailed, failure_text
-from datapipes._util.watchdog import Stuck
+from datapipes._ranks.voting import OtherRankFailed, failure_text
+from datapipes._threads.watchdog import Stuck
+from datapipes._torch_shim import IterPipe
 from reading_service._protocol.placement import RankInfo
 from reading_service._ranks.control import Control
 from reading_service._ranks.lockstep import withdraw

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from datapipes._util.seeds import derive
-from datapipes._util.side_group import SideGroup
-from datapipes._util.torch_shim import default_store
-from datapipes._util.voting import OPEN, ROOM, Ballot, OtherRankFailed, Voters
-from datapipes._util.watchdog import paused
+from datapipes._random.seeds import derive
+from datapipes._ranks.side_group import SideGroup
+from datapipes._ranks.voting import OPEN, ROOM, Ballot, OtherRankFailed, Voters
+from datapipes._threads.watchdog import paused
+from datapipes._torch_shim import default_store
 
 CHECK_SECONDS = 0.5  # between two looks for a failure of another rank
 _ABSENT = (

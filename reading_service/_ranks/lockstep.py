@@ -16,10 +16,10 @@ from typing import Any, NoReturn
 
 from datapipes._core.cursor import END, Cursor
 from datapipes._core.position import Position
+from datapipes._errors.errors import warn
 from datapipes._plan.positions import item_position
-from datapipes._util.copying import copy_item
-from datapipes._util.errors import warn
-from datapipes._util.voting import DONE, FAILED, MORE, OPEN, Ballot, OtherRankFailed, failure_text
+from datapipes._ranks.voting import DONE, FAILED, MORE, OPEN, Ballot, OtherRankFailed, failure_text
+from datapipes._samples.copying import copy_item
 from reading_service._protocol.placement import RankInfo
 from reading_service._ranks.consistency import ConsistencyCheck
 from reading_service._ranks.control import CHECK_SECONDS, Control

@@ -9,13 +9,13 @@ from typing import Any
 from datapipes._core.base import level_of
 from datapipes._core.position import Position, find_tagged
 from datapipes._core.traits import Level
+from datapipes._errors.errors import LEAVE
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.format1 import decisions_behind
 from datapipes._plan.plan import Plan
 from datapipes._plan.positions import ITEMS, LANES, body_tag, item_position, translator, with_body
 from datapipes._plan.signature import Signature, check_signature, check_stages, refusal, sign
-from datapipes._util.errors import LEAVE
-from datapipes._util.identity import Identity
+from datapipes._state.identity import Identity
 from reading_service._protocol.placement import RankInfo
 
 

@@ -18,9 +18,9 @@ import numpy as np
 from datapipes._core.datasets import View, sample_digest
 from datapipes._core.map_stage import MapStage
 from datapipes._plan.sources import sources_of
-from datapipes._util.buffers import IMMUTABLE
-from datapipes._util.copying import shallow_copy
-from datapipes._util.torch_shim import IterPipe
+from datapipes._samples.buffers import IMMUTABLE
+from datapipes._samples.copying import shallow_copy
+from datapipes._torch_shim import IterPipe
 from reading_service._transport.segments import Segment
 
 PACKED_FROM = 200_000  # items; a shorter list costs each worker a few tens of megabytes at most

@@ -13,7 +13,7 @@ from unittest import mock
 
 import ray
 
-from datapipes._util.private_names import check_private_names
+from datapipes._errors.private_names import check_private_names
 
 Session = tuple[str, str]
 

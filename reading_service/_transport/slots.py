@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from datapipes._util.errors import add_note
+from datapipes._errors.errors import add_note
 from reading_service._protocol.backend import Channel
 from reading_service._protocol.pickling import (
     QuickPickler,

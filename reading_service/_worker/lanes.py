@@ -10,9 +10,9 @@ from datapipes._core.base import plan_of
 from datapipes._core.context import ReadContext, Reader, Seeds
 from datapipes._core.cursor import Cursor
 from datapipes._core.position import Position
+from datapipes._errors.errors import Origin
 from datapipes._plan.sources import contents, disagreement, forward_epoch
-from datapipes._util.errors import Origin
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 from reading_service._protocol.messages import HeadItems, HeadRequest, Job, Setup
 
 

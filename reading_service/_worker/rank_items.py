@@ -12,11 +12,11 @@ from datapipes._core.cursor import END
 from datapipes._core.index import Index
 from datapipes._core.position import Position
 from datapipes._core.sharding import HeadReader, shard_size
+from datapipes._errors.errors import Origin
 from datapipes._plan.plan import Body
 from datapipes._plan.rank_layouts import RankLayouts
-from datapipes._util.errors import Origin
-from datapipes._util.permutation import Places
-from datapipes._util.rng_streams import NO_STREAM
+from datapipes._random.permutation import Places
+from datapipes._random.rng_streams import NO_STREAM
 from reading_service._protocol.messages import Job
 from reading_service._worker.lanes import job_context
 

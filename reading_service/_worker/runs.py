@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from datapipes._core.guard import HELD_TOGETHER
 from datapipes._core.index import Fetch
 from datapipes._core.position import Position
-from datapipes._util.columns import as_columns
+from datapipes._samples.columns import as_columns
 from reading_service._protocol.remote_error import RemoteError
 
 Outcomes = Sequence[tuple[int, RemoteError | None]]

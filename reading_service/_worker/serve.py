@@ -8,8 +8,8 @@ from time import perf_counter
 from typing import Any
 
 from datapipes._core.context import Links, ReadContext, Seeds
-from datapipes._util import cuda_rng
-from datapipes._util.rng_streams import GlobalRngOwner
+from datapipes._random import cuda_rng
+from datapipes._random.rng_streams import GlobalRngOwner
 from reading_service._protocol.backend import Channel
 from reading_service._protocol.messages import (
     Cancel,

@@ -19,10 +19,10 @@ from datapipes._core.meters import Count, Meter
 from datapipes._core.skips import Skips
 from datapipes._core.traits import Kind
 from datapipes._plan.plan import Body
-from datapipes._util.collate import Allocate, has_stock_rules
-from datapipes._util.permutation import Places
-from datapipes._util.rng_streams import NO_STREAM
-from datapipes._util.torch_shim import derives
+from datapipes._random.permutation import Places
+from datapipes._random.rng_streams import NO_STREAM
+from datapipes._samples.collate import Allocate, has_stock_rules
+from datapipes._torch_shim import derives
 from reading_service._protocol.messages import Job
 from reading_service._protocol.remote_error import RemoteError
 from reading_service._worker.rank_items import RankItems, TaskItems

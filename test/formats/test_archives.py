@@ -11,7 +11,7 @@ import psutil
 import pytest
 from storage_files import FILES, Trickle, contents, rar_bytes, tar_bytes, zip_bytes
 
-from datapipes._io import members as _members
+from datapipes._store import members as _members
 from datapipes.iter import IterableWrapper, TarArchiveLoader
 from datapipes.testing import assert_resumes
 

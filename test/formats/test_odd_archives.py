@@ -15,7 +15,7 @@ import zlib
 import pytest
 from storage_files import FILES, Trickle, contents, rar_bytes, tar_bytes
 
-from datapipes._io import members
+from datapipes._store import members
 from datapipes.iter import IterableWrapper
 
 TAR = tar_bytes(FILES)

@@ -23,7 +23,7 @@ import pytest
 import torch
 from storage_files import Trickle, image_bytes, pixels, png_bytes, story, zip_bytes
 
-from datapipes._io import portable, whole
+from datapipes._store import portable, whole
 from datapipes.iter import IterableWrapper
 
 MB = 2**20

@@ -5,7 +5,7 @@ import importlib
 import pytest
 
 from dataloader2 import DataLoader2
-from datapipes._util import old_behaviour
+from datapipes._stages import old_behaviour
 
 ROWS = """
 from datapipes.iter import IterableWrapper

@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from dataloader2 import DataLoader, DataLoader2
 from datapipes import ItemStage, no_global_draws
-from datapipes._util import global_rng
+from datapipes._random import global_rng
 from datapipes.iter import IterableWrapper
 
 pytestmark = pytest.mark.filterwarnings("error:A global generator")

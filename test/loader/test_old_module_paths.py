@@ -13,7 +13,7 @@ import pytest
 import dataloader2
 import datapipes
 from dataloader2 import compat
-from datapipes._util.old_paths import TABLE
+from datapipes._torchdata.old_paths import TABLE
 
 ROOT = Path(datapipes.__file__).parent.parent
 PACKAGES = [datapipes.iter, datapipes.map, datapipes.utils, dataloader2]

@@ -23,7 +23,7 @@ from dataloader2 import (
     ThreadedReadingService,
     graph,
 )
-from datapipes._util import old_behaviour
+from datapipes._stages import old_behaviour
 from datapipes.iter import GDriveReader, IoPathSaver, IterableWrapper
 from datapipes.map import SequenceWrapper
 from datapipes.testing import assert_resumes

@@ -17,7 +17,7 @@ from dataloader2 import (
     SequentialReadingService,
 )
 from dataloader2.adapter import Shuffle
-from datapipes._util.chunk_order import ChunkOrder
+from datapipes._random.chunk_order import ChunkOrder
 from datapipes.iter import IterableWrapper, JsonlSource
 
 

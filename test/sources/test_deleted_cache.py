@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from datapipes._io.chunk_cache import ChunkCache, entry_name
+from datapipes._store.chunk_cache import ChunkCache, entry_name
 
 
 def test_a_chunk_is_written_again_if_the_folder_goes_meanwhile(tmp_path, monkeypatch):

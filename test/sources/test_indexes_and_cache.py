@@ -15,10 +15,10 @@ import psutil
 import pytest
 from source_helpers import serving
 
-from datapipes._io import chunk_cache, progress
-from datapipes._io.chunk_cache import ChunkCache, entry_name
+from datapipes._errors import retry
 from datapipes._sources.indexed import open_chunks
-from datapipes._util import retry
+from datapipes._store import chunk_cache, progress
+from datapipes._store.chunk_cache import ChunkCache, entry_name
 from datapipes.iter import JsonlSource, ParquetSource, TarSource, TokenSource
 
 FIXTURE = Path(__file__).parent / "fixtures" / "indexes_v1"

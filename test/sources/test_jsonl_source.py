@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from source_helpers import serving
 
 from datapipes._formats import line_index
-from datapipes._io.codecs import zstd
+from datapipes._store.codecs import zstd
 from datapipes.iter import FileLister, JsonlSource
 
 ROWS = [{"text": "Grüße \u2028 😀", "n": 1}, None, [1.5, {"a": []}], "", 0]

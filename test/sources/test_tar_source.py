@@ -7,7 +7,7 @@ import tarfile
 import pytest
 from source_helpers import serving, tar_bytes
 
-from datapipes._io.codecs import zstd
+from datapipes._store.codecs import zstd
 from datapipes.iter import FileLister, TarSource
 
 MEMBERS = [

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 from torch.utils.data import default_collate
 
 from datapipes._core.methods.late import stages
-from datapipes._util.torch_shim import DataChunk
+from datapipes._torch_shim import DataChunk
 
 if TYPE_CHECKING:
     import numpy as np

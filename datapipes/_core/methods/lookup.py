@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 from datapipes._core.methods.late import lookup_stages, stages
-from datapipes._util.torch_shim import DataChunk
+from datapipes._torch_shim import DataChunk
 
 if TYPE_CHECKING:
     from datapipes.iter import IterDataPipe

@@ -9,9 +9,9 @@ from datapipes._core.methods.late import stages
 
 if TYPE_CHECKING:
     from datapipes._core.skips import OnError
-    from datapipes._io.streams import StreamWrapper
     from datapipes._sources.listing import Masks
     from datapipes._stages.files.tfrecord import TFRecordExample, TFRecordExampleSpec
+    from datapipes._store.streams import StreamWrapper
     from datapipes.iter import IterDataPipe
 
 # The defaults that the stages share with their method forms. They are here because this module loads first.

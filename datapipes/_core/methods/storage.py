@@ -11,9 +11,9 @@ from datapipes._core.methods.readers import MAX_CONTENTS
 
 if TYPE_CHECKING:
     from datapipes._core.skips import OnError
-    from datapipes._io.streams import StreamWrapper
     from datapipes._sources.listing import Masks
     from datapipes._stages.files.compression import CompressionType
+    from datapipes._store.streams import StreamWrapper
     from datapipes.iter import IterDataPipe, RoutedDecoder
 
 # Shared with the stages. It is here because this module loads first.

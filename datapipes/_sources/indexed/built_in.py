@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from datapipes._core.context import ReadContext
 from datapipes._core.index import FetchBatch, Index
 from datapipes._core.traits import Kind, Traits
+from datapipes._random.permutation import Places
 from datapipes._sources.indexed.indexing import Indexer
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.source import Source
-from datapipes._util.permutation import Places
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datapipes._formats.index_file import Arrays
-from datapipes._io.chunk_cache import ChunkCache
-from datapipes._io.data_file import DataFile
-from datapipes._util.permutation import Places
+from datapipes._random.permutation import Places
+from datapipes._store.chunk_cache import ChunkCache
+from datapipes._store.data_file import DataFile
 
 # Of the arrays in a file's index, the one that every format has: the number of items in each chunk.
 COUNTS = "counts"

@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
-from datapipes._io.codecs import CODECS, plain_name
-from datapipes._io.data_file import DataFile, data_file, remote_file
-from datapipes._io.storage import FileSystem, Options, storage_of
+from datapipes._errors.errors import warn
+from datapipes._errors.masking import mask, url_to_open
 from datapipes._sources.listing import ShardExpander, as_path, local_files
-from datapipes._util.daemons import DaemonExecutor
-from datapipes._util.errors import warn
-from datapipes._util.masking import mask, url_to_open
-from datapipes._util.torch_shim import PIPES
-from datapipes._util.watchdog import progress
+from datapipes._store.codecs import CODECS, plain_name
+from datapipes._store.data_file import DataFile, data_file, remote_file
+from datapipes._store.storage import FileSystem, Options, storage_of
+from datapipes._threads.daemons import DaemonExecutor
+from datapipes._threads.watchdog import progress
+from datapipes._torch_shim import PIPES
 
 T = TypeVar("T")
 U = TypeVar("U")

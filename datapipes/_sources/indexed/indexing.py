@@ -17,16 +17,16 @@ from typing import IO, Any
 
 import numpy as np
 
+from datapipes._errors.errors import warn
 from datapipes._formats.index_file import Arrays, index_pieces, map_index, parse_index
-from datapipes._io.atomic import atomic
-from datapipes._io.cache_entry import FOLDER
-from datapipes._io.chunk_cache import CANNOT_WRITE, FOLDER_VARIABLE, ChunkCache, entry_name, touch
-from datapipes._io.data_file import DataFile, sibling_path
-from datapipes._io.progress import Report, progress_bar
 from datapipes._sources.indexed.catalog import bounds_name, bounds_of
 from datapipes._sources.indexed.finding import on_threads
-from datapipes._util.errors import warn
-from datapipes._util.watchdog import paused
+from datapipes._store.atomic import atomic
+from datapipes._store.cache_entry import FOLDER
+from datapipes._store.chunk_cache import CANNOT_WRITE, FOLDER_VARIABLE, ChunkCache, entry_name, touch
+from datapipes._store.data_file import DataFile, sibling_path
+from datapipes._store.progress import Report, progress_bar
+from datapipes._threads.watchdog import paused
 
 # A smaller local file is scanned about as quickly as an index of its own is found and checked.
 _KEPT_FROM = 1 << 20

@@ -13,24 +13,24 @@ import numpy as np
 from datapipes._core.index import Fetch
 from datapipes._core.methods.readers import MAX_SIZE
 from datapipes._core.skips import OnError
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import Failure, Origin
 from datapipes._formats.index_file import Arrays
 from datapipes._formats.json_text import BLANK, parse_line
 from datapipes._formats.line_index import index_lines
 from datapipes._formats.text import Text, check_text_options
-from datapipes._io.codecs import codec_by_magic, codec_by_name, decompressed
-from datapipes._io.data_file import DataFile
-from datapipes._io.errors import too_long, unreadable
-from datapipes._io.items import Opened
-from datapipes._io.local_file import ENCODING_FIX, encoding_of, is_utf8
-from datapipes._io.progress import Report
-from datapipes._io.reading import CHUNK, Prefixed, chunks, read_up_to
+from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.spans import read_spans
 from datapipes._sources.indexed.unpacked import UnpackedSource
-from datapipes._util.checks import at_least
-from datapipes._util.errors import Failure, Origin
-from datapipes._util.permutation import Places
+from datapipes._store.codecs import codec_by_magic, codec_by_name, decompressed
+from datapipes._store.data_file import DataFile
+from datapipes._store.errors import too_long, unreadable
+from datapipes._store.items import Opened
+from datapipes._store.local_file import ENCODING_FIX, encoding_of, is_utf8
+from datapipes._store.progress import Report
+from datapipes._store.reading import CHUNK, Prefixed, chunks, read_up_to
 
 _LARGEST = 2**32 - 1  # of a size in the index, and of a line's number
 _DECODER = json.JSONDecoder()

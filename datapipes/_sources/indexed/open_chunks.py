@@ -15,10 +15,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from datapipes._io.chunk_cache import Pieces, touch
-from datapipes._io.reading import close
 from datapipes._sources.indexed.catalog import Catalog
 from datapipes._sources.indexed.finding import on_threads
+from datapipes._store.chunk_cache import Pieces, touch
+from datapipes._store.reading import close
 
 # How often the cache hears which chunks are in use, and evicted ones are closed so that their space is free.
 _TIDY_SECONDS = 0.1

@@ -12,23 +12,23 @@ import torch
 
 from datapipes._core.index import Fetch, FetchBatch
 from datapipes._core.skips import OnError
+from datapipes._errors.checks import at_least, require
+from datapipes._errors.errors import Failure
 from datapipes._formats.decoded_rows import DecodedRows, Taken, as_columns, row_pieces
 from datapipes._formats.hive import partition_values
 from datapipes._formats.index_file import Arrays
 from datapipes._formats.parquet import check_columns, open_parquet
 from datapipes._formats.parquet_batches import read_batches
-from datapipes._io.chunk_cache import ChunkCache, Pieces, entry_name
-from datapipes._io.data_file import DataFile
-from datapipes._io.errors import unreadable
-from datapipes._io.progress import Report
+from datapipes._random.permutation import Places
+from datapipes._samples.collate import Allocate, collate
+from datapipes._samples.gathering import empty_batch
 from datapipes._sources.indexed.built_in import BuiltInSource
 from datapipes._sources.indexed.catalog import COUNTS, Catalog, groups
 from datapipes._sources.indexed.open_chunks import OpenChunks
-from datapipes._util.checks import at_least, require
-from datapipes._util.collate import Allocate, collate
-from datapipes._util.errors import Failure
-from datapipes._util.gathering import empty_batch
-from datapipes._util.permutation import Places
+from datapipes._store.chunk_cache import ChunkCache, Pieces, entry_name
+from datapipes._store.data_file import DataFile
+from datapipes._store.errors import unreadable
+from datapipes._store.progress import Report
 
 MAX_ROW_GROUP = 4 << 30  # decoded bytes
 # A gap between two wanted columns is fetched with them if that is quicker than another request.

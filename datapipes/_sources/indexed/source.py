@@ -21,19 +21,19 @@ from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.skips import OnError, check_on_error
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.errors import ChangedDataError, Failure, Origin, blame, warn
 from datapipes._formats.index_file import Arrays
-from datapipes._io.chunk_cache import ChunkCache, Pieces, entry_name
-from datapipes._io.codecs import plain_name
-from datapipes._io.data_file import DataFile
-from datapipes._io.progress import Report
-from datapipes._io.reading import closing
+from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog, groups
 from datapipes._sources.indexed.finding import Found, check_paths, find_files
 from datapipes._sources.indexed.indexing import Indexer
 from datapipes._sources.indexed.open_chunks import OpenChunks, close_all
-from datapipes._util.errors import ChangedDataError, Failure, Origin, blame, warn
-from datapipes._util.identity import Identity
-from datapipes._util.permutation import Places
+from datapipes._state.identity import Identity
+from datapipes._store.chunk_cache import ChunkCache, Pieces, entry_name
+from datapipes._store.codecs import plain_name
+from datapipes._store.data_file import DataFile
+from datapipes._store.progress import Report
+from datapipes._store.reading import closing
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -10,10 +10,10 @@ import mmap
 import os
 from typing import Any, TypeVar
 
-from datapipes._io.errors import unreadable
 from datapipes._sources.indexed.built_in import BuiltInSource
 from datapipes._sources.indexed.catalog import Catalog
 from datapipes._sources.indexed.open_chunks import OpenChunks
+from datapipes._store.errors import unreadable
 
 T_co = TypeVar("T_co", covariant=True)
 

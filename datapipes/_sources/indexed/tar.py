@@ -13,19 +13,19 @@ import numpy as np
 from datapipes._core.index import Fetch
 from datapipes._core.methods.storage import MAX_MEMBER_BYTES
 from datapipes._core.skips import OnError
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import Failure
 from datapipes._formats import tar
 from datapipes._formats.index_file import Arrays
-from datapipes._io.data_file import DataFile
-from datapipes._io.members import Members
-from datapipes._io.progress import Report
-from datapipes._io.reading import CHUNK
+from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog, bounds_of
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.spans import read_spans
 from datapipes._sources.indexed.unpacked import UnpackedSource
-from datapipes._util.checks import at_least
-from datapipes._util.errors import Failure
-from datapipes._util.permutation import Places
+from datapipes._store.data_file import DataFile
+from datapipes._store.members import Members
+from datapipes._store.progress import Report
+from datapipes._store.reading import CHUNK
 
 _LINK = -1  # in the index, the size of a member that is a link
 _REPORT_EVERY = 1024  # members

@@ -13,21 +13,21 @@ from numpy.typing import DTypeLike, NDArray
 
 from datapipes._core.context import ReadContext
 from datapipes._core.index import Fetch, FetchBatch
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import Origin
 from datapipes._formats.index_file import Arrays
 from datapipes._formats.token_files import IDX_HEADER, NPY_HEADER_SIZE, document_bounds, idx_dtype, npy_layout
-from datapipes._io.chunk_cache import Pieces, entry_name
-from datapipes._io.codecs import codec_by_name, plain_name
-from datapipes._io.data_file import DataFile, data_file, sibling_path
-from datapipes._io.progress import Report
+from datapipes._random.permutation import Places
+from datapipes._samples.collate import Allocate
+from datapipes._samples.gathering import empty_batch
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.finding import Found, on_threads
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.spans import SpanSource, join_spans, read_spans
-from datapipes._util.checks import at_least
-from datapipes._util.collate import Allocate
-from datapipes._util.errors import Origin
-from datapipes._util.gathering import empty_batch
-from datapipes._util.permutation import Places
+from datapipes._store.chunk_cache import Pieces, entry_name
+from datapipes._store.codecs import codec_by_name, plain_name
+from datapipes._store.data_file import DataFile, data_file, sibling_path
+from datapipes._store.progress import Report
 
 # A chunk is the items that begin within so many tokens of a file. `shuffle(chunks=)` depends on it for ever.
 CHUNK_TOKENS = 1 << 25

@@ -10,12 +10,12 @@ from typing import IO, Any, TypeVar
 import numpy as np
 
 from datapipes._formats.index_file import Arrays
-from datapipes._io.chunk_cache import Pieces, entry_name
-from datapipes._io.data_file import DataFile
-from datapipes._io.progress import Report
+from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import Catalog
 from datapipes._sources.indexed.spans import SpanSource
-from datapipes._util.permutation import Places
+from datapipes._store.chunk_cache import Pieces, entry_name
+from datapipes._store.data_file import DataFile
+from datapipes._store.progress import Report
 
 T_co = TypeVar("T_co", covariant=True)
 

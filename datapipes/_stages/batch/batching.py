@@ -20,10 +20,10 @@ from datapipes._core.item_stage import ItemStage
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits, amended
-from datapipes._util.checks import at_least, check_callable
-from datapipes._util.collate import collate
-from datapipes._util.permutation import Places
-from datapipes._util.torch_shim import DataChunk
+from datapipes._errors.checks import at_least, check_callable
+from datapipes._random.permutation import Places
+from datapipes._samples.collate import collate
+from datapipes._torch_shim import DataChunk
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -16,12 +16,12 @@ from datapipes._core.group_stage import Feed, GroupStage
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.seeded import Shuffling
 from datapipes._core.traits import Kind, Traits
-from datapipes._util import old_behaviour
-from datapipes._util.checks import at_least, check_callable
-from datapipes._util.errors import warn
-from datapipes._util.permutation import shuffled
-from datapipes._util.seeds import derive
-from datapipes._util.torch_shim import DataChunk
+from datapipes._errors.checks import at_least, check_callable
+from datapipes._errors.errors import warn
+from datapipes._random.permutation import shuffled
+from datapipes._random.seeds import derive
+from datapipes._stages import old_behaviour
+from datapipes._torch_shim import DataChunk
 
 # A buffer that always gives its shortest item silts up with long ones and stops sorting. Emptying it after
 # so many buffers' worth of input (at least the second number of items) cures that and bounds a resume.

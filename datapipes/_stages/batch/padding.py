@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from datapipes._util.checks import at_least
+from datapipes._errors.checks import at_least
 
 Dims = int | Sequence[int]
 

@@ -22,15 +22,15 @@ from datapipes._core.position import Position
 from datapipes._core.skips import OnError
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.atomic import atomic
-from datapipes._io.cache_entry import Entry
-from datapipes._io.items import pair
-from datapipes._io.reading import chunks
+from datapipes._errors.checks import check_callable, require
+from datapipes._samples.copying import shallow_copy
 from datapipes._sources.wrappers import IterableWrapper
 from datapipes._stages.files.saving import check_write_mode, path_for
-from datapipes._util.checks import check_callable, require
-from datapipes._util.copying import shallow_copy
-from datapipes._util.torch_shim import IterPipe
+from datapipes._store.atomic import atomic
+from datapipes._store.cache_entry import Entry
+from datapipes._store.items import pair
+from datapipes._store.reading import chunks
+from datapipes._torch_shim import IterPipe
 
 
 @dataclass(frozen=True, eq=False)

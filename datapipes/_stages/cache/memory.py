@@ -23,11 +23,11 @@ from datapipes._core.index import Fetch, Index
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
 from datapipes._core.traits import UNPLANNED, Kind, Traits
+from datapipes._errors.errors import Origin, warn
+from datapipes._random.permutation import Places
+from datapipes._samples.copying import copy_item
 from datapipes._stages.order.stability import varies
-from datapipes._util.copying import copy_item
-from datapipes._util.errors import Origin, warn
-from datapipes._util.permutation import Places
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -20,10 +20,10 @@ from datapipes._core.position import Position
 from datapipes._core.scheduled import Scheduled
 from datapipes._core.seeded import Seeded
 from datapipes._core.traits import Kind, Traits
+from datapipes._random.permutation import Places
+from datapipes._samples.collate import Allocate
 from datapipes._stages.combine.schedule import Finder, Schedule, Weights
-from datapipes._util.collate import Allocate
-from datapipes._util.permutation import Places
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -14,9 +14,9 @@ from datapipes._core.position import Position
 from datapipes._core.sharding import shard_size
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least, check_callable
 from datapipes._stages.combine.hub import BranchReader, Hubs
-from datapipes._util.checks import at_least, check_callable
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 Routed = Iterable[tuple[int, Any]]

@@ -20,10 +20,10 @@ from datapipes._core.pipe import IterDataPipe, as_pipe
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
-from datapipes._util.checks import at_least
-from datapipes._util.gathering import as_fields
-from datapipes._util.permutation import Places
-from datapipes._util.torch_shim import IterPipe
+from datapipes._errors.checks import at_least
+from datapipes._random.permutation import Places
+from datapipes._samples.gathering import as_fields
+from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -22,8 +22,8 @@ from datapipes._core.base import label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END, Cursor
 from datapipes._core.position import Position
-from datapipes._util.errors import Origin, blame, warn
-from datapipes._util.rng_streams import NO_STREAM
+from datapipes._errors.errors import Origin, blame, warn
+from datapipes._random.rng_streams import NO_STREAM
 
 if TYPE_CHECKING:
     from datapipes._stages.combine.branching import Junction

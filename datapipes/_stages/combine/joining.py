@@ -16,11 +16,11 @@ from datapipes._core.index import Index, joined
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least, check_callable
+from datapipes._errors.errors import blame, warn
+from datapipes._random.permutation import Places
 from datapipes._stages.combine.combining import Combiner, check_paired
-from datapipes._util.checks import at_least, check_callable
-from datapipes._util.errors import blame, warn
-from datapipes._util.permutation import Places
-from datapipes._util.torch_shim import IterPipe, TorchIterDataPipe
+from datapipes._torch_shim import IterPipe, TorchIterDataPipe
 
 T_co = TypeVar("T_co", covariant=True)
 

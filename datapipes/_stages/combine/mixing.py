@@ -18,11 +18,11 @@ from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.seeded import Seeded
 from datapipes._core.traits import UNPLANNED, Kind, Traits
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import warn
+from datapipes._random.seeds import derive, generator
 from datapipes._stages.combine.combining import Combiner
-from datapipes._util.checks import at_least
-from datapipes._util.errors import warn
-from datapipes._util.seeds import derive, generator
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 Stop = Literal["first", "all", "never"]

@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from datapipes._util.checks import at_least
-from datapipes._util.permutation import Places, splitmix
-from datapipes._util.seeds import derive
+from datapipes._errors.checks import at_least
+from datapipes._random.permutation import Places, splitmix
+from datapipes._random.seeds import derive
 
 BLOCK = 64
 Weights = Mapping[str, float] | Mapping[int, Mapping[str, float]]

@@ -18,9 +18,9 @@ from datapipes._core.cursor import END, Cursor
 from datapipes._core.position import Position
 from datapipes._core.stage import TransparentStage
 from datapipes._core.traits import Kind, Traits
-from datapipes._util.checks import at_least
-from datapipes._util.daemons import check_not_forked, join_briefly, start_daemon
-from datapipes._util.errors import Origin
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import Origin
+from datapipes._threads.daemons import check_not_forked, join_briefly, start_daemon
 
 T_co = TypeVar("T_co", covariant=True)
 

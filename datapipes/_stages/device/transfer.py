@@ -20,10 +20,10 @@ from datapipes._core.graph import walk
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import check_callable
+from datapipes._errors.errors import blame
+from datapipes._samples.pinning import is_dense_on_cpu, map_parts, pin_memory_fn, pinned
 from datapipes._stages.device.prefetching import read_ahead
-from datapipes._util.checks import check_callable
-from datapipes._util.errors import blame
-from datapipes._util.pinning import is_dense_on_cpu, map_parts, pin_memory_fn, pinned
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -15,17 +15,17 @@ from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.methods.storage import MAX_MEMBER_BYTES
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least, require
+from datapipes._errors.errors import Failure, warn
 from datapipes._formats import tar
 from datapipes._formats import zip as zip_format
 from datapipes._formats.tar_sparse import SparseMap
-from datapipes._io.errors import unreadable
-from datapipes._io.items import binary, named_stream
-from datapipes._io.members import Members
-from datapipes._io.reading import close, unwrapped
-from datapipes._io.streams import StreamWrapper
-from datapipes._io.whole import seekable
-from datapipes._util.checks import at_least, require
-from datapipes._util.errors import Failure, warn
+from datapipes._store.errors import unreadable
+from datapipes._store.items import binary, named_stream
+from datapipes._store.members import Members
+from datapipes._store.reading import close, unwrapped
+from datapipes._store.streams import StreamWrapper
+from datapipes._store.whole import seekable
 
 
 @contextmanager

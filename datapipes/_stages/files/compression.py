@@ -11,15 +11,15 @@ from typing import Any, ClassVar
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least
 from datapipes._formats import tar
-from datapipes._io.codecs import CODECS, decompressed, plain_name
-from datapipes._io.items import binary, named_stream
-from datapipes._io.portable import Portable
-from datapipes._io.reading import read_up_to
-from datapipes._io.streams import StreamWrapper
-from datapipes._io.whole import seekable
 from datapipes._stages.files.archives import naming
-from datapipes._util.checks import at_least
+from datapipes._store.codecs import CODECS, decompressed, plain_name
+from datapipes._store.items import binary, named_stream
+from datapipes._store.portable import Portable
+from datapipes._store.reading import read_up_to
+from datapipes._store.streams import StreamWrapper
+from datapipes._store.whole import seekable
 
 
 class CompressionType(enum.Enum):

@@ -10,8 +10,8 @@ from datapipes._core.methods.readers import MAX_SIZE
 from datapipes._core.skips import OnError
 from datapipes._formats.csv_table import Table, as_dicts, as_lists, as_verbatim_dicts, repeated
 from datapipes._formats.text import Text
+from datapipes._stages import old_behaviour
 from datapipes._stages.files.lines import RecordStage
-from datapipes._util import old_behaviour
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -15,16 +15,16 @@ from datapipes._core.methods.readers import MAX_CONTENTS
 from datapipes._core.methods.storage import MAX_MEMBER_BYTES, extension_extract_fn
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least, check_callable
+from datapipes._errors.errors import add_note
 from datapipes._formats import extensions
 from datapipes._formats.array_files import read_tensors
 from datapipes._formats.pillow_images import read_image
-from datapipes._io.codecs import decompressed
-from datapipes._io.errors import too_large
-from datapipes._io.items import pair
-from datapipes._io.reading import close
-from datapipes._io.whole import read_whole
-from datapipes._util.checks import at_least, check_callable
-from datapipes._util.errors import add_note
+from datapipes._store.codecs import decompressed
+from datapipes._store.errors import too_large
+from datapipes._store.items import pair
+from datapipes._store.reading import close
+from datapipes._store.whole import read_whole
 
 
 def _contents(value: Any, limit: int, what: str = "It", argument: str = "max_size") -> Any:

@@ -14,11 +14,11 @@ from datapipes._core.context import ReadContext
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.download import Download
-from datapipes._io.portable import Portable
-from datapipes._io.streams import StreamWrapper
-from datapipes._util.checks import at_least, require
-from datapipes._util.masking import mask
+from datapipes._errors.checks import at_least, require
+from datapipes._errors.masking import mask
+from datapipes._store.download import Download
+from datapipes._store.portable import Portable
+from datapipes._store.streams import StreamWrapper
 
 # Seconds of silence after which a connection counts as broken, so that a dead server is no hang.
 _SILENCE = 60

@@ -17,11 +17,11 @@ from datapipes._core.methods.readers import MAX_SIZE, join_lines
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least, check_callable
+from datapipes._errors.errors import Failure, Origin, blame, name_of
 from datapipes._formats.text import Text, check_text_options
-from datapipes._io.errors import too_long
-from datapipes._io.items import named_stream, opened
-from datapipes._util.checks import at_least, check_callable
-from datapipes._util.errors import Failure, Origin, blame, name_of
+from datapipes._store.errors import too_long
+from datapipes._store.items import named_stream, opened
 
 T_co = TypeVar("T_co", covariant=True)
 

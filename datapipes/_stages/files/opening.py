@@ -14,16 +14,16 @@ from datapipes._core.item_stage import ItemStage
 from datapipes._core.methods.readers import MAX_CONTENTS
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least
+from datapipes._errors.masking import revealed
 from datapipes._formats.text import check_text_options
-from datapipes._io.errors import too_large
-from datapipes._io.items import named_stream, opened
-from datapipes._io.local_file import LocalFile
-from datapipes._io.reading import CHUNK, bytes_under, can_seek, closing, read_up_to
-from datapipes._io.streams import StreamWrapper
-from datapipes._io.whole import read_whole, temporary_copy
 from datapipes._sources.listing import as_path
-from datapipes._util.checks import at_least
-from datapipes._util.masking import revealed
+from datapipes._store.errors import too_large
+from datapipes._store.items import named_stream, opened
+from datapipes._store.local_file import LocalFile
+from datapipes._store.reading import CHUNK, bytes_under, can_seek, closing, read_up_to
+from datapipes._store.streams import StreamWrapper
+from datapipes._store.whole import read_whole, temporary_copy
 
 
 class FileOpener(ItemStage[tuple[str, StreamWrapper]]):

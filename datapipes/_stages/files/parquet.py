@@ -15,20 +15,20 @@ from datapipes._core.methods.readers import MAX_CONTENTS
 from datapipes._core.position import Position
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least, require
 from datapipes._formats.hive import Partitions, with_partitions
 from datapipes._formats.parquet import check_columns, open_parquet
 from datapipes._formats.parquet_batches import read_batches
-from datapipes._io.items import named_stream
-from datapipes._io.local_file import LocalFile
-from datapipes._io.reading import bytes_under, can_seek, closing
-from datapipes._io.streams import StreamWrapper
-from datapipes._io.whole import temporary_copy
+from datapipes._samples.copying import shallow_copy
 from datapipes._sources.listing import as_path, only_root
 from datapipes._stages.files.opening import FileOpener
 from datapipes._stages.order.shuffling import Shuffler
 from datapipes._stages.shard.sharding import ShardingFilter
-from datapipes._util.checks import at_least, require
-from datapipes._util.copying import shallow_copy
+from datapipes._store.items import named_stream
+from datapipes._store.local_file import LocalFile
+from datapipes._store.reading import bytes_under, can_seek, closing
+from datapipes._store.streams import StreamWrapper
+from datapipes._store.whole import temporary_copy
 
 # Rows that become Python objects together.
 _ROWS_AT_ONCE = 1024

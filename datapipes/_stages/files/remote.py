@@ -12,14 +12,14 @@ from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.filesystems import RemoteFile, first_link, locate, write
-from datapipes._io.items import pair
-from datapipes._io.streams import StreamWrapper
+from datapipes._errors.checks import at_least, check_callable, require
+from datapipes._errors.masking import mask, masked, masking_errors, revealed, url_to_open
+from datapipes._errors.retry import retry, unless_refused
 from datapipes._sources.listing import Masks, as_path, check_masks, matching, named_file
 from datapipes._stages.files.saving import pieces_for
-from datapipes._util.checks import at_least, check_callable, require
-from datapipes._util.masking import mask, masked, masking_errors, revealed, url_to_open
-from datapipes._util.retry import retry, unless_refused
+from datapipes._store.filesystems import RemoteFile, first_link, locate, write
+from datapipes._store.items import pair
+from datapipes._store.streams import StreamWrapper
 
 
 def _open_options(mode: str, given: dict[str, Any] | None) -> dict[str, Any]:

@@ -15,10 +15,10 @@ from datapipes._core.seeded import Shuffling
 from datapipes._core.skips import OnError
 from datapipes._core.stage import FallibleStage
 from datapipes._core.traits import Kind, Traits
-from datapipes._io.items import pair
+from datapipes._errors.errors import Origin, warn
 from datapipes._stages.files.archives import ArchiveLoader
-from datapipes._util.errors import Origin, warn
-from datapipes._util.torch_shim import IterPipe
+from datapipes._store.items import pair
+from datapipes._torch_shim import IterPipe
 
 _ONE_BY_ONE = (Kind.ITEM, Kind.TRANSPARENT, Kind.COUNT, Kind.DEVICE)
 _KEYS_REMEMBERED = 8192  # about a megabyte for each lane

@@ -12,14 +12,14 @@ from typing import Any
 
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
+from datapipes._errors.checks import at_least, check_callable
+from datapipes._errors.errors import add_note, warn
+from datapipes._errors.masking import mask, revealed
 from datapipes._formats.extensions import encode
-from datapipes._io.atomic import atomic, local_path, numbered_pattern
-from datapipes._io.codecs import CODECS, codec_by_name
-from datapipes._io.items import pair
-from datapipes._io.reading import chunks
-from datapipes._util.checks import at_least, check_callable
-from datapipes._util.errors import add_note, warn
-from datapipes._util.masking import mask, revealed
+from datapipes._store.atomic import atomic, local_path, numbered_pattern
+from datapipes._store.codecs import CODECS, codec_by_name
+from datapipes._store.items import pair
+from datapipes._store.reading import chunks
 
 
 def check_write_mode(mode: Any) -> str:

@@ -13,11 +13,11 @@ from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.methods.readers import MAX_RECORD
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import Failure
 from datapipes._formats.tf_example import decode_example
 from datapipes._formats.tfrecord import bad_record, records
-from datapipes._io.items import named_stream, opened
-from datapipes._util.checks import at_least
-from datapipes._util.errors import Failure
+from datapipes._store.items import named_stream, opened
 
 TFRecordExample = dict[str, Any]
 TFRecordExampleSpec = Mapping[str, tuple[Sequence[int] | None, torch.dtype | None] | None]

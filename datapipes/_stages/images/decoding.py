@@ -17,16 +17,16 @@ from datapipes._core.methods.readers import MAX_CONTENTS
 from datapipes._core.seeded import Seeded
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import add_note
 from datapipes._formats.jpeg import simplejpeg_module
 from datapipes._formats.photos import Photo
 from datapipes._formats.pillow_images import pillow_module
-from datapipes._io.reading import closing
-from datapipes._io.whole import read_whole
 from datapipes._stages.images import crops
 from datapipes._stages.images.columns import changed
 from datapipes._stages.images.resizing import cropped, upright_size
-from datapipes._util.checks import at_least
-from datapipes._util.errors import add_note
+from datapipes._store.reading import closing
+from datapipes._store.whole import read_whole
 
 _CROPS = (None, "random_resized", "center")
 

@@ -9,11 +9,11 @@ import numpy as np
 from datapipes._core.base import kind_of, label, stage_name
 from datapipes._core.graph import inputs
 from datapipes._core.traits import Kind
-from datapipes._io.chunk_cache import SIZE_VARIABLE
+from datapipes._errors.errors import warn
+from datapipes._random.permutation import Places
 from datapipes._sources.indexed.source import Source
-from datapipes._util.errors import warn
-from datapipes._util.permutation import Places
-from datapipes._util.torch_shim import IterPipe, derives
+from datapipes._store.chunk_cache import SIZE_VARIABLE
+from datapipes._torch_shim import IterPipe, derives
 
 # Beside the open chunks, the cache holds those that the slowest worker still reads and those being fetched.
 _HEADROOM = 2

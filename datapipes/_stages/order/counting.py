@@ -15,9 +15,9 @@ from datapipes._core.index import Fetch, Index
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage, TransparentStage
 from datapipes._core.traits import Kind, Traits
-from datapipes._util.checks import at_least
-from datapipes._util.errors import warn
-from datapipes._util.permutation import Places
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import warn
+from datapipes._random.permutation import Places
 
 T_co = TypeVar("T_co", covariant=True)
 

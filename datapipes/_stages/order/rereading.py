@@ -11,7 +11,7 @@ from datapipes._core.graph import inputs, walk
 from datapipes._core.traits import Kind
 from datapipes._stages.order.shuffling import Shuffler
 from datapipes._stages.order.stability import varies
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 
 def rereadable_items(pipe: IterPipe) -> Iterator[Any] | None:

@@ -24,14 +24,14 @@ from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.seeded import Shuffling
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import Origin, warn
+from datapipes._random.chunk_order import ChunkOrder
+from datapipes._random.permutation import Permutation, shuffled
+from datapipes._random.seeds import derive
 from datapipes._stages.batch.batching import UnBatcher
 from datapipes._stages.order.chunk_shuffling import chunk_sizes, chunked_sources, warn_if_cache_thrashes
-from datapipes._util.checks import at_least
-from datapipes._util.chunk_order import ChunkOrder
-from datapipes._util.errors import Origin, warn
-from datapipes._util.permutation import Permutation, shuffled
-from datapipes._util.seeds import derive
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from datapipes._util.permutation import Permutation, Places
+from datapipes._random.permutation import Permutation, Places
 
 _LISTED_UP_TO = 1 << 22  # rows: 32 MiB, and a fifth of a second
 _STEP = 1 << 15  # rows that are permuted together, within the processor's cache

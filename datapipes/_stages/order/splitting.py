@@ -18,13 +18,13 @@ from datapipes._core.position import Position
 from datapipes._core.seeded import Shuffling
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import warn
+from datapipes._random.seeds import derive
 from datapipes._sources.wrappers import IterableWrapper
 from datapipes._stages.order.split_rows import SplitRows
 from datapipes._stages.order.stability import varies
-from datapipes._util.checks import at_least
-from datapipes._util.errors import warn
-from datapipes._util.seeds import derive
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 

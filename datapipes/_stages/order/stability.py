@@ -8,7 +8,7 @@ from datapipes._core.base import has_method
 from datapipes._sources.wrappers import IterableWrapper
 from datapipes._stages.batch.grouping import MaxTokenBucketizer
 from datapipes._stages.combine.mixing import Mixer
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 
 def varies(pipe: IterPipe) -> bool:

@@ -16,8 +16,8 @@ from datapipes._core.index import Index
 from datapipes._core.position import Position
 from datapipes._core.stage import TransparentStage
 from datapipes._core.traits import Kind, Traits
-from datapipes._util.side_group import SideGroup, has_process_group
-from datapipes._util.voting import DONE, FAILED, MORE, Ballot, OtherRankFailed, Voters, failure_text
+from datapipes._ranks.side_group import SideGroup, has_process_group
+from datapipes._ranks.voting import DONE, FAILED, MORE, Ballot, OtherRankFailed, Voters, failure_text
 
 T_co = TypeVar("T_co", covariant=True)
 

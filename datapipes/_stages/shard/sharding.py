@@ -13,9 +13,9 @@ from datapipes._core.position import Position
 from datapipes._core.sharding import HeadReader, shard_size, stride
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits, amended
-from datapipes._util.checks import at_least
-from datapipes._util.torch_shim import SHARDING_PRIORITIES
-from datapipes._util.worker_info import undivided
+from datapipes._errors.checks import at_least
+from datapipes._threads.worker_info import undivided
+from datapipes._torch_shim import SHARDING_PRIORITIES
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datapipes._util.permutation import Places
+from datapipes._random.permutation import Places
 
 # Examples per row that are this near to a whole number need no correction.
 _NEARLY_WHOLE = 0.01

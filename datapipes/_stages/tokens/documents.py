@@ -19,6 +19,7 @@ from datapipes._core.context import ReadContext, Seeds
 from datapipes._core.datasets import CONTAINERS
 from datapipes._core.graph import inputs, walk
 from datapipes._core.traits import Kind
+from datapipes._random.permutation import Places
 from datapipes._sources.indexed.tokens import TokenSource
 from datapipes._stages.combine.combining import Concater, Cycler
 from datapipes._stages.order.counting import Header
@@ -27,8 +28,7 @@ from datapipes._stages.order.splitting import Split
 from datapipes._stages.order.stability import varies
 from datapipes._stages.tokens.rows import tokens_of
 from datapipes._stages.tokens.tables import by_segment, shared_table
-from datapipes._util.permutation import Places
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 Lookup = Callable[[Places], Places]
 

@@ -16,7 +16,9 @@ from datapipes._core.index import Fetch, Index, Trace
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.errors import blame
 from datapipes._plan.sources import contents
+from datapipes._random.permutation import Places
 from datapipes._sources.indexed.tokens import TokenSource
 from datapipes._stages.tokens import documents
 from datapipes._stages.tokens.best_fit import BestFit, best_fit
@@ -24,9 +26,7 @@ from datapipes._stages.tokens.documents import Census, Lookup
 from datapipes._stages.tokens.layouts import EndToEnd, Fitted, Layout, Pieces, rows_end_to_end
 from datapipes._stages.tokens.rows import TOKENS, Example, Row, RowFormat, TooLong, cut
 from datapipes._stages.tokens.tables import by_segment
-from datapipes._util.errors import blame
-from datapipes._util.permutation import Places
-from datapipes._util.torch_shim import IterPipe
+from datapipes._torch_shim import IterPipe
 
 _Load = Callable[[int, int], list[Example]]  # some of the selected pieces
 

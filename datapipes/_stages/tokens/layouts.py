@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from datapipes._formats.index_file import Arrays
+from datapipes._random.permutation import Permutation, Places
+from datapipes._random.seeds import derive
 from datapipes._stages.tokens.best_fit import BestFit, runs
 from datapipes._stages.tokens.documents import Lookup
 from datapipes._stages.tokens.rows import RowFormat
 from datapipes._stages.tokens.tables import by_segment, shared_table
-from datapipes._util.permutation import Permutation, Places
-from datapipes._util.seeds import derive
 
 # The table has the first token of every so many documents. A row then looks at that many more lengths.
 _STRIDE = 16

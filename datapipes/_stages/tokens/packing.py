@@ -14,12 +14,12 @@ from datapipes._core.cursor import Cursor
 from datapipes._core.group_stage import Feed, GroupStage
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import blame
+from datapipes._random.permutation import shuffled
+from datapipes._random.seeds import derive
 from datapipes._stages.tokens.best_fit import best_fit
 from datapipes._stages.tokens.rows import TOKENS, Example, Row, RowFormat, TooLong, cut
-from datapipes._util.checks import at_least
-from datapipes._util.errors import blame
-from datapipes._util.permutation import shuffled
-from datapipes._util.seeds import derive
 
 
 class Packer(GroupStage[Row]):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from datapipes._util.checks import at_least
+from datapipes._errors.checks import at_least
 
 Example = dict[str, NDArray[Any]]  # the per-token fields of a document, or of a piece of one
 Row = dict[str, torch.Tensor]

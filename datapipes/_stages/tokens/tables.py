@@ -10,10 +10,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from datapipes._errors.errors import warn
 from datapipes._formats.index_file import Arrays, index_pieces, map_index
-from datapipes._io.chunk_cache import CANNOT_WRITE, ChunkCache, entry_name
-from datapipes._util.errors import warn
-from datapipes._util.permutation import Places
+from datapipes._random.permutation import Places
+from datapipes._store.chunk_cache import CANNOT_WRITE, ChunkCache, entry_name
 
 T = TypeVar("T")
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from datapipes._errors.checks import at_least
+from datapipes._errors.errors import add_note, warn
 from datapipes._formats.token_files import IDX_DTYPES, idx_pieces
-from datapipes._io.atomic import atomic, numbered_pattern
 from datapipes._sources.indexed.tokens import integer_dtype
 from datapipes._stages.tokens.rows import tokens_of
-from datapipes._util.checks import at_least
-from datapipes._util.errors import add_note, warn
+from datapipes._store.atomic import atomic, numbered_pattern
 
 
 def write_tokens(

@@ -9,8 +9,8 @@ from typing import Any
 from datapipes._core.base import label
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.errors import warn
 from datapipes._stages.order.counting import CountingStage
-from datapipes._util.errors import warn
 
 
 def _listed(indices: Any) -> list[Any]:

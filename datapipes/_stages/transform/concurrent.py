@@ -22,11 +22,11 @@ from datapipes._core.cursor import Cursor
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least, check_callable
+from datapipes._errors.errors import Origin, blame
 from datapipes._stages.transform.mapping import arguments, check_output_col, with_result
-from datapipes._util.checks import at_least, check_callable
-from datapipes._util.daemons import DaemonExecutor, check_not_forked, start_daemon
-from datapipes._util.errors import Origin, blame
-from datapipes._util.torch_shim import DataChunk
+from datapipes._threads.daemons import DaemonExecutor, check_not_forked, start_daemon
+from datapipes._torch_shim import DataChunk
 
 T_co = TypeVar("T_co", covariant=True)
 Submit = Callable[[Any], "Future[Any]"]

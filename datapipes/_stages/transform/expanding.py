@@ -14,11 +14,11 @@ from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.group_stage import Feed, GroupStage
 from datapipes._core.seeded import Shuffling
 from datapipes._core.traits import UNPLANNED, Kind, Traits
+from datapipes._errors.checks import at_least, check_callable
+from datapipes._samples.copying import copy_item
 from datapipes._sources.wrappers import IterableWrapper
 from datapipes._stages.order.rereading import rereadable_items
 from datapipes._stages.transform.mapping import FlatMapper, arguments
-from datapipes._util.checks import at_least, check_callable
-from datapipes._util.copying import copy_item
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -16,7 +16,7 @@ from datapipes._core.item_stage import ItemStage
 from datapipes._core.seeded import Seeded
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._util.checks import check_callable
+from datapipes._errors.checks import check_callable
 
 T_co = TypeVar("T_co", covariant=True)
 

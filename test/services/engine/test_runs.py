@@ -10,7 +10,7 @@ import torch
 from conformance import SERVICES, assert_same, spoil
 
 from dataloader2 import DataLoader2
-from datapipes._util.columns import as_columns
+from datapipes._samples.columns import as_columns
 from datapipes.iter import IterableWrapper
 from reading_service._engine import schedulers
 

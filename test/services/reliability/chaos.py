@@ -169,7 +169,7 @@ def run(seed, counts, goes_on):
         warnings.simplefilter("ignore")
         stack.enter_context(mock.patch("datapipes._core.skips._log"))
         # Only waits are shortened: before a retry, and for a worker that is going to be killed or left.
-        stack.enter_context(mock.patch("datapipes._util.retry.FIRST_PAUSE", 0.002))
+        stack.enter_context(mock.patch("datapipes._errors.retry.FIRST_PAUSE", 0.002))
         for backend in ("processes", "threads"):
             stack.enter_context(mock.patch(f"reading_service._transport.{backend}._GRACE_SECONDS", 0.05))
         while goes_on():

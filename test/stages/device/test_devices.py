@@ -12,8 +12,8 @@ import torch
 from conformance import WITHOUT_THREADS, assert_same, check_promises
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService
+from datapipes._samples import pinning
 from datapipes._stages.device.transfer import Ahead, DeviceStage, Transfer
-from datapipes._util import pinning
 from datapipes.iter import IterableWrapper, PinMemory
 from datapipes.testing import assert_resumes
 

@@ -23,7 +23,7 @@ from dataloader2 import (
 from dataloader2.random import dist_share_seed
 from dataloader2.training import gather_outputs, reduce_outputs
 from dataloader2.training._replicas import Replicas
-from datapipes._util import cuda_rng
+from datapipes._random import cuda_rng
 from datapipes.iter import IterableWrapper
 from datapipes.utils import pin_memory_fn
 from reading_service._transport import waiting

@@ -5,10 +5,10 @@ from itertools import islice
 import numpy as np
 import pytest
 
+from datapipes._random.permutation import Permutation
+from datapipes._random.seeds import derive
 from datapipes._stages.order import split_rows
 from datapipes._stages.order.split_rows import SplitRows
-from datapipes._util.permutation import Permutation
-from datapipes._util.seeds import derive
 from datapipes.iter import IterableWrapper
 
 

@@ -1,0 +1,1 @@
+"""Errors, warnings, checks of arguments, and trying again."""

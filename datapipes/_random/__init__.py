@@ -1,0 +1,1 @@
+"""Seeds, orders and the global random generators. Saved states depend on their values."""

@@ -1,0 +1,1 @@
+"""Small messages between the ranks of a distributed job."""

@@ -1,0 +1,113 @@
+"""torch's `default_collate`, quicker, and able to stack into memory that the caller supplies.
+
+The common shapes have short paths. Anything unusual, errors included, goes to torch's own code.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from datapipes._errors.errors import add_note
+from datapipes._torch_shim import collate_with, default_collate_fn_map
+
+Allocate = Callable[[int], Any]  # bytes -> a uint8 array of that size
+
+# Below this, checking the dtypes and wrapping a buffer costs more than copying the result later.
+ALLOCATE_FROM = 48 * 1024
+_SEQUENCES = (list, tuple)
+_STOCK = {kind: fn for kind, fn in default_collate_fn_map.items() if fn.__module__.startswith("torch.")}
+
+
+def has_stock_rules() -> bool:
+    """False once the user has taught torch's `default_collate` new ones."""
+    return bool(default_collate_fn_map == _STOCK)
+
+
+def stackable(dtype: np.dtype[Any]) -> bool:
+    """Whether torch has this dtype."""
+    return dtype.kind in "biufc" and dtype.char not in "gG" and dtype.isnative
+
+
+def collate(allocate: Allocate | None, batch: Any) -> Any:
+    if type(batch) is dict and 0 not in batch:
+        raise TypeError("collate() needs lists of samples, got a single dict. Put batch() first.")
+    if not has_stock_rules() or not isinstance(batch, _SEQUENCES):
+        return default_collate(batch)
+    return _collate(batch, allocate)
+
+
+def _collate(batch: Sequence[Any], allocate: Allocate | None) -> Any:
+    first = batch[0]
+    kind = type(first)
+    if kind is torch.Tensor:
+        return _stack_tensors(batch, allocate)
+    if kind is tuple or kind is list:
+        try:
+            columns = list(zip(*batch, strict=True))
+        except (TypeError, ValueError):
+            return default_collate(batch)  # type: ignore[arg-type]
+        return [_collate(column, allocate) for column in columns]
+    if kind is dict:
+        fields = {}
+        try:
+            for key in first:
+                fields[key] = _collate([sample[key] for sample in batch], allocate)
+        except Exception as error:
+            add_note(
+                error, f"The samples' field {key!r} cannot be collated. Mend or drop it in a map() first."
+            )
+            raise
+        return fields
+    if kind is int or kind is float:
+        code, dtype = ("q", torch.int64) if kind is int else ("d", torch.float64)
+        try:
+            return torch.frombuffer(bytearray(struct.pack(f"{len(batch)}{code}", *batch)), dtype=dtype)
+        except (struct.error, TypeError, ValueError):  # such as a float among integers
+            pass
+    elif kind is np.ndarray and (stacked := _stack_arrays(batch, allocate)) is not None:
+        return stacked
+
+    def stack(tensors: Sequence[Any], collate_fn_map: Any) -> Any:
+        return _stack_tensors(tensors, allocate)
+
+    return collate_with(batch, collate_fn_map={**default_collate_fn_map, torch.Tensor: stack})
+
+
+def _stack_tensors(batch: Any, allocate: Allocate | None) -> Any:
+    first = batch[0]
+    if type(first) is not torch.Tensor or first.layout is not torch.strided or first.is_nested:
+        return default_collate(batch)
+    size = first.nbytes * len(batch)
+    if allocate is not None and size >= ALLOCATE_FROM and first.is_cpu and not first.is_quantized:
+        dtype = first.dtype
+        try:
+            # With `out`, torch would cast mixed dtypes down instead of promoting them.
+            if all(tensor.dtype is dtype and not tensor.requires_grad for tensor in batch):
+                out = torch.frombuffer(allocate(size), dtype=dtype).view(len(batch), *first.shape)
+                return torch.stack(batch, out=out)
+        except AttributeError:
+            pass
+    return torch.stack(batch)
+
+
+def _stack_arrays(batch: Sequence[Any], allocate: Allocate | None) -> Any:
+    first = batch[0]
+    dtype, shape = first.dtype, first.shape
+    if not stackable(dtype) or not shape or not first.size:
+        return None
+    if not all(type(each) is np.ndarray and each.dtype == dtype and each.shape == shape for each in batch):
+        return None
+    size = math.prod(shape) * len(batch) * dtype.itemsize
+    if allocate is not None and size >= ALLOCATE_FROM:
+        out = np.ndarray((len(batch), *shape), dtype, allocate(size))
+    else:
+        out = np.empty((len(batch), *shape), dtype)
+    np.concatenate(batch, out=out.reshape(-1, *shape[1:]))
+    return torch.from_numpy(out)

@@ -1,0 +1,1 @@
+"""What a saved state remembers of the data."""

@@ -1,0 +1,63 @@
+"""Files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from datapipes._errors.masking import mask
+
+# Earlier versions kept the file's extension at the end.
+_PARTIAL = re.compile(r"\.[0-9a-f]{16}\.part(\.[^.]*)?")
+
+
+def partial_name(tag: str | None = None) -> str:
+    """Not from `random`, which a loader seeds alike in several processes."""
+    return f".{tag or secrets.token_hex(8)}.part"
+
+
+def is_partial(name: str) -> bool:
+    """Whether a file with this name is still being written, or was left by a writer that was killed."""
+    return _PARTIAL.fullmatch(name) is not None
+
+
+def local_path(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+        raise ValueError(f"Expected a local path, got {mask(repr(path)):.200}. Make one with filepath_fn=.")
+    return str(os.fspath(path))
+
+
+def numbered_pattern(given: str | os.PathLike[str], example: str) -> str:
+    """A local path with a place for one number."""
+    pattern = os.fspath(given)
+    if "://" in pattern:
+        raise ValueError(f"pattern must be a local path, got {mask(pattern)!r}. Upload with save_by_fsspec.")
+    try:
+        pattern % 0
+    except (TypeError, ValueError):
+        raise ValueError(f"pattern needs one number, as in {example!r}, got {pattern!r}.") from None
+    return pattern
+
+
+@contextmanager
+def atomic(path: str, tag: str | None = None) -> Iterator[IO[bytes]]:
+    """Write beside `path`, then rename. A writer that holds a lock passes a `tag`, to reuse what a killed
+    one left."""
+    folder = os.path.dirname(path)
+    os.makedirs(folder or ".", exist_ok=True)
+    partial = os.path.join(folder, partial_name(tag))
+    try:
+        with open(partial, "wb") as file:
+            with suppress(OSError):  # a private file stays private
+                shutil.copymode(path, partial)
+            yield file
+        os.replace(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(partial)
+        raise

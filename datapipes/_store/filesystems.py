@@ -1,0 +1,144 @@
+"""Finds, opens and writes files on the file systems that fsspec knows. URLs may be masked."""
+
+from __future__ import annotations
+
+import io
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from datapipes._errors.checks import require
+from datapipes._errors.masking import masked, masking_errors, url_to_open
+from datapipes._store.atomic import partial_name
+from datapipes._store.portable import Portable
+
+# fsspec chains file systems with "::". Nothing can follow these, so in their paths it is part of a name.
+_LAST_LINK = re.compile(r"(?:^|::)(?:(?:s3a?|gs|gcs|az|abfss?|memory|file|https?)://|\.{0,2}/)")
+_COLONS = "\0\0"  # stands for "::" while fsspec takes a URL apart
+
+
+def _escaped(url: str) -> str:
+    cut = match.end() if (match := _LAST_LINK.search(url)) else len(url)
+    return url[:cut] + url[cut:].replace("::", _COLONS)
+
+
+def first_link(url: str) -> tuple[str, str]:
+    """The first URL of a chain, and the rest.
+
+    >>> first_link("zip://a.txt::s3://bucket/b.zip"), first_link("s3://bucket/a::b")
+    (('zip://a.txt', '::s3://bucket/b.zip'), ('s3://bucket/a::b', ''))
+    """
+    cut = len(_escaped(url).partition("::")[0])
+    return url[:cut], url[cut:]
+
+
+def locate(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+    """The file system that `options` configure for `url`, and the path on it."""
+    with masking_errors():
+        filesystem, path = require("fsspec.core", "fsspec").url_to_fs(_escaped(url_to_open(url)), **options)
+    return filesystem, path.replace(_COLONS, "::")
+
+
+class RemoteFile(Portable):
+    """An open file whose errors show no secret, even if it is read outside a stage."""
+
+    def __init__(self, url: str, mode: str, open_options: dict[str, Any], options: dict[str, Any]) -> None:
+        # Kept, since some file systems, such as zip, close their files when collected.
+        self._filesystem, path = locate(url, options)
+        with masking_errors():
+            super().__init__(self._filesystem.open(path, mode, **open_options), name=masked(url))
+
+    def read(self, *args: Any, **kwargs: Any) -> Any:
+        with masking_errors():
+            return super().read(*args, **kwargs)
+
+    def readinto(self, buffer: Any) -> Any:
+        with masking_errors():
+            return self.file_obj.readinto(buffer)
+
+    def readline(self, *args: Any) -> Any:
+        with masking_errors():
+            return super().readline(*args)
+
+    def readlines(self, *args: Any) -> Any:
+        with masking_errors():
+            return super().readlines(*args)
+
+    def __iter__(self) -> Iterator[Any]:
+        with masking_errors():
+            yield from super().__iter__()
+
+    def __next__(self) -> Any:
+        with masking_errors():
+            return super().__next__()
+
+
+def write(
+    url: str, mode: str, pieces: Sequence[Any], open_options: dict[str, Any], options: dict[str, Any]
+) -> None:
+    """Write or append `pieces`. If writing fails, the file that was there stays."""
+    filesystem, path = locate(url, options)
+    open_options = dict(open_options)
+    text = {name: open_options.pop(name, None) for name in ("encoding", "errors", "newline")}
+    codec = require("fsspec.core", "fsspec").get_compression(path, open_options.pop("compression", None))
+    target, uploads = path, _is_object_store(filesystem)
+    with masking_errors():
+        if not uploads:
+            filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+            if "w" in mode:
+                target = posixpath.join(posixpath.dirname(path), partial_name())
+        # Text and compression are done in memory: a wrapper that fails closes its file, which publishes it.
+        file = filesystem.open(target, mode[0] + "b", **open_options)
+        try:
+            if "b" not in mode:
+                continues = "a" in mode and bool(file.tell() or getattr(file, "size", 0))
+                pieces = [_encoded(pieces, text, continues)]
+            for piece in [_compressed(pieces, codec)] if codec else pieces:
+                file.write(piece)
+            file.close()
+            if target != path:
+                filesystem.mv(target, path)
+        except BaseException:
+            with suppress(Exception):
+                _abandon(file) if uploads else file.close()
+            if target != path:
+                with suppress(Exception):
+                    filesystem.rm_file(target)
+            raise
+
+
+def _is_object_store(filesystem: Any) -> bool:
+    """Such a store has no folders, and publishes an upload when its file is closed or collected."""
+    while (inner := vars(filesystem).get("fs")) is not None:  # behind a cache or a `dir://`
+        filesystem = inner
+    return bool(filesystem.async_impl)
+
+
+def _abandon(upload: Any) -> None:
+    try:
+        upload.discard()
+    finally:
+        upload.closed = True
+
+
+class _Buffer(io.BytesIO):
+    def close(self) -> None:
+        """Outlives the wrapper that writes to it."""
+
+
+def _encoded(pieces: Sequence[str], options: dict[str, Any], continues: bool) -> bytes:
+    buffer = _Buffer()
+    start = buffer.seek(int(continues))  # only text at the start gets a byte order mark
+    with io.TextIOWrapper(buffer, **options) as text:
+        text.writelines(pieces)
+    return buffer.getvalue()[start:]
+
+
+def _compressed(pieces: Sequence[Any], codec: str) -> bytes:
+    file = require("fsspec.compression", "fsspec").compr[codec](buffer := _Buffer(), mode="w")
+    for piece in pieces:
+        file.write(piece)
+    file.close()
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""Users' code on threads: time-outs, worker info and profiles."""

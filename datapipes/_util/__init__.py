@@ -1,1 +1,0 @@
-"""Helpers that know nothing of pipes: errors, checks, copies, seeds and random generators."""
