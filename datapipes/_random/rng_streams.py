@@ -7,20 +7,15 @@ function pays once per batch and one with none pays nothing.
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
-
 from datapipes._errors.errors import warn
 from datapipes._random.global_rng import PublicState, same_state, state_access
+from datapipes._random.held_generators import GENERATORS as GENERATORS
 
 T = TypeVar("T")
 
-# The generators that users' objects may keep for themselves.
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 # Declared code is checked on its first turns, and then on one in so many: a prime, which no pattern follows.
 _FIRST_CHECKS, _CHECK_EVERY = 2, 127
 
