@@ -8,7 +8,7 @@ PYTEST = .venv/bin/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile 
 # The tests start many interpreters. With this set, each would compile the library again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-transformers lint docs benchmark benchmark-photos
+.PHONY: demo quick test test-full test-transformers lint docs benchmark benchmark-photos
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/train_loop.py
@@ -19,12 +19,16 @@ quick: .venv/installed
 test: .venv/installed
 	$(PYTEST) $(ARGS)
 
+test-full: .venv/installed
+	$(PYTEST) --full $(ARGS)
+
 test-transformers: .venv-transformers/installed
 	.venv-transformers/bin/python -m pytest test/services/ranks/test_ranks_transformers.py test/test_docs.py -k transformers
 
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/python tools/method_forms.py --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 

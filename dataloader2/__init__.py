@@ -16,7 +16,6 @@ from reading_service import (
     SequentialReadingService,
     ThreadedReadingService,
 )
-from reading_service.multi_processing import PrototypeMultiProcessingReadingService
 
 # Without `random`, with which `import *` would replace Python's own.
 __all__ = [
@@ -28,7 +27,6 @@ __all__ = [
     "InProcessReadingService",
     "MultiProcessingReadingService",
     "PauseIteration",
-    "PrototypeMultiProcessingReadingService",
     "RayReadingService",
     "ReadingServiceInterface",
     "SequentialReadingService",

@@ -11,7 +11,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from datapipes._stages import old_behaviour
-from datapipes._torchdata.old_paths import TABLE
+from datapipes._torch_shim import TorchIterDataPipe, TorchMapDataPipe
+from datapipes._torchdata.old_paths import METHODS, TABLE
+from datapipes.iter import IterDataPipe
+from datapipes.map import MapDataPipe
 
 __all__ = ["install"]
 
@@ -44,8 +47,10 @@ def install(*, old_results: bool = True) -> None:
 
     Spawned workers are new interpreters, so call it at the top of the script, not under `__main__`.
 
-    With `old_results`, the CSV parsers and `bucketbatch` that are built from then on in a file that names
-    torchdata give 0.9's rows and batches. Code that you cannot edit has no other way to ask for them.
+    With `old_results`, the CSV parsers and `bucketbatch` that are built from then on, anywhere in the
+    process, give 0.9's rows and batches. Code that you cannot edit has no other way to ask for them.
+
+    As under 0.9, torch's own pipes then have the methods of 0.9's stages too.
 
     >>> install(old_results=False)
     >>> from torchdata.datapipes.iter import IterableWrapper
@@ -67,4 +72,12 @@ def _add_aliases() -> None:
     for name in _PACKAGES:
         importlib.import_module(_PREFIX + name)
     sys.modules.update({_PREFIX + path: sys.modules[path] for path in TABLE})  # they have no file to find
+    _share_methods()
     vars(torchdata).setdefault("janitor", importlib.import_module("datapipes.utils").janitor)
+
+
+def _share_methods() -> None:
+    for torchs, ours in ((TorchIterDataPipe, IterDataPipe), (TorchMapDataPipe, MapDataPipe)):
+        for name in METHODS.split():
+            if hasattr(ours, name):
+                torchs.functions.setdefault(name, getattr(ours, name))

@@ -9,7 +9,6 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 from datapipes._errors.checks import at_least
-from datapipes._errors.errors import warn
 from reading_service._hooks import check_init_fn
 from reading_service._protocol.placement import WorkerPlacement, Workers
 from reading_service._transport.processes import ProcessBackend
@@ -102,11 +101,3 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         if self.num_workers:
             return iter_reset_fn
         return self._without_workers().initialize_iteration(seed_generator, iter_reset_fn)
-
-
-class PrototypeMultiProcessingReadingService(MultiProcessingReadingService):
-    """The old name of `MultiProcessingReadingService`."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        warn("PrototypeMultiProcessingReadingService is now MultiProcessingReadingService.", FutureWarning)
-        super().__init__(*args, **kwargs)

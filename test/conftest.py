@@ -26,13 +26,14 @@ collect_ignore = ["preloaded.py", "typed"]  # the search for doctests would impo
 
 TESTS = Path(__file__).parent
 # What `make quick` runs, without the tests that are marked `slow`.
-QUICK = ("core", "util", "plan", "sources", "stages", "loader", "services/engine")
+QUICK = ("core", "random_numbers", "plan", "sources", "stages", "loader", "services/engine")
 # These take longest. They start first, so that no process is left alone with one of them at the end.
 FIRST = ("test_examples.py", "plan", "released", "services/reliability", "services/ray", "services/ranks")
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the core, without the tests marked `slow`")
+    parser.addoption("--full", action="store_true", help="also the tests marked `full`")
 
 
 def is_under(path, place):
@@ -46,6 +47,8 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
     if config.getoption("quick"):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
     paths = {item.path for item in items}

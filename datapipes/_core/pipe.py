@@ -12,15 +12,8 @@ from torch.utils.data import get_worker_info
 from datapipes._core.base import Pipe, has_method
 from datapipes._core.context import ReadContext
 from datapipes._core.graph import input_fields, walk
-from datapipes._core.methods.common import CommonMethods
-from datapipes._core.methods.devices import DeviceMethods
-from datapipes._core.methods.images import ImageMethods
-from datapipes._core.methods.late import stages
-from datapipes._core.methods.lookup import MapMethods
-from datapipes._core.methods.ranks import RankMethods
-from datapipes._core.methods.readers import ReaderMethods
-from datapipes._core.methods.shaping import ShapingMethods
-from datapipes._core.methods.storage import StorageMethods
+from datapipes._core.late import stages
+from datapipes._core.methods import IterMethods, MapMethods
 from datapipes._core.seeded import Seeded
 from datapipes._core.traits import Kind
 from datapipes._torch_shim import AnyPipe, TorchIterDataPipe, TorchMapDataPipe
@@ -29,16 +22,7 @@ T_co = TypeVar("T_co", covariant=True)
 C = TypeVar("C", bound=type)
 
 
-class IterDataPipe(
-    CommonMethods[T_co],
-    ShapingMethods[T_co],
-    DeviceMethods[T_co],
-    RankMethods[T_co],
-    ReaderMethods,
-    StorageMethods,
-    ImageMethods,
-    Pipe[T_co],
-):
+class IterDataPipe(IterMethods[T_co], Pipe[T_co]):
     """A description of a stream of items. Subclass it with an `__iter__` for a stage of your own.
 
     A loader resumes such a stage by replaying it. `ItemStage`, `ExpandStage` and `GroupStage` resume quickly.
@@ -127,6 +111,19 @@ def _plain_pass(pipe: IterDataPipe[Any]) -> Iterator[Any]:
 IterDataPipe.__iter__ = _iterate  # type: ignore[method-assign]
 
 
+if TYPE_CHECKING:  # what method forms return, since the core cannot name a stage's class
+
+    class ShufflingPipe(IterDataPipe[T_co]):
+        def set_shuffle(self, shuffle: bool = True) -> ShufflingPipe[T_co]: ...
+
+        def set_seed(self, seed: int) -> ShufflingPipe[T_co]: ...
+
+    class ShardingPipe(IterDataPipe[T_co]):
+        def apply_sharding(
+            self, num_of_instances: int, instance_id: int, sharding_group: Any = ...
+        ) -> None: ...
+
+
 class MapDataPipe(MapMethods[T_co], TorchMapDataPipe[T_co]):
     """A description of items that are looked up by index. Subclass it with `__getitem__` and `__len__`.
 
@@ -198,19 +195,6 @@ def functional_datapipe(name: str, enable_df_api_tracing: bool = False) -> Calla
         return cls
 
     return register
-
-
-def _share_with_torch() -> None:
-    """Let torch's own pipes chain into our stages, under the names that torch has not taken."""
-    iter_groups = [group for group in IterDataPipe.__bases__ if group is not Pipe]
-    for torchs, groups in ((TorchIterDataPipe, iter_groups), (TorchMapDataPipe, [MapMethods])):
-        for group in groups:
-            for name, method in vars(group).items():
-                if not name.startswith("_"):
-                    torchs.functions.setdefault(name, method)
-
-
-_share_with_torch()
 
 
 def as_pipe(source: Any) -> IterDataPipe[Any]:

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from datapipes._core.concats import Concatenation
 from datapipes._core.map_stage import MapStage, in_range
-from datapipes._core.methods.lookup import unchanged
 from datapipes._errors.checks import at_least, check_callable
 from datapipes._samples.copying import copy_item
 from datapipes._samples.gathering import Gatherer, end_to_end, side_by_side
@@ -22,6 +21,10 @@ from datapipes._stages.order import shuffling
 from datapipes._torch_shim import DataChunk
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+def unchanged(item: Any) -> Any:
+    return item
 
 
 def _sized(datapipes: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""The module paths of torchdata 0.9 and of our first release that have no file of their own."""
+"""The module paths of torchdata 0.9 that have no file of their own."""
 
 from __future__ import annotations
 
@@ -11,16 +11,20 @@ RENAMED = {
     "ParquetDFLoaderIterDataPipe": "ParquetDataFrameLoader",
 }
 
+# The method forms that 0.9 added to torch's pipes.
+METHODS = """
+    add_index async_map_batches bucketbatch check_hash cycle decompress drop end_caching enumerate extract
+    flatmap flatten fullsync header in_batch_shuffle in_memory_cache lines_to_paragraphs list_files_by_fsspec
+    list_files_by_s3 load_files_by_s3 load_from_bz2 load_from_rar load_from_tar load_from_tfrecord
+    load_from_xz load_from_zip map_batches max_token_bucketize mux_longest on_disk_cache open_files_by_fsspec
+    parse_csv parse_csv_as_dict parse_json_files pin_memory prefetch random_split read_from_gdrive
+    read_from_http read_from_remote readlines repeat round_robin_demux rows2columnar save_by_fsspec
+    save_to_disk set_length shard_expand sharding_round_robin_dispatch shuffled_flatmap slice threadpool_map
+    to_iter_datapipe to_map_datapipe unzip webdataset zip_longest zip_with_iter zip_with_map
+"""
+
 # For each path: the module that has taken over, and the exported names that the path had.
 TABLE = {
-    # torchdata 0.9
-    "dataloader2.communication": ("dataloader2", ""),
-    "dataloader2.communication.eventloop": ("dataloader2", ""),
-    "dataloader2.communication.iter": ("dataloader2", ""),
-    "dataloader2.communication.map": ("dataloader2", ""),
-    "dataloader2.communication.messages": ("dataloader2", ""),
-    "dataloader2.communication.protocol": ("dataloader2", ""),
-    "dataloader2.communication.queue": ("dataloader2", ""),
     "dataloader2.error": ("dataloader2", "PauseIteration"),
     "dataloader2.graph.settings": ("dataloader2.graph", "set_datapipes_seed set_graph_random_seed"),
     "dataloader2.graph.utils": ("dataloader2.graph", "find_dps list_dps replace_dp remove_dp"),
@@ -29,7 +33,7 @@ TABLE = {
     "dataloader2.reading_service": (
         "dataloader2",
         "ReadingServiceInterface CheckpointableReadingServiceInterface "
-        "PrototypeMultiProcessingReadingService InProcessReadingService MultiProcessingReadingService "
+        "InProcessReadingService MultiProcessingReadingService "
         "DistributedReadingService SequentialReadingService",
     ),
     "dataloader2.shuffle_spec": ("dataloader2", "ShuffleSpec"),
@@ -120,124 +124,4 @@ TABLE = {
     "datapipes.utils.common": ("datapipes._store.streams", "validate_pathname_binary_tuple"),
     "datapipes.utils.janitor": ("datapipes.utils", "janitor"),
     "datapipes.utils.pin_memory": ("datapipes.utils", "pin_memory_fn"),
-    # Our first release
-    "datapipes.iter.batching": ("datapipes._stages.batch.batching", "Batcher UnBatcher Collator"),
-    "datapipes.iter.combining": ("datapipes._stages.combine.combining", "Zipper Concater Cycler"),
-    "datapipes.iter.counting": ("datapipes._stages.order.counting", "Header Enumerator LengthSetter"),
-    "datapipes.iter.devices": ("datapipes._stages.device.transfer", "PinMemory DeviceMover"),
-    "datapipes.iter.mapping": (
-        "datapipes._stages.transform.mapping",
-        "Mapper RandomMapper Filter FlatMapper",
-    ),
-    "datapipes.iter.prefetching": ("datapipes._stages.device.prefetching", "Prefetcher"),
-    "datapipes.iter.readers": (
-        "datapipes.iter",
-        "CSVDictParser CSVParser HuggingFaceHubReader JsonLinesParser JsonParser LineReader "
-        "ParagraphAggregator FileLister ShardExpander FileOpener HashChecker StreamReader ParquetReader "
-        "RowGroupLister AISFileLister AISFileLoader DataFrameMaker GDriveReader IoPathFileLister "
-        "IoPathFileOpener IoPathSaver ParquetDataFrameLoader TFRecordExample TFRecordExampleSpec "
-        "TFRecordLoader",
-    ),
-    "datapipes.iter.readers.crc32c": ("datapipes._formats.tfrecord", ""),
-    "datapipes.iter.readers.csv_files": ("datapipes._stages.files.csv_files", "CSVParser CSVDictParser"),
-    "datapipes.iter.readers.delimiters": ("datapipes._formats.delimiters", ""),
-    "datapipes.iter.readers.huggingface": ("datapipes._sources.huggingface", "HuggingFaceHubReader"),
-    "datapipes.iter.readers.json_files": ("datapipes._stages.files.json_files", "JsonParser JsonLinesParser"),
-    "datapipes.iter.readers.lines": ("datapipes._stages.files.lines", "LineReader ParagraphAggregator"),
-    "datapipes.iter.readers.listing": ("datapipes._sources.listing", "FileLister ShardExpander"),
-    "datapipes.iter.readers.local_file": ("datapipes._store.local_file", ""),
-    "datapipes.iter.readers.opening": (
-        "datapipes._stages.files.opening",
-        "FileOpener StreamReader HashChecker",
-    ),
-    "datapipes.iter.readers.parquet": ("datapipes._stages.files.parquet", "RowGroupLister ParquetReader"),
-    "datapipes.iter.readers.retired": (
-        "datapipes._torchdata.retired",
-        "DataFrameMaker ParquetDataFrameLoader AISFileLister AISFileLoader IoPathFileLister "
-        "IoPathFileOpener IoPathSaver GDriveReader",
-    ),
-    "datapipes.iter.readers.streaming": ("datapipes._store.items", ""),
-    "datapipes.iter.readers.tf_example": ("datapipes._formats.tf_example", ""),
-    "datapipes.iter.readers.tfrecord": (
-        "datapipes._stages.files.tfrecord",
-        "TFRecordExample TFRecordExampleSpec TFRecordLoader",
-    ),
-    "datapipes.iter.shaping": (
-        "datapipes.iter",
-        "Demultiplexer Forker RoundRobinDemultiplexer UnZipper InMemoryCacheHolder Dropper Flattener "
-        "IndexAdder Rows2Columnar Slicer BatchMapper Repeater Sampler ShuffledFlatMapper BucketBatcher "
-        "Grouper InBatchShuffler MaxTokenBucketizer IterKeyZipper MapKeyZipper Multiplexer "
-        "MultiplexerLongest ZipperLongest SampleMultiplexer mix BatchAsyncMapper ThreadPoolMapper Packer "
-        "pad_collate RandomSplitter",
-    ),
-    "datapipes.iter.shaping.branching": (
-        "datapipes._stages.combine.branching",
-        "Forker Demultiplexer RoundRobinDemultiplexer UnZipper",
-    ),
-    "datapipes.iter.shaping.caching": ("datapipes._stages.cache.memory", "InMemoryCacheHolder"),
-    "datapipes.iter.shaping.columns": (
-        "datapipes._stages.transform.columns",
-        "Dropper Slicer Flattener Rows2Columnar IndexAdder",
-    ),
-    "datapipes.iter.shaping.expanding": (
-        "datapipes._stages.transform.expanding",
-        "Repeater BatchMapper ShuffledFlatMapper Sampler",
-    ),
-    "datapipes.iter.shaping.grouping": (
-        "datapipes._stages.batch.grouping",
-        "InBatchShuffler BucketBatcher MaxTokenBucketizer Grouper",
-    ),
-    "datapipes.iter.shaping.joining": (
-        "datapipes._stages.combine.joining",
-        "Multiplexer MultiplexerLongest ZipperLongest MapKeyZipper IterKeyZipper",
-    ),
-    "datapipes.iter.shaping.mixing": ("datapipes._stages.combine.mixing", "mix SampleMultiplexer"),
-    "datapipes.iter.shaping.overlapping": (
-        "datapipes._stages.transform.concurrent",
-        "ThreadPoolMapper BatchAsyncMapper",
-    ),
-    "datapipes.iter.shaping.packing": ("datapipes._stages.tokens.packing", "Packer"),
-    "datapipes.iter.shaping.padding": ("datapipes._stages.batch.padding", "pad_collate"),
-    "datapipes.iter.shaping.splitting": ("datapipes._stages.order.splitting", "RandomSplitter"),
-    "datapipes.iter.sharding": (
-        "datapipes._stages.shard.sharding",
-        "ShardingFilter ShardingRoundRobinDispatcher",
-    ),
-    "datapipes.iter.shuffling": ("datapipes._stages.order.shuffling", "Shuffler"),
-    "datapipes.iter.sources": ("datapipes._sources.wrappers", "IterableWrapper MapToIterConverter"),
-    "datapipes.iter.storage": (
-        "datapipes.iter",
-        "RarArchiveLoader TarArchiveLoader ZipArchiveLoader EndOnDiskCacheHolder OnDiskCacheHolder "
-        "Bz2FileLoader Decompressor Extractor XzFileLoader RoutedDecoder SampleDecoder HttpReader "
-        "OnlineReader FSSpecFileLister FSSpecFileOpener FSSpecSaver S3FileLister S3FileLoader WebDataset "
-        "Saver write_tar_shards",
-    ),
-    "datapipes.iter.storage.archives": (
-        "datapipes._stages.files.archives",
-        "TarArchiveLoader ZipArchiveLoader RarArchiveLoader",
-    ),
-    "datapipes.iter.storage.caching": (
-        "datapipes._stages.cache.disk",
-        "OnDiskCacheHolder EndOnDiskCacheHolder",
-    ),
-    "datapipes.iter.storage.compression": (
-        "datapipes._stages.files.compression",
-        "Decompressor Extractor Bz2FileLoader XzFileLoader",
-    ),
-    "datapipes.iter.storage.decoding": ("datapipes._stages.files.decoding", "SampleDecoder RoutedDecoder"),
-    "datapipes.iter.storage.http": ("datapipes._stages.files.http", "HttpReader OnlineReader"),
-    "datapipes.iter.storage.remote": (
-        "datapipes._stages.files.remote",
-        "FSSpecFileLister FSSpecFileOpener FSSpecSaver S3FileLister S3FileLoader",
-    ),
-    "datapipes.iter.storage.samples": ("datapipes._stages.files.samples", "WebDataset"),
-    "datapipes.iter.storage.saving": ("datapipes._stages.files.saving", "Saver write_tar_shards"),
-    "datapipes.map.sources": ("datapipes._sources.lookup", "SequenceWrapper IterToMapConverter"),
-    "datapipes.map.stages": (
-        "datapipes._stages.lookup",
-        "Mapper Batcher Concater Zipper UnZipper InMemoryCacheHolder Shuffler",
-    ),
-    "datapipes.utils.drawing": ("datapipes._plan.drawing", "to_graph"),
-    "datapipes.utils.pinning": ("datapipes._samples.pinning", "pin_memory_fn"),
-    "datapipes.utils.streams": ("datapipes._store.streams", "StreamWrapper janitor"),
 }

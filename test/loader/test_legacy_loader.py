@@ -17,12 +17,11 @@ from dataloader2 import (
     MultiProcessingReadingService,
     SequentialReadingService,
     graph,
-    linter,
 )
 from dataloader2.nodes import LoaderNode
 from dataloader2.random import SeedGenerator
 from dataloader2.utils import WorkerInfo, process_init_fn, process_reset_fn
-from datapipes.iter import IterableWrapper, IterDataPipe, Mapper, Shuffler
+from datapipes.iter import IterableWrapper, IterDataPipe, Mapper
 
 
 def numbers():
@@ -170,8 +169,6 @@ def test_graph_functions():
     assert list(pipe)[1] == ("1.0", 1.0) and len(graph.find_dps(found, Mapper)) == 2
     with pytest.raises(RuntimeError, match="2 inputs"):
         graph.remove_dp(found, pipe)
-    assert linter._check_shuffle_before_sharding(numbers())
-    assert not linter._check_shuffle_before_sharding(Shuffler(source.sharding_filter()))
 
 
 def test_a_node_is_a_source_with_its_state():

@@ -1,14 +1,15 @@
-"""Module paths of torchdata 0.9 and of the first release, and what `compat.install()` changes."""
+"""Module paths of torchdata 0.9, and what `compat.install()` changes."""
 
 import builtins
 import importlib
 import multiprocessing
-import pickle
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
+from torch.utils.data import IterDataPipe as TorchPipe
+from torch.utils.data.datapipes.iter import IterableWrapper as TorchWrapper
 
 import dataloader2
 import datapipes
@@ -23,7 +24,6 @@ NOT_EXPORTED = {"CompressionType", "TFRecordExample", "TFRecordExampleSpec", "va
 
 
 def test_every_old_path_gives_its_names():
-    assert len(TABLE) >= 115, "a path was removed"
     for path, (home, names) in TABLE.items():
         file = ROOT / path.replace(".", "/")
         assert not file.with_suffix(".py").exists() and not (file / "__init__.py").exists(), "it is hidden"
@@ -40,13 +40,12 @@ def test_old_imports_give_the_right_objects():
     from dataloader2.reading_service import MultiProcessingReadingService
     from datapipes.iter.load.online import HTTPReaderIterDataPipe
     from datapipes.iter.util.cacheholder import InMemoryCacheHolderIterDataPipe
-    from datapipes.map.stages import Mapper
     from datapipes.map.util.cacheholder import InMemoryCacheHolderMapDataPipe
     from datapipes.utils.common import validate_pathname_binary_tuple
 
     assert set_graph_random_seed is dataloader2.graph.set_graph_random_seed
     assert MultiProcessingReadingService is dataloader2.MultiProcessingReadingService
-    assert HTTPReaderIterDataPipe is datapipes.iter.HttpReader and Mapper is datapipes.map.Mapper
+    assert HTTPReaderIterDataPipe is datapipes.iter.HttpReader
     assert InMemoryCacheHolderIterDataPipe is datapipes.iter.InMemoryCacheHolder
     assert InMemoryCacheHolderMapDataPipe is datapipes.map.InMemoryCacheHolder
     assert callable(datapipes.utils.janitor)
@@ -55,20 +54,16 @@ def test_old_imports_give_the_right_objects():
     with pytest.raises(TypeError, match="got 'a'"):
         validate_pathname_binary_tuple("a")
     with pytest.raises(AttributeError, match="'QueueWrapper' has no successor"):
-        dataloader2.communication.iter.QueueWrapper  # noqa: B018
+        datapipes.iter.util.header.QueueWrapper  # noqa: B018
     with pytest.raises(ModuleNotFoundError):
         import datapipes.iter.load.absent
 
 
-def test_class_paths_in_pickles_resolve():
-    assert pickle.loads(b"cdatapipes.iter.batching\nBatcher\n.") is datapipes.iter.Batcher
-    junction = datapipes.iter.Forker("ab", 2)[0].main_datapipe
-    assert pickle.loads(b"cdatapipes.iter.shaping.branching\n_Fork\n.") is type(junction)
-
-
 def with_the_prefix():
+    assert not {"header", "to_device"} & TorchPipe.functions.keys(), "the import has changed torch"
     compat.install()
     compat.install()
+    assert list(TorchWrapper("abc").header(2)) == ["a", "b"] and "to_device" not in TorchPipe.functions
     for path in TABLE:
         assert importlib.import_module(f"torchdata.{path}") is sys.modules[path]
     import torchdata.dataloader2.utils.worker

@@ -11,12 +11,12 @@ from typing import IO, Any
 import numpy as np
 
 from datapipes._core.index import Fetch
-from datapipes._core.methods.readers import MAX_SIZE
 from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least
 from datapipes._errors.errors import Failure, Origin
 from datapipes._formats.index_file import Arrays
 from datapipes._formats.json_text import BLANK, parse_line
+from datapipes._formats.limits import MAX_SIZE
 from datapipes._formats.line_index import index_lines
 from datapipes._formats.text import Text, check_text_options
 from datapipes._random.permutation import Places

@@ -11,12 +11,12 @@ from typing import IO, Any
 import numpy as np
 
 from datapipes._core.index import Fetch
-from datapipes._core.methods.storage import MAX_MEMBER_BYTES
 from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least
 from datapipes._errors.errors import Failure
 from datapipes._formats import tar
 from datapipes._formats.index_file import Arrays
+from datapipes._formats.limits import MAX_MEMBER_BYTES
 from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog, bounds_of
 from datapipes._sources.indexed.open_chunks import OpenChunks

@@ -12,13 +12,13 @@ from typing import Any
 
 from datapipes._core.base import unknown_length
 from datapipes._core.expand_stage import ExpandStage
-from datapipes._core.methods.storage import MAX_MEMBER_BYTES
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, require
 from datapipes._errors.errors import Failure, warn
 from datapipes._formats import tar
 from datapipes._formats import zip as zip_format
+from datapipes._formats.limits import MAX_MEMBER_BYTES
 from datapipes._formats.tar_sparse import SparseMap
 from datapipes._store.errors import unreadable
 from datapipes._store.items import binary, named_stream

@@ -6,9 +6,9 @@ import csv
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from datapipes._core.methods.readers import MAX_SIZE
 from datapipes._core.skips import OnError
 from datapipes._formats.csv_table import Table, as_dicts, as_lists, as_verbatim_dicts, repeated
+from datapipes._formats.limits import MAX_SIZE
 from datapipes._formats.text import Text
 from datapipes._stages import old_behaviour
 from datapipes._stages.files.lines import RecordStage

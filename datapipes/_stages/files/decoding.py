@@ -5,26 +5,30 @@ from __future__ import annotations
 import codecs
 import functools
 import io
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
 
 from datapipes._core.item_stage import ItemStage
-from datapipes._core.methods.readers import MAX_CONTENTS
-from datapipes._core.methods.storage import MAX_MEMBER_BYTES, extension_extract_fn
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, check_callable
 from datapipes._errors.errors import add_note
 from datapipes._formats import extensions
 from datapipes._formats.array_files import read_tensors
+from datapipes._formats.limits import MAX_CONTENTS, MAX_MEMBER_BYTES
 from datapipes._formats.pillow_images import read_image
 from datapipes._store.codecs import decompressed
 from datapipes._store.errors import too_large
 from datapipes._store.items import pair
 from datapipes._store.reading import close
 from datapipes._store.whole import read_whole
+
+
+def extension_extract_fn(pathname: str) -> str:
+    return os.path.splitext(pathname)[1][1:]
 
 
 def _contents(value: Any, limit: int, what: str = "It", argument: str = "max_size") -> Any:

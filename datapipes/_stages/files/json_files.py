@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from datapipes._core.item_stage import ItemStage
-from datapipes._core.methods.readers import MAX_CONTENTS, MAX_SIZE
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
 from datapipes._formats.json_text import json_decoder, parse_document, parse_lines
+from datapipes._formats.limits import MAX_CONTENTS, MAX_SIZE
 from datapipes._formats.text import Text, check_text_options
 from datapipes._stages.files.lines import RecordStage
 from datapipes._store.items import named_stream, opened

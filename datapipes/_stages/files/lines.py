@@ -13,17 +13,22 @@ from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END, HOLE, Cursor
 from datapipes._core.expand_stage import ExpandStage, ending_in_failure
 from datapipes._core.group_stage import Feed, GroupStage
-from datapipes._core.methods.readers import MAX_SIZE, join_lines
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, check_callable
 from datapipes._errors.errors import Failure, Origin, blame, name_of
+from datapipes._formats.limits import MAX_SIZE
 from datapipes._formats.text import Text, check_text_options
 from datapipes._store.errors import too_long
 from datapipes._store.items import named_stream, opened
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+def join_lines(lines: list[Any]) -> Any:
+    newline: Any = b"\n" if isinstance(lines[0], bytes) else "\n"
+    return newline.join(lines)
 
 
 class TextStage(ExpandStage[T_co]):

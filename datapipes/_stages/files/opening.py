@@ -11,11 +11,11 @@ from typing import Any
 
 from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.item_stage import ItemStage
-from datapipes._core.methods.readers import MAX_CONTENTS
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
 from datapipes._errors.masking import revealed
+from datapipes._formats.limits import MAX_CONTENTS
 from datapipes._formats.text import check_text_options
 from datapipes._sources.listing import as_path
 from datapipes._store.errors import too_large

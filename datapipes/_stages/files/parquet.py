@@ -11,12 +11,12 @@ from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.graph import walk
-from datapipes._core.methods.readers import MAX_CONTENTS
 from datapipes._core.position import Position
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, require
 from datapipes._formats.hive import Partitions, with_partitions
+from datapipes._formats.limits import MAX_CONTENTS
 from datapipes._formats.parquet import check_columns, open_parquet
 from datapipes._formats.parquet_batches import read_batches
 from datapipes._samples.copying import shallow_copy

@@ -10,11 +10,11 @@ import torch
 
 from datapipes._core.base import unknown_length
 from datapipes._core.expand_stage import ExpandStage
-from datapipes._core.methods.readers import MAX_RECORD
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
 from datapipes._errors.errors import Failure
+from datapipes._formats.limits import MAX_RECORD
 from datapipes._formats.tf_example import decode_example
 from datapipes._formats.tfrecord import bad_record, records
 from datapipes._store.items import named_stream, opened

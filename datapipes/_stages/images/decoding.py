@@ -12,14 +12,13 @@ import torch
 
 from datapipes._core.context import ReadContext
 from datapipes._core.item_stage import ItemStage
-from datapipes._core.methods.images import MAX_PIXELS, RATIO, SCALE
-from datapipes._core.methods.readers import MAX_CONTENTS
 from datapipes._core.seeded import Seeded
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
 from datapipes._errors.errors import add_note
 from datapipes._formats.jpeg import simplejpeg_module
+from datapipes._formats.limits import MAX_CONTENTS
 from datapipes._formats.photos import Photo
 from datapipes._formats.pillow_images import pillow_module
 from datapipes._stages.images import crops
@@ -29,6 +28,10 @@ from datapipes._store.reading import closing
 from datapipes._store.whole import read_whole
 
 _CROPS = (None, "random_resized", "center")
+
+
+SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
+MAX_PIXELS = 178_956_970
 
 
 class ImageDecoder(Seeded, ItemStage[Any]):

@@ -11,9 +11,10 @@ import torch
 
 from datapipes._core.context import ReadContext
 from datapipes._core.item_stage import ItemStage
-from datapipes._core.methods.images import MEAN, STD
 from datapipes._core.traits import Kind, Traits
 from datapipes._stages.images.columns import changed
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class ImageNormalizer(ItemStage[Any]):

@@ -6,7 +6,7 @@ The stages are built on the class that has these methods, so importing them here
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 
 class _Late:
@@ -19,10 +19,9 @@ class _Late:
         return getattr(importlib.import_module(self._module), name)
 
 
-if TYPE_CHECKING:
-    from datapipes import iter as stages
-    from datapipes import map as lookup_stages
-else:
-    stages, lookup_stages = _Late("datapipes.iter"), _Late("datapipes.map")
+stages, map_stages = _Late("datapipes.iter"), _Late("datapipes.map")
 
-__all__ = ["lookup_stages", "stages"]
+
+def given(**functions: Any) -> dict[str, Any]:
+    """The arguments that are not None, which leaves the others to the stage's own defaults."""
+    return {name: function for name, function in functions.items() if function is not None}

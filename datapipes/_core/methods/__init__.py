@@ -1,1 +1,0 @@
-"""The method forms of the built-in stages, written out so that editors complete and check them."""
