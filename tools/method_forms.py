@@ -10,8 +10,10 @@ import ast
 import builtins
 import copy
 import functools
+import re
 import subprocess
 import sys
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -230,13 +232,14 @@ class Writer:
             signature = f"self, {signature.format(options=options)}".rstrip(", ")
             lines += ["@overload", f"def {name}({signature}) -> {pipe}[{item}]: ...", ""]
         returns = f"{pipe}[Any]" if lines else returns
-        summary = ast.get_docstring(stage.node).partition("\n")[0]
-        see = f"See `{public.removeprefix('iter.')}`."
-        fits = len(summary) + len(see) < 96
+        summary = re.split(r"(?<=\.)\s", ast.get_docstring(stage.node))[0]
+        doc = textwrap.wrap(f'"""{summary} See `{public.removeprefix("iter.")}`."""', 102)
+        if len(doc) > 1:
+            doc[-1:] = [doc[-1][:-3], '"""']
         owner = "stages" if package == "iter" else "map_stages"
         lines += [
             f"def {name}({', '.join(['self', *declared])}) -> {returns}:",
-            f'    """{summary} {see}"""' if fits else f'    """{summary}\n\n        {see}\n        """',
+            *(f"    {line}" for line in doc),
             f"    return {owner}.{class_name}({', '.join(['self', *passed])})",
         ]
         return "".join(f"    {line}\n" for line in lines)

@@ -26,10 +26,7 @@ class IterMethods(Generic[T_co]):
     """Mixed into `IterDataPipe`."""
 
     def add_index(self, index_name: str = "index") -> IterDataPipe[dict[Any, Any]]:
-        """Number the dicts of a stream under the key `index_name`. The input's own dicts are left as they are.
-
-        See `IndexAdder`.
-        """
+        """Number the dicts of a stream under the key `index_name`. See `IndexAdder`."""
         return stages.IndexAdder(self, index_name)
 
     def async_map_batches(
@@ -42,7 +39,6 @@ class IterMethods(Generic[T_co]):
         flatten: bool = True,
     ) -> IterDataPipe[Any]:
         """As `map` for a coroutine function: `batch_size` items in flight, at most `max_concurrency` running.
-
         See `BatchAsyncMapper`.
         """
         return stages.BatchAsyncMapper(
@@ -52,10 +48,7 @@ class IterMethods(Generic[T_co]):
     def batch(
         self, batch_size: int, drop_last: bool = False, wrapper_class: Any = DataChunk
     ) -> IterDataPipe[list[T_co]]:
-        """Put items into lists of `batch_size`. The last may be short, unless `drop_last` drops it.
-
-        See `Batcher`.
-        """
+        """Put items into lists of `batch_size`. See `Batcher`."""
         return stages.Batcher(self, batch_size, drop_last, wrapper_class)
 
     def bucketbatch(
@@ -81,7 +74,6 @@ class IterMethods(Generic[T_co]):
         on_error: OnError = "raise",
     ) -> IterDataPipe[tuple[str, Any]]:
         """Pass each `(name, stream or contents)` on if its hash is `hash_dict[name]`, and raise otherwise.
-
         See `HashChecker`.
         """
         return stages.HashChecker(self, hash_dict, hash_type, rewind, on_error=on_error)
@@ -91,9 +83,8 @@ class IterMethods(Generic[T_co]):
         conversion: Callable[..., Any] | None = default_collate,
         collate_fn: Callable[..., Any] | None = None,
     ) -> IterDataPipe[Any]:
-        """Turn each batch into tensors as torch's `default_collate` does, or with your own `collate_fn`.
-
-        See `Collator`.
+        """Turn each batch into tensors as torch's `default_collate` does, or with your own `collate_fn`. See
+        `Collator`.
         """
         return stages.Collator(self, conversion, collate_fn)
 
@@ -102,10 +93,7 @@ class IterMethods(Generic[T_co]):
         return stages.Concater(self, *datapipes)
 
     def cycle(self, count: int | None = None) -> IterDataPipe[T_co]:
-        """Read the pipe `count` times, or for ever. Each lap has its own shuffles; an empty lap ends it.
-
-        See `Cycler`.
-        """
+        """Read the pipe `count` times, or for ever. See `Cycler`."""
         return stages.Cycler(self, count)
 
     def decode(
@@ -119,10 +107,7 @@ class IterMethods(Generic[T_co]):
         max_member_bytes: int = 1 << 32,
         on_error: OnError = "raise",
     ) -> IterDataPipe[dict[str, Any]]:
-        """Decode the files of each WebDataset sample by their extension, in any case. It never unpickles.
-
-        See `SampleDecoder`.
-        """
+        """Decode the files of each WebDataset sample by their extension, in any case. See `SampleDecoder`."""
         return stages.SampleDecoder(
             self,
             image,
@@ -148,9 +133,8 @@ class IterMethods(Generic[T_co]):
         max_pixels: int = 178956970,
         on_error: OnError = "raise",
     ) -> IterDataPipe[Any]:
-        """Turn a path, bytes or a stream into a uint8 RGB tensor of `size`, with the channels first.
-
-        See `ImageDecoder`.
+        """Turn a path, bytes or a stream into a uint8 RGB tensor of `size`, with the channels first. See
+        `ImageDecoder`.
         """
         return stages.ImageDecoder(
             self,
@@ -169,9 +153,8 @@ class IterMethods(Generic[T_co]):
     def decompress(
         self, file_type: str | Any | None = None, *, on_error: OnError = "raise"
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Turn `(path, stream)` into `(path, decompressed stream)`, by the extension or by `file_type`.
-
-        See `Decompressor`.
+        """Turn `(path, stream)` into `(path, decompressed stream)`, by the extension or by `file_type`. See
+        `Decompressor`.
         """
         return stages.Decompressor(self, file_type, on_error=on_error)
 
@@ -182,17 +165,13 @@ class IterMethods(Generic[T_co]):
         drop_none: bool = False,
         buffer_size: int = 1000,
     ) -> list[IterDataPipe[T_co]]:
-        """Return `num_instances` pipes, and send each item to number `classifier_fn(item)`.
-
-        See `Demultiplexer`.
+        """Return `num_instances` pipes, and send each item to number `classifier_fn(item)`. See
+        `Demultiplexer`.
         """
         return stages.Demultiplexer(self, num_instances, classifier_fn, drop_none, buffer_size)
 
     def drop(self, indices: Hashable | list[Any]) -> IterDataPipe[Any]:
-        """Remove one column, or a list of them, from each item. A column that an item lacks gives a warning.
-
-        See `Dropper`.
-        """
+        """Remove one column, or a list of them, from each item. See `Dropper`."""
         return stages.Dropper(self, indices)
 
     def end_caching(
@@ -205,9 +184,8 @@ class IterMethods(Generic[T_co]):
         timeout: float = 300,
         on_error: OnError = "raise",
     ) -> IterDataPipe[str]:
-        """End a cached section: save each `(name, data)` at `filepath_fn(name)`, and yield the paths in order.
-
-        See `EndOnDiskCacheHolder`.
+        """End a cached section: save each `(name, data)` at `filepath_fn(name)`, and yield the paths in
+        order. See `EndOnDiskCacheHolder`.
         """
         return stages.EndOnDiskCacheHolder(
             self,
@@ -230,7 +208,7 @@ class IterMethods(Generic[T_co]):
         return stages.Extractor(self, file_type, on_error=on_error)
 
     def filter(self, filter_fn: Callable[..., Any], input_col: Any = None) -> IterDataPipe[T_co]:
-        """Keep the items for which `filter_fn` is true. An answer of None is an error. See `Filter`."""
+        """Keep the items for which `filter_fn` is true. See `Filter`."""
         return stages.Filter(self, filter_fn, input_col)
 
     @overload
@@ -246,17 +224,13 @@ class IterMethods(Generic[T_co]):
     def flatmap(
         self, fn: Callable[..., Any] | None = None, input_col: Any = None, *, on_error: OnError = "raise"
     ) -> IterDataPipe[Any]:
-        """Yield everything in `fn(item)` for each item; without `fn`, everything in each item.
-
-        See `FlatMapper`.
+        """Yield everything in `fn(item)` for each item; without `fn`, everything in each item. See
+        `FlatMapper`.
         """
         return stages.FlatMapper(self, fn, input_col, on_error=on_error)
 
     def flatten(self, indices: Hashable | list[Any] | None = None) -> IterDataPipe[Any]:
-        """Lift one level of nesting in the columns `indices`, by default all. Clashing dict keys are an error.
-
-        See `Flattener`.
-        """
+        """Lift one level of nesting in the columns `indices`, by default all. See `Flattener`."""
         return stages.Flattener(self, indices)
 
     def fork(
@@ -266,10 +240,7 @@ class IterMethods(Generic[T_co]):
         return stages.Forker(self, num_instances, buffer_size, copy)
 
     def fullsync(self, timeout: float = 1800) -> IterDataPipe[T_co]:
-        """Stop on all ranks when the first of them runs out. Without a process group it changes nothing.
-
-        See `FullSync`.
-        """
+        """Stop on all ranks when the first of them runs out. See `FullSync`."""
         return stages.FullSync(self, timeout)
 
     def groupby(
@@ -283,7 +254,6 @@ class IterMethods(Generic[T_co]):
         drop_remaining: bool = False,
     ) -> IterDataPipe[Any]:
         """Collect the items with one `group_key_fn(item)` into lists; with `keep_key`, into `(key, list)`.
-
         See `Grouper`.
         """
         return stages.Grouper(
@@ -301,23 +271,19 @@ class IterMethods(Generic[T_co]):
         return stages.Header(self, limit)
 
     def in_batch_shuffle(self) -> ShufflingPipe[Any]:
-        """Shuffle the items inside each batch. The batches keep their order. See `InBatchShuffler`."""
+        """Shuffle the items inside each batch. See `InBatchShuffler`."""
         return stages.InBatchShuffler(self)
 
     def in_memory_cache(self, size: float | None = None) -> IterDataPipe[T_co]:
-        """Keep the items in memory, up to `size` MiB in each process, and give copies of them in later passes.
-
-        See `InMemoryCacheHolder`.
+        """Keep the items in memory, up to `size` MiB in each process, and give copies of them in later
+        passes. See `InMemoryCacheHolder`.
         """
         return stages.InMemoryCacheHolder(self, size)
 
     def lines_to_paragraphs(
         self, joiner: Callable[[list[Any]], Any] | None = None, *, max_size: int = 1 << 26
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Join `(name, line)` items into `(name, paragraph)`. An empty line or another name ends a paragraph.
-
-        See `ParagraphAggregator`.
-        """
+        """Join `(name, line)` items into `(name, paragraph)`. See `ParagraphAggregator`."""
         return stages.ParagraphAggregator(self, **given(joiner=joiner), max_size=max_size)
 
     def list_files(
@@ -331,9 +297,8 @@ class IterMethods(Generic[T_co]):
         include_hidden: bool | None = None,
         follow_symlinks: bool | None = None,
     ) -> IterDataPipe[str]:
-        """Yield, in sorted order, the files whose names fit `masks` in `root`: a path, or a list or pipe of them.
-
-        See `FileLister`.
+        """Yield, in sorted order, the files whose names fit `masks` in `root`: a path, or a list or pipe of
+        them. See `FileLister`.
         """
         return stages.FileLister(
             self,
@@ -355,9 +320,8 @@ class IterMethods(Generic[T_co]):
         retries: int = 0,
         **kwargs: Any,
     ) -> IterDataPipe[str]:
-        """Yield, in sorted order, the URLs that fit `masks` in `root`: a URL, or a list or pipe of them.
-
-        See `FSSpecFileLister`.
+        """Yield, in sorted order, the URLs that fit `masks` in `root`: a URL, or a list or pipe of them. See
+        `FSSpecFileLister`.
         """
         return stages.FSSpecFileLister(
             self, masks, include_hidden=include_hidden, on_error=on_error, retries=retries, **kwargs
@@ -376,7 +340,6 @@ class IterMethods(Generic[T_co]):
         retries: int = 0,
     ) -> IterDataPipe[str]:
         """Yield, in sorted order, the URLs of all objects whose key starts with each prefix, at any depth.
-
         See `S3FileLister`.
         """
         return stages.S3FileLister(
@@ -392,9 +355,8 @@ class IterMethods(Generic[T_co]):
         )
 
     def list_row_groups(self, *, on_error: OnError = "raise") -> IterDataPipe[Any]:
-        """Turn each Parquet path or `(name, stream)` into its row groups, to shuffle them before `read_parquet`.
-
-        See `RowGroupLister`.
+        """Turn each Parquet path or `(name, stream)` into its row groups, to shuffle them before
+        `read_parquet`. See `RowGroupLister`.
         """
         return stages.RowGroupLister(self, on_error=on_error)
 
@@ -409,9 +371,8 @@ class IterMethods(Generic[T_co]):
         on_error: OnError = "raise",
         retries: int = 0,
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Turn each S3 URL into `(url, binary stream)`, which fetches `buffer_size` bytes at a time.
-
-        See `S3FileLoader`.
+        """Turn each S3 URL into `(url, binary stream)`, which fetches `buffer_size` bytes at a time. See
+        `S3FileLoader`.
         """
         return stages.S3FileLoader(
             self,
@@ -427,18 +388,14 @@ class IterMethods(Generic[T_co]):
     def load_from_bz2(
         self, length: int = -1, *, on_error: OnError = "raise"
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Decompress each bzip2 stream. Its path loses the suffix `.bz2`, and nothing more.
-
-        See `Bz2FileLoader`.
-        """
+        """Decompress each bzip2 stream. See `Bz2FileLoader`."""
         return stages.Bz2FileLoader(self, length, on_error=on_error)
 
     def load_from_rar(
         self, *, length: int = -1, max_member_bytes: int = 1 << 32, on_error: OnError = "raise"
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Yield `(path/member, stream)` for each file in each rar archive, as `TarArchiveLoader` does.
-
-        See `RarArchiveLoader`.
+        """Yield `(path/member, stream)` for each file in each rar archive, as `TarArchiveLoader` does. See
+        `RarArchiveLoader`.
         """
         return stages.RarArchiveLoader(
             self, length=length, max_member_bytes=max_member_bytes, on_error=on_error
@@ -452,9 +409,8 @@ class IterMethods(Generic[T_co]):
         max_member_bytes: int = 1 << 32,
         on_error: OnError = "raise",
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Yield `(path/member, stream)` for each file in each tar archive, plain or in gzip, bzip2, xz or zstd.
-
-        See `TarArchiveLoader`.
+        """Yield `(path/member, stream)` for each file in each tar archive, plain or in gzip, bzip2, xz or
+        zstd. See `TarArchiveLoader`.
         """
         return stages.TarArchiveLoader(
             self, mode, length, max_member_bytes=max_member_bytes, on_error=on_error
@@ -469,24 +425,19 @@ class IterMethods(Generic[T_co]):
         on_error: OnError = "raise",
     ) -> IterDataPipe[dict[str, Any]]:
         """Yield a dict for each `Example` or `SequenceExample` in each `(name, stream)`, checksums verified.
-
         See `TFRecordLoader`.
         """
         return stages.TFRecordLoader(self, spec, length, max_size=max_size, on_error=on_error)
 
     def load_from_xz(self, length: int = -1, *, on_error: OnError = "raise") -> IterDataPipe[tuple[str, Any]]:
-        """Decompress each xz stream. Its path loses the suffix `.xz`, and nothing more.
-
-        See `XzFileLoader`.
-        """
+        """Decompress each xz stream. See `XzFileLoader`."""
         return stages.XzFileLoader(self, length, on_error=on_error)
 
     def load_from_zip(
         self, length: int = -1, *, max_member_bytes: int = 1 << 32, on_error: OnError = "raise"
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Yield `(path/member, stream)` for each file in each zip archive, as `TarArchiveLoader` does.
-
-        See `ZipArchiveLoader`.
+        """Yield `(path/member, stream)` for each file in each zip archive, as `TarArchiveLoader` does. See
+        `ZipArchiveLoader`.
         """
         return stages.ZipArchiveLoader(self, length, max_member_bytes=max_member_bytes, on_error=on_error)
 
@@ -515,18 +466,16 @@ class IterMethods(Generic[T_co]):
         on_error: OnError = "raise",
         retries: int = 0,
     ) -> IterDataPipe[Any]:
-        """Apply `fn` to each item, or to its `input_col` (one index or key, or a list of them).
-
-        See `Mapper`.
+        """Apply `fn` to each item, or to its `input_col` (one index or key, or a list of them). See
+        `Mapper`.
         """
         return stages.Mapper(self, fn, input_col, output_col, on_error=on_error, retries=retries)
 
     def map_batches(
         self, fn: Callable[..., Iterable[Any]], batch_size: int, input_col: Any = None
     ) -> IterDataPipe[Any]:
-        """Call `fn` on lists of `batch_size` items, or of their `input_col`, and yield its results one by one.
-
-        See `BatchMapper`.
+        """Call `fn` on lists of `batch_size` items, or of their `input_col`, and yield its results one by
+        one. See `BatchMapper`.
         """
         return stages.BatchMapper(self, fn, batch_size, input_col)
 
@@ -542,7 +491,6 @@ class IterMethods(Generic[T_co]):
         shuffle: bool = False,
     ) -> IterDataPipe[list[T_co]]:
         """Make batches of at most `max_token_count` tokens, taking the shortest of `buffer_size` items first.
-
         See `MaxTokenBucketizer`.
         """
         return stages.MaxTokenBucketizer(
@@ -550,16 +498,14 @@ class IterMethods(Generic[T_co]):
         )
 
     def mux(self, *datapipes: Any) -> IterDataPipe[Any]:
-        """Yield one item from each pipe in turn, in whole rounds, until the shortest ends.
-
-        See `Multiplexer`.
+        """Yield one item from each pipe in turn, in whole rounds, until the shortest ends. See
+        `Multiplexer`.
         """
         return stages.Multiplexer(self, *datapipes)
 
     def mux_longest(self, *datapipes: Any) -> IterDataPipe[Any]:
-        """Yield one item from each pipe in turn, passing over those that have ended.
-
-        See `MultiplexerLongest`.
+        """Yield one item from each pipe in turn, passing over those that have ended. See
+        `MultiplexerLongest`.
         """
         return stages.MultiplexerLongest(self, *datapipes)
 
@@ -571,10 +517,7 @@ class IterMethods(Generic[T_co]):
         *,
         dtype: torch.dtype = torch.float32,
     ) -> IterDataPipe[Any]:
-        """Turn uint8 images into `(images / 255 - mean) / std`, in `dtype`. The defaults are ImageNet's.
-
-        See `ImageNormalizer`.
-        """
+        """Turn uint8 images into `(images / 255 - mean) / std`, in `dtype`. See `ImageNormalizer`."""
         return stages.ImageNormalizer(self, mean, std, input_col, dtype=dtype)
 
     def on_disk_cache(
@@ -584,10 +527,7 @@ class IterMethods(Generic[T_co]):
         hash_type: str = "sha256",
         extra_check_fn: Callable[[str], bool] | None = None,
     ) -> IterDataPipe[Any]:
-        """Start a cached section, which `end_caching` ends. It is skipped for items whose entry is on disk.
-
-        See `OnDiskCacheHolder`.
-        """
+        """Start a cached section, which `end_caching` ends. See `OnDiskCacheHolder`."""
         return stages.OnDiskCacheHolder(self, filepath_fn, hash_dict, hash_type, extra_check_fn)
 
     def open_files(
@@ -599,9 +539,8 @@ class IterMethods(Generic[T_co]):
         on_error: OnError = "raise",
         retries: int = 0,
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Turn each path into `(path, stream)`: text with mode "r" or "t", bytes with "b".
-
-        See `FileOpener`.
+        """Turn each path into `(path, stream)`: text with mode "r" or "t", bytes with "b". See
+        `FileOpener`.
         """
         return stages.FileOpener(self, mode, encoding, length, on_error=on_error, retries=retries)
 
@@ -614,10 +553,7 @@ class IterMethods(Generic[T_co]):
         retries: int = 0,
         **kwargs: Any,
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Turn each URL into `(url, stream)`. Text is UTF-8, unless `kwargs_for_open` names an `encoding`.
-
-        See `FSSpecFileOpener`.
-        """
+        """Turn each URL into `(url, stream)`. See `FSSpecFileOpener`."""
         return stages.FSSpecFileOpener(
             self, mode, kwargs_for_open=kwargs_for_open, on_error=on_error, retries=retries, **kwargs
         )
@@ -657,7 +593,6 @@ class IterMethods(Generic[T_co]):
         pad_values: Mapping[str, float] | None = None,
     ) -> IterDataPipe[dict[str, torch.Tensor]]:
         """The rows of `pack`, read by index: they can be blended, and are the same on any number of ranks.
-
         See `IndexedPacker`.
         """
         return stages.IndexedPacker(
@@ -679,10 +614,7 @@ class IterMethods(Generic[T_co]):
         on_error: OnError = "raise",
         **fmtparams: Any,
     ) -> IterDataPipe[Any]:
-        """Yield the rows of each `(name, stream)` as lists. Other keyword arguments are those of `csv.reader`.
-
-        See `CSVParser`.
-        """
+        """Yield the rows of each `(name, stream)` as lists. See `CSVParser`."""
         return stages.CSVParser(
             self,
             skip_lines=skip_lines,
@@ -712,9 +644,8 @@ class IterMethods(Generic[T_co]):
         on_error: OnError = "raise",
         **fmtparams: Any,
     ) -> IterDataPipe[Any]:
-        """Yield the rows of each `(name, stream)` as dicts, keyed by its first row or by `fieldnames`.
-
-        See `CSVDictParser`.
+        """Yield the rows of each `(name, stream)` as dicts, keyed by its first row or by `fieldnames`. See
+        `CSVDictParser`.
         """
         return stages.CSVDictParser(
             self,
@@ -739,10 +670,7 @@ class IterMethods(Generic[T_co]):
         on_error: OnError = "raise",
         **kwargs: Any,
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Turn each `(name, stream)` into `(name, value)`. Other keyword arguments are those of `json.loads`.
-
-        See `JsonParser`.
-        """
+        """Turn each `(name, stream)` into `(name, value)`. See `JsonParser`."""
         return stages.JsonParser(
             self, encoding=encoding, errors=errors, max_size=max_size, on_error=on_error, **kwargs
         )
@@ -758,10 +686,7 @@ class IterMethods(Generic[T_co]):
         on_error: OnError = "raise",
         **kwargs: Any,
     ) -> IterDataPipe[Any]:
-        """Yield the JSON value on each line of each `(name, stream)`. Blank lines are passed over.
-
-        See `JsonLinesParser`.
-        """
+        """Yield the JSON value on each line of each `(name, stream)`. See `JsonLinesParser`."""
         return stages.JsonLinesParser(
             self,
             skip_lines=skip_lines,
@@ -778,10 +703,7 @@ class IterMethods(Generic[T_co]):
         device: torch.device | str | int | None = None,
         pin_memory_fn: Callable[[Any, Any], Any] | None = None,
     ) -> IterDataPipe[T_co]:
-        """Pin each batch with `pin_memory_fn(batch, device)`. Without CUDA the default one pins nothing.
-
-        See `PinMemory`.
-        """
+        """Pin each batch with `pin_memory_fn(batch, device)`. See `PinMemory`."""
         return stages.PinMemory(self, device, **given(pin_memory_fn=pin_memory_fn))
 
     def prefetch(self, buffer_size: int = 10) -> IterDataPipe[T_co]:
@@ -791,25 +713,23 @@ class IterMethods(Generic[T_co]):
     def random_map(
         self, fn: Callable[[Any, np.random.Generator], Any], *, on_error: OnError = "raise", retries: int = 0
     ) -> IterDataPipe[Any]:
-        """Apply `fn(item, rng)`, where `rng` is a NumPy generator of that sample's own.
-
-        See `RandomMapper`.
+        """Apply `fn(item, rng)`, where `rng` is a NumPy generator of that sample's own. See
+        `RandomMapper`.
         """
         return stages.RandomMapper(self, fn, on_error=on_error, retries=retries)
 
     def random_split(
         self, weights: Mapping[Any, float], seed: int, total_length: int | None = None, target: Any = None
     ) -> Any:
-        """Divide a pipe at random into parts of fixed size: a list in the order of `weights`, or only `target`.
-
-        See `RandomSplitter`.
+        """Divide a pipe at random into parts of fixed size: a list in the order of `weights`, or only
+        `target`. See `RandomSplitter`.
         """
         return stages.RandomSplitter(self, weights, seed, total_length, target)
 
     def read_from_gdrive(
         self, *, timeout: float | None = None, skip_on_error: bool = False, **kwargs: Any
     ) -> IterDataPipe[Any]:
-        """Retired. Use gdown, and then open_files(). See `GDriveReader`."""
+        """Retired. See `GDriveReader`."""
         return stages.GDriveReader(self, timeout=timeout, skip_on_error=skip_on_error, **kwargs)
 
     def read_from_http(
@@ -821,10 +741,7 @@ class IterMethods(Generic[T_co]):
         retries: int = 3,
         **kwargs: Any,
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Turn each URL into `(url, stream)`. Other keyword arguments, such as `headers`, go to `requests.get`.
-
-        See `HttpReader`.
-        """
+        """Turn each URL into `(url, stream)`. See `HttpReader`."""
         return stages.HttpReader(self, timeout, skip_on_error, on_error=on_error, retries=retries, **kwargs)
 
     def read_from_remote(
@@ -837,7 +754,6 @@ class IterMethods(Generic[T_co]):
         **kwargs: Any,
     ) -> IterDataPipe[tuple[str, Any]]:
         """`HttpReader`, but it refuses Google Drive links, which give a web page in place of a large file.
-
         See `OnlineReader`.
         """
         return stages.OnlineReader(
@@ -847,9 +763,8 @@ class IterMethods(Generic[T_co]):
     def read_from_stream(
         self, chunk: int | None = None, *, max_size: int = 1 << 30, on_error: OnError = "raise"
     ) -> IterDataPipe[tuple[str, Any]]:
-        """Turn each `(name, stream)` into `(name, contents)`, or into pieces of at most `chunk`.
-
-        See `StreamReader`.
+        """Turn each `(name, stream)` into `(name, contents)`, or into pieces of at most `chunk`. See
+        `StreamReader`.
         """
         return stages.StreamReader(self, chunk, max_size=max_size, on_error=on_error)
 
@@ -862,9 +777,8 @@ class IterMethods(Generic[T_co]):
         max_size: int = 1 << 30,
         on_error: OnError = "raise",
     ) -> IterDataPipe[Any]:
-        """Yield the rows of Parquet paths, `(name, stream)` items or row groups as dicts of the chosen `columns`.
-
-        See `ParquetReader`.
+        """Yield the rows of Parquet paths, `(name, stream)` items or row groups as dicts of the chosen
+        `columns`. See `ParquetReader`.
         """
         return stages.ParquetReader(
             self, columns, batch_size=batch_size, partitions=partitions, max_size=max_size, on_error=on_error
@@ -882,10 +796,7 @@ class IterMethods(Generic[T_co]):
         max_size: int = 1 << 26,
         on_error: OnError = "raise",
     ) -> IterDataPipe[Any]:
-        """Yield `(name, line)` for each line of each `(name, stream)`. LF, CRLF and CR all end a line.
-
-        See `LineReader`.
-        """
+        """Yield `(name, line)` for each line of each `(name, stream)`. See `LineReader`."""
         return stages.LineReader(
             self,
             skip_lines=skip_lines,
@@ -899,17 +810,11 @@ class IterMethods(Generic[T_co]):
         )
 
     def repeat(self, times: int) -> IterDataPipe[T_co]:
-        """Give each item `times` times in a row. Mutable items are copied, so the repeats are independent.
-
-        See `Repeater`.
-        """
+        """Give each item `times` times in a row. See `Repeater`."""
         return stages.Repeater(self, times)
 
     def round_robin_demux(self, num_instances: int, buffer_size: int = 1000) -> list[IterDataPipe[T_co]]:
-        """Return `num_instances` pipes, and deal the items to them in turn. `buffer_size` is as in `Forker`.
-
-        See `RoundRobinDemultiplexer`.
-        """
+        """Return `num_instances` pipes, and deal the items to them in turn. See `RoundRobinDemultiplexer`."""
         return stages.RoundRobinDemultiplexer(self, num_instances, buffer_size)
 
     def routed_decode(
@@ -920,7 +825,6 @@ class IterMethods(Generic[T_co]):
         on_error: OnError = "raise",
     ) -> IterDataPipe[tuple[str, Any]]:
         """Turn `(path, stream)` into `(path, value)` with the first `handler(key_fn(path), data)` not None.
-
         See `RoutedDecoder`.
         """
         return stages.RoutedDecoder(
@@ -928,10 +832,7 @@ class IterMethods(Generic[T_co]):
         )
 
     def rows2columnar(self, column_names: list[str] | None = None) -> IterDataPipe[dict[Any, list[Any]]]:
-        """Turn each batch of rows into a dict of columns. Rows that would leave columns uneven are an error.
-
-        See `Rows2Columnar`.
-        """
+        """Turn each batch of rows into a dict of columns. See `Rows2Columnar`."""
         return stages.Rows2Columnar(self, column_names)
 
     def save_by_fsspec(
@@ -958,39 +859,26 @@ class IterMethods(Generic[T_co]):
     def save_to_disk(
         self, mode: str = "w", filepath_fn: Callable[[Any], Any] | None = None, *, on_error: OnError = "raise"
     ) -> IterDataPipe[str]:
-        """Write each `(name, data)` to `filepath_fn(name)`, and yield that path. The data may be a stream.
-
-        See `Saver`.
-        """
+        """Write each `(name, data)` to `filepath_fn(name)`, and yield that path. See `Saver`."""
         return stages.Saver(self, mode, filepath_fn, on_error=on_error)
 
     def set_length(self, length: int) -> IterDataPipe[T_co]:
-        """State what `len()` returns, without changing the items. After the sharding point it is per rank.
-
-        See `LengthSetter`.
-        """
+        """State what `len()` returns, without changing the items. See `LengthSetter`."""
         return stages.LengthSetter(self, length)
 
     def shard_expand(self) -> IterDataPipe[str]:
-        """Expand each `{low..high}` in a name, both ends included. Leading zeros set the width.
-
-        See `ShardExpander`.
-        """
+        """Expand each `{low..high}` in a name, both ends included. See `ShardExpander`."""
         return stages.ShardExpander(self)
 
     def sharding_filter(
         self, sharding_group_filter: Any = None, *, lanes: int | None = None
     ) -> ShardingPipe[T_co]:
-        """Divide the stream here: each sample goes to one rank and one worker. Shuffle before it.
-
-        See `ShardingFilter`.
-        """
+        """Divide the stream here: each sample goes to one rank and one worker. See `ShardingFilter`."""
         return stages.ShardingFilter(self, sharding_group_filter, lanes=lanes)
 
     def sharding_round_robin_dispatch(self, sharding_group_filter: Any = None) -> ShardingPipe[T_co]:
-        """Read the stream up to here once, in the training process, and deal its items to the workers.
-
-        See `ShardingRoundRobinDispatcher`.
+        """Read the stream up to here once, in the training process, and deal its items to the workers. See
+        `ShardingRoundRobinDispatcher`.
         """
         return stages.ShardingRoundRobinDispatcher(self, sharding_group_filter)
 
@@ -1003,16 +891,14 @@ class IterMethods(Generic[T_co]):
     def shuffled_flatmap(
         self, fn: Callable[..., Any] | None = None, input_col: Any = None, buffer_size: int = 100
     ) -> ShufflingPipe[Any]:
-        """As `flatmap`, but take `buffer_size` items at a time and interleave their outputs at random.
-
-        See `ShuffledFlatMapper`.
+        """As `flatmap`, but take `buffer_size` items at a time and interleave their outputs at random. See
+        `ShuffledFlatMapper`.
         """
         return stages.ShuffledFlatMapper(self, fn, input_col, buffer_size)
 
     def slice(self, index: Any, stop: int | None = None, step: int | None = None) -> IterDataPipe[Any]:
-        """Keep `item[index:stop:step]` of each item, or the columns in a list, in the item's own order.
-
-        See `Slicer`.
+        """Keep `item[index:stop:step]` of each item, or the columns in a list, in the item's own order. See
+        `Slicer`.
         """
         return stages.Slicer(self, index, stop, step)
 
@@ -1025,25 +911,20 @@ class IterMethods(Generic[T_co]):
         max_workers: int | None = None,
         **threadpool_kwargs: Any,
     ) -> IterDataPipe[Any]:
-        """As `map`, on a pool of `max_workers` threads with up to `scheduled_tasks` items in flight.
-
-        See `ThreadPoolMapper`.
+        """As `map`, on a pool of `max_workers` threads with up to `scheduled_tasks` items in flight. See
+        `ThreadPoolMapper`.
         """
         return stages.ThreadPoolMapper(
             self, fn, input_col, output_col, scheduled_tasks, max_workers, **threadpool_kwargs
         )
 
     def to_device(self, device: torch.device | str | int) -> IterDataPipe[T_co]:
-        """Move the tensors of each nested batch to `device`. An object with a `to` method moves itself.
-
-        See `DeviceMover`.
-        """
+        """Move the tensors of each nested batch to `device`. See `DeviceMover`."""
         return stages.DeviceMover(self, device)
 
     def to_map_datapipe(self, key_value_fn: Callable[[Any], Any] | None = None) -> MapDataPipe[Any]:
-        """Look up the `(key, value)` pairs of an iterable pipe, or those that `key_value_fn` makes of its items.
-
-        See `map.IterToMapConverter`.
+        """Look up the `(key, value)` pairs of an iterable pipe, or those that `key_value_fn` makes of its
+        items. See `map.IterToMapConverter`.
         """
         return map_stages.IterToMapConverter(self, key_value_fn)
 
@@ -1055,7 +936,6 @@ class IterMethods(Generic[T_co]):
         self, sequence_length: int, buffer_size: int = 1000, columns_to_skip: Sequence[int] | None = None
     ) -> list[IterDataPipe[Any]]:
         """Return one pipe for each of the items' first `sequence_length` columns, except `columns_to_skip`.
-
         See `UnZipper`.
         """
         return stages.UnZipper(self, sequence_length, buffer_size, columns_to_skip)
@@ -1063,9 +943,8 @@ class IterMethods(Generic[T_co]):
     def webdataset(
         self, *, lowercase: bool = False, on_error: OnError = "raise"
     ) -> IterDataPipe[dict[str, Any]]:
-        """Group consecutive `(path, data)` pairs whose names agree up to the first dot into one dict.
-
-        See `WebDataset`.
+        """Group consecutive `(path, data)` pairs whose names agree up to the first dot into one dict. See
+        `WebDataset`.
         """
         return stages.WebDataset(self, lowercase=lowercase, on_error=on_error)
 
@@ -1083,9 +962,8 @@ class IterMethods(Generic[T_co]):
         return stages.Zipper(self, *datapipes)
 
     def zip_longest(self, *datapipes: Any, fill_value: Any = None) -> IterDataPipe[tuple[Any, ...]]:
-        """Yield tuples of one item from each pipe, with `fill_value` for those that have ended.
-
-        See `ZipperLongest`.
+        """Yield tuples of one item from each pipe, with `fill_value` for those that have ended. See
+        `ZipperLongest`.
         """
         return stages.ZipperLongest(self, *datapipes, fill_value=fill_value)
 
@@ -1098,9 +976,8 @@ class IterMethods(Generic[T_co]):
         buffer_size: int | None = 10000,
         merge_fn: Callable[[Any, Any], Any] | None = None,
     ) -> IterDataPipe[Any]:
-        """Pair each item with the item of `ref_datapipe` that has the same key, or yield `merge_fn` of the two.
-
-        See `IterKeyZipper`.
+        """Pair each item with the item of `ref_datapipe` that has the same key, or yield `merge_fn` of the
+        two. See `IterKeyZipper`.
         """
         return stages.IterKeyZipper(self, ref_datapipe, key_fn, ref_key_fn, keep_key, buffer_size, merge_fn)
 
@@ -1111,9 +988,8 @@ class IterMethods(Generic[T_co]):
         merge_fn: Callable[[Any, Any], Any] | None = None,
         keep_key: bool = False,
     ) -> IterDataPipe[Any]:
-        """Pair each item with `map_datapipe[key_fn(item)]`, or yield `merge_fn` of the two.
-
-        See `MapKeyZipper`.
+        """Pair each item with `map_datapipe[key_fn(item)]`, or yield `merge_fn` of the two. See
+        `MapKeyZipper`.
         """
         return stages.MapKeyZipper(self, map_datapipe, key_fn, merge_fn, keep_key)
 
@@ -1124,20 +1000,16 @@ class MapMethods(Generic[T_co]):
     def batch(
         self, batch_size: int, drop_last: bool = False, wrapper_class: Any = DataChunk
     ) -> MapDataPipe[list[T_co]]:
-        """Make item i the list of the i-th `batch_size` items. The last may be short, unless `drop_last`.
-
-        See `map.Batcher`.
-        """
+        """Make item i the list of the i-th `batch_size` items. See `map.Batcher`."""
         return map_stages.Batcher(self, batch_size, drop_last, wrapper_class)
 
     def concat(self, *datapipes: Any) -> MapDataPipe[Any]:
-        """Put pipes end to end. Negative indices count from the end of the last. See `map.Concater`."""
+        """Put pipes end to end. See `map.Concater`."""
         return map_stages.Concater(self, *datapipes)
 
     def in_memory_cache(self) -> MapDataPipe[T_co]:
-        """Remember each item that is looked up, in each process, and give copies of it.
-
-        See `map.InMemoryCacheHolder`.
+        """Remember each item that is looked up, in each process, and give copies of it. See
+        `map.InMemoryCacheHolder`.
         """
         return map_stages.InMemoryCacheHolder(self)
 
@@ -1148,20 +1020,18 @@ class MapMethods(Generic[T_co]):
     def map(self, fn: Callable[[T_co], U]) -> MapDataPipe[U]: ...
 
     def map(self, fn: Callable[[Any], Any] | None = None) -> MapDataPipe[Any]:
-        """Apply `fn` to each item when it is looked up. Nothing is remembered. See `map.Mapper`."""
+        """Apply `fn` to each item when it is looked up. See `map.Mapper`."""
         return map_stages.Mapper(self, **given(fn=fn))
 
     def shuffle(self, *, indices: Iterable[Any] | None = None) -> IterDataPipe[T_co]:
-        """An iterable pipe over the items at `indices`, by default all, in a new order in each epoch.
-
-        See `map.Shuffler`.
+        """An iterable pipe over the items at `indices`, by default all, in a new order in each epoch. See
+        `map.Shuffler`.
         """
         return map_stages.Shuffler(self, indices=indices)
 
     def to_iter_datapipe(self, indices: Iterable[Any] | None = None) -> IterDataPipe[T_co]:
-        """Yield the items of a map-style pipe at `indices`, by default all of them in order.
-
-        See `MapToIterConverter`.
+        """Yield the items of a map-style pipe at `indices`, by default all of them in order. See
+        `MapToIterConverter`.
         """
         return stages.MapToIterConverter(self, indices)
 
@@ -1169,14 +1039,10 @@ class MapMethods(Generic[T_co]):
         self, sequence_length: int, columns_to_skip: Sequence[int] | None = None
     ) -> list[MapDataPipe[Any]]:
         """Return one pipe for each of the items' first `sequence_length` columns, except `columns_to_skip`.
-
         See `map.UnZipper`.
         """
         return map_stages.UnZipper(self, sequence_length, columns_to_skip)
 
     def zip(self, *datapipes: Any) -> MapDataPipe[tuple[Any, ...]]:
-        """Make item i the tuple of every pipe's item i. The length is that of the shortest.
-
-        See `map.Zipper`.
-        """
+        """Make item i the tuple of every pipe's item i. See `map.Zipper`."""
         return map_stages.Zipper(self, *datapipes)

@@ -22,6 +22,13 @@ MODULES = [
 ]
 # Where programs for torchdata 0.9 find PrefetchTimeoutError, which the docs name.
 MODULES.append("datapipes.iter.util.distributed")
+# The changes that were made on purpose. CHANGELOG.md has each one that a program can notice.
+CHANGED = [
+    "PrototypeMultiProcessingReadingService",
+    ".read_from_gdrive(positional)",  # any such argument was a TypeError
+    ".lines_to_paragraphs(joiner): Parameter default",  # None now stands for the same function
+    ".map(fn): Parameter default",  # likewise
+]
 
 
 @pytest.mark.parametrize("module", MODULES)
@@ -34,6 +41,7 @@ def test_the_released_interface_is_kept():
     assert "datapipes.iter.Shuffler.batch" in released
     names = [name for name in released if "bases" not in released.get(name.rpartition(".")[0], ())]
     found = interface.breakages(released, interface.describe(names))
+    found = [line for line in found if not any(change in line for change in CHANGED)]
     # A change in a base class is reported for each subclass, so the base's comes first.
     found.sort(key=lambda line: "DataPipe." not in line)
     assert not found, "\n".join([f"{len(found)} breaking changes:", *found[:40]])
