@@ -15,7 +15,7 @@ from datapipes._errors.errors import ChangedDataError
 from datapipes._errors.masking import mask
 from datapipes._store.chunk_cache import ChunkCache, entry_name
 from datapipes._store.reading import chunks
-from datapipes._store.storage import Options, Status, Storage, storage_of
+from datapipes._store.storage import FileSystem, Options, Status, Storage, storage_of
 
 _SECOND = 10**9
 
@@ -169,6 +169,19 @@ def data_file(path: str, options: Options) -> DataFile:
     # The time of the last change cannot be set back, as that of the last modification can.
     status = Status(found.st_size, found.st_mtime_ns, salt=str(found.st_ctime_ns))
     return DataFile(os.path.abspath(path), path, status, None)
+
+
+def files_below(url: str, options: Options) -> tuple[str, dict[str, DataFile]]:
+    """The files below a remote folder or pattern, by their paths, and the path of `url` in that spelling."""
+    storage = storage_of(url, options)
+    assert isinstance(storage, FileSystem)
+    root, statuses = storage.below(url)
+    # A file system leaves the protocol, and some the host, out of its paths.
+    before, _, after = url.rpartition(root.strip("/"))
+    return root, {
+        name: remote_file(before + name.lstrip("/") + after.lstrip("/"), status, storage)
+        for name, status in statuses.items()
+    }
 
 
 def sibling_path(path: str, name: str) -> str:

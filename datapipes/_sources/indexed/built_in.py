@@ -42,8 +42,8 @@ class BuiltInSource(Source[T_co]):
     def _indexer(self) -> Indexer:
         return Indexer(self._index_name(), self._scan, self._known.cache)
 
-    def _indexed(self, ctx: ReadContext) -> Index:
-        index = super()._indexed(ctx)
+    def _whole_index(self, ctx: ReadContext) -> Index:
+        index = super()._whole_index(ctx)
         if not self._gathers or index.holes:
             return index
         return dataclasses.replace(index, gather=functools.partial(self._gather, self._open_chunks(ctx)))

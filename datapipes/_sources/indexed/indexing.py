@@ -20,12 +20,12 @@ import numpy as np
 from datapipes._errors.errors import warn
 from datapipes._formats.index_file import Arrays, index_pieces, map_index, parse_index
 from datapipes._sources.indexed.catalog import bounds_name, bounds_of
-from datapipes._sources.indexed.finding import on_threads
 from datapipes._store.atomic import atomic
 from datapipes._store.cache_entry import FOLDER
 from datapipes._store.chunk_cache import CANNOT_WRITE, FOLDER_VARIABLE, ChunkCache, entry_name, touch
 from datapipes._store.data_file import DataFile, sibling_path
 from datapipes._store.progress import Report, progress_bar
+from datapipes._store.side_by_side import on_threads
 from datapipes._threads.watchdog import paused
 
 # A smaller local file is scanned about as quickly as an index of its own is found and checked.

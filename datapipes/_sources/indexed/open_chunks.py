@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from datapipes._sources.indexed.catalog import Catalog
-from datapipes._sources.indexed.finding import on_threads
 from datapipes._store.chunk_cache import Pieces, touch
 from datapipes._store.reading import close
+from datapipes._store.side_by_side import on_threads
 
 # How often the cache hears which chunks are in use, and evicted ones are closed so that their space is free.
 _TIDY_SECONDS = 0.1

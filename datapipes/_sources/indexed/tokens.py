@@ -21,13 +21,14 @@ from datapipes._random.permutation import Places
 from datapipes._samples.collate import Allocate
 from datapipes._samples.gathering import empty_batch
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
-from datapipes._sources.indexed.finding import Found, on_threads
+from datapipes._sources.indexed.finding import Found
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.spans import SpanSource, join_spans, read_spans
 from datapipes._store.chunk_cache import Pieces, entry_name
 from datapipes._store.codecs import codec_by_name, plain_name
 from datapipes._store.data_file import DataFile, data_file, sibling_path
 from datapipes._store.progress import Report
+from datapipes._store.side_by_side import on_threads
 
 # A chunk is the items that begin within so many tokens of a file. `shuffle(chunks=)` depends on it for ever.
 CHUNK_TOKENS = 1 << 25

@@ -1,0 +1,200 @@
+"""The machinery under `Source`: the catalog of its files, and the fetching and opening of their chunks."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import socket
+import weakref
+from typing import Any, TypeVar
+from zlib import crc32
+
+import numpy as np
+
+from datapipes._core.base import holes_of, label
+from datapipes._core.context import ReadContext
+from datapipes._core.cursor import HOLE
+from datapipes._core.index import Fetch, Index, Location, Trace
+from datapipes._core.pipe import IterDataPipe
+from datapipes._core.skips import OnError, check_on_error
+from datapipes._core.traits import Traits
+from datapipes._errors.errors import Failure, Origin, warn
+from datapipes._formats.index_file import Arrays
+from datapipes._random.permutation import Places
+from datapipes._sources.indexed.catalog import Catalog
+from datapipes._sources.indexed.finding import Found
+from datapipes._sources.indexed.indexing import Indexer
+from datapipes._sources.indexed.open_chunks import OpenChunks, close_all
+from datapipes._state.identity import Identity
+from datapipes._store.chunk_cache import ChunkCache, Pieces, entry_name
+from datapipes._store.codecs import plain_name
+from datapipes._store.data_file import DataFile
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Known:
+    """What a source has found out about its data. The copies that loaders make of the source share it."""
+
+    def __init__(self) -> None:
+        self.cache = ChunkCache()
+        self.found: Found | None = None
+        self.arrays: Arrays | None = None  # only where no cache has them
+        self.catalog: Catalog | None = None
+        self.cached_sizes = np.zeros(0, np.int64)
+        self.in_place: list[bool] = []
+        self.identity: Identity = {}
+
+    def __getstate__(self) -> Any:
+        return socket.gethostname(), self.cache, self.found, self.arrays
+
+    def __setstate__(self, state: Any) -> None:
+        """A worker maps the index again. On another machine it also looks at that one's files and cache."""
+        _Known.__init__(self)
+        if state[0] == socket.gethostname():
+            self.cache, self.found, self.arrays = state[1:]
+
+
+class ChunkedSource(IterDataPipe[T_co]):
+    """Reads all the items of some files by index."""
+
+    _unit = "item"  # what error notes call one
+
+    def __init__(self, on_error: OnError) -> None:
+        self._known = _Known()
+        self.on_error = check_on_error(on_error)
+
+    def build_index(self) -> None:
+        """Store each file's index beside it, in a folder `.datapipes`, so that no machine has to scan it."""
+        if (indexer := self._indexer()).name is not None:
+            indexer.store_beside(self._found().files)
+
+    # What a format decides
+
+    def _find(self) -> Found:
+        raise NotImplementedError
+
+    def _indexer(self) -> Indexer:
+        raise NotImplementedError
+
+    def _open_chunk(self, catalog: Catalog, chunk: int, path: str) -> Any:
+        raise NotImplementedError
+
+    def _select(self, chunks: OpenChunks, places: Places) -> Fetch:
+        """As `Index.select`, but with a `Failure` in place of each item that is damaged."""
+        raise NotImplementedError
+
+    def _cached_sizes(self, catalog: Catalog) -> Places:
+        """About how many bytes each chunk takes in the cache; 0 for one that is read where it is."""
+        return np.array([file.size * file.is_remote for file in catalog.files], np.int64)[catalog.chunk_files]
+
+    def _entry(self, catalog: Catalog, chunk: int) -> tuple[str, Pieces]:
+        """The name and the contents of a chunk in the cache."""
+        return copy_of(catalog.file_of(chunk))
+
+    def _origin(self, catalog: Catalog, place: int) -> Origin:
+        file, number = catalog.in_file(place)
+        return file.name, self._unit, number
+
+    # What all formats share
+
+    def _found(self) -> Found:
+        if self._known.found is None:
+            self._known.found = self._find()
+        return self._known.found
+
+    def _catalog(self) -> Catalog:
+        known = self._known
+        if known.catalog is not None:
+            return known.catalog
+        files, names = self._found()
+        if (arrays := known.arrays) is None:
+            indexer = self._indexer()
+            arrays = indexer.joined(files)
+            known.arrays = None if indexer.name is not None and indexer.cached else arrays
+        catalog = Catalog(files, arrays, known.cache)
+        if not catalog.length:
+            warn(f"{label(self)} finds no item in its {len(files):,} files, such as {files[0].name!r}.")
+        weakref.finalize(catalog, close_all, id(catalog))
+        sizes = [file.size for file in files]
+        known.cached_sizes = self._cached_sizes(catalog)
+        known.in_place = (known.cached_sizes == 0).tolist()
+        known.identity = {
+            "length": catalog.length,
+            "files": len(files),
+            "names": crc32("\0".join(names).encode(errors="replace")),
+            "bytes": sum(sizes),
+            "sizes": crc32(repr(sizes).encode()),
+            "items": crc32(catalog.counts.astype("<i8").tobytes()),
+        }
+        known.catalog = catalog
+        return catalog
+
+    def _sizes_in_cache(self) -> Places:
+        self._catalog()
+        return self._known.cached_sizes
+
+    def _declare(self) -> Traits:
+        return self._traits if self.on_error == "raise" else dataclasses.replace(self._traits, skips=True)
+
+    def _pin(self) -> None:
+        self._catalog()
+
+    def _identity(self) -> Identity:
+        self._catalog()
+        return self._known.identity
+
+    def _contents(self) -> tuple[int, int]:
+        return self._identity()["length"], crc32(repr(self._identity()).encode())
+
+    def _open_chunks(self, ctx: ReadContext) -> OpenChunks:
+        catalog = self._catalog()
+        in_place = self._known.in_place
+        if ("chunks", id(catalog)) not in ctx.links.shared:
+            ctx.links.shared["chunks", id(catalog)] = catalog
+            # Our own handles on data files outlast a pass: mapping a file again costs a fault for every page.
+            ctx.links.closers.add(functools.partial(close_all, id(catalog), not self._traits.user_code))
+        return OpenChunks(
+            catalog,
+            lambda chunk: None if in_place[chunk] else self._entry(catalog, chunk),
+            functools.partial(self._open_chunk, catalog),
+            in_place,
+            per_thread=self._traits.user_code,
+        )
+
+    def _whole_index(self, ctx: ReadContext) -> Index:
+        chunks, meter, on_error = self._open_chunks(ctx), ctx.meter(self), self.on_error
+        origin = functools.partial(self._origin, chunks.catalog)
+
+        def trace(place: int) -> Trace:
+            file, number = chunks.catalog.in_file(place)
+            return [[Location(label(self), file.name, number)]]
+
+        def select(places: Places) -> Fetch:
+            load = self._select(chunks, places)
+
+            def fetch(start: int, stop: int) -> list[Any]:
+                items = load(start, stop)
+                if Failure in map(type, items):
+                    for turn, item in enumerate(items):
+                        if type(item) is Failure:
+                            meter.failed(on_error, item.error, origin(int(places[start + turn])), None)
+                            items[turn] = HOLE
+                        else:
+                            meter.passed()
+                elif on_error != "raise":
+                    meter.passed()
+                return items
+
+            return fetch
+
+        return Index(
+            chunks.catalog.length, select, origin, self._traits.user_code, holes_of(self), trace=trace
+        )
+
+
+def copy_of(file: DataFile) -> tuple[str, Pieces]:
+    """The entry of a remote file as it is. It keeps the extension, by which libraries often go."""
+    extension = os.path.splitext(plain_name(file.path))[1]
+    return entry_name("whole", file.key) + (extension if extension[1:].isalnum() else ""), file.pieces
