@@ -8,7 +8,7 @@ PYTEST = .venv/bin/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile 
 # The tests start many interpreters. With this set, each would compile the library again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-full test-transformers lint docs benchmark benchmark-photos
+.PHONY: demo quick test test-full test-transformers test-clients lint docs benchmark benchmark-photos
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/train_loop.py
@@ -22,8 +22,13 @@ test: .venv/installed
 test-full: .venv/installed
 	$(PYTEST) --full $(ARGS)
 
+NEED_TRANSFORMERS = test/services/ranks/test_ranks_transformers.py
 test-transformers: .venv-transformers/installed
-	.venv-transformers/bin/python -m pytest test/services/ranks/test_ranks_transformers.py test/test_docs.py -k transformers
+	.venv-transformers/bin/python -m pytest $(NEED_TRANSFORMERS)
+	.venv-transformers/bin/python -m pytest test/test_docs.py -k transformers
+
+test-clients: .venv-clients/installed
+	.venv-clients/bin/python -m pytest test/clients $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -61,6 +66,14 @@ SITE_PACKAGES = -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 	.venv/bin/python -m venv --clear --without-pip $(@D)
 	.venv/bin/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/base.pth"
 	$(@D)/bin/python $(PIP) transformers
+	touch $@
+
+# timm's torchvision would bring a torch of its own.
+.venv-clients/installed: .venv/installed
+	.venv/bin/python -m venv --clear --without-pip $(@D)
+	.venv/bin/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/base.pth"
+	$(@D)/bin/python $(PIP) albumentations lhotse monai opacus torch_geometric
+	$(@D)/bin/python $(PIP) --no-deps timm 'torchvision==0.28.*'
 	touch $@
 
 # torchdata 0.9 cannot share an environment with the torchdata that we depend on.

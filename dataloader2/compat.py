@@ -71,7 +71,8 @@ def _add_aliases() -> None:
     sys.meta_path.insert(0, _Aliases())
     for name in _PACKAGES:
         importlib.import_module(_PREFIX + name)
-    sys.modules.update({_PREFIX + path: sys.modules[path] for path in TABLE})  # they have no file to find
+    for path in TABLE:  # they have no file to find
+        sys.modules[_PREFIX + path] = importlib.import_module(path)
     _share_methods()
     vars(torchdata).setdefault("janitor", importlib.import_module("datapipes.utils").janitor)
 

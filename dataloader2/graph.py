@@ -16,6 +16,7 @@ from typing import Any
 from datapipes._core.base import level_of
 from datapipes._core.graph import all_inputs, replace_inputs, walk_all
 from datapipes._torch_shim import PIPES, TorchIterDataPipe, TorchMapDataPipe
+from datapipes._torchdata.old_modules import add_old_modules
 from reading_service.seed_generator import SeedGenerator
 
 __all__ = [
@@ -102,3 +103,6 @@ def set_graph_random_seed(datapipe: Any, seed_generator: SeedGenerator) -> Any:
     set_datapipes_seed(shared, seed_generator, distributed_shared=True)
     set_datapipes_seed(local, seed_generator, distributed_shared=False)
     return datapipe
+
+
+add_old_modules(__name__)

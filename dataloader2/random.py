@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from dataloader2._collectives import device_for, made_current
+from datapipes._torchdata.old_modules import add_old_modules
 from reading_service.seed_generator import SeedGenerator
 
 __all__ = ["SeedGenerator", "dist_share_seed"]
@@ -25,3 +26,6 @@ def dist_share_seed(seed: int, process_group: Any = None) -> int:
     with made_current(device_for(process_group)):
         dist.broadcast_object_list(shared, first, process_group)
     return shared[0]
+
+
+add_old_modules(__name__)

@@ -12,6 +12,7 @@ from datapipes._core.graph import clone, walk
 from datapipes._plan.points import idle_after_dispatch
 from datapipes._random.global_rng import seed_all
 from datapipes._torch_shim import SHARDING_PRIORITIES
+from datapipes._torchdata.old_modules import add_old_modules
 from datapipes.iter import Prefetcher
 from reading_service._hooks import WorkerInfo, call_hook
 from reading_service.seed_generator import SeedGenerator
@@ -63,3 +64,6 @@ def process_reset_fn(
     else:
         set_graph_random_seed(datapipe, seed_generator)
     return call_hook(custom_reset_fn, call_hook(iter_reset_fn, datapipe), worker_info, seed_generator)
+
+
+add_old_modules(__name__)

@@ -28,7 +28,7 @@ def descendants(cls):
 
 def is_retired(cls):
     try:
-        cls(*[None] * (cls.__init__.__code__.co_argcount - 1))
+        cls()
     except NotImplementedError as error:
         return "retired" in str(error)
     except Exception:

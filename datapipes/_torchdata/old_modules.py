@@ -37,7 +37,7 @@ class _OldModule(ModuleType):
 
 
 def add_old_modules(package: str) -> None:
-    """Call it at the end of a top-level package's `__init__`."""
+    """Adds the paths below `package`. Call it at the end of that module."""
     for path in sorted(path for path in TABLE if path.startswith(f"{package}.")):
         parent, _, name = path.rpartition(".")
         module = sys.modules[path] = _OldModule(path)

@@ -25,18 +25,10 @@ METHODS = """
 
 # For each path: the module that has taken over, and the exported names that the path had.
 TABLE = {
-    "dataloader2.error": ("dataloader2", "PauseIteration"),
     "dataloader2.graph.settings": ("dataloader2.graph", "set_datapipes_seed set_graph_random_seed"),
     "dataloader2.graph.utils": ("dataloader2.graph", "find_dps list_dps replace_dp remove_dp"),
     "dataloader2.random.distributed": ("dataloader2.random", "dist_share_seed"),
     "dataloader2.random.seed_generator": ("dataloader2.random", "SeedGenerator"),
-    "dataloader2.reading_service": (
-        "dataloader2",
-        "ReadingServiceInterface CheckpointableReadingServiceInterface "
-        "InProcessReadingService MultiProcessingReadingService "
-        "DistributedReadingService SequentialReadingService",
-    ),
-    "dataloader2.shuffle_spec": ("dataloader2", "ShuffleSpec"),
     "dataloader2.utils.dispatch": ("dataloader2.utils", ""),
     "dataloader2.utils.worker": ("dataloader2.utils", "WorkerInfo process_init_fn process_reset_fn"),
     "datapipes.iter.load": ("datapipes.iter", ""),

@@ -29,6 +29,7 @@ from datapipes.iter import (
     IterDataPipe,
     JsonlSource,
     ParquetSource,
+    RandomMapper,
     SampleMultiplexer,
     Sampler,
     TarSource,
@@ -418,12 +419,12 @@ def own_stages(at):
 def torch_stages(at):
     head = torch_pipes.IterableWrapper(range(16)).shuffle(buffer_size=5)
     body = torch_pipes.Mapper(at.shard(IterableWrapper(range(16)).zip(head)), list)
-    return torch_pipes.Shuffler(body, buffer_size=3).random_map(own_draw)
+    return RandomMapper(torch_pipes.Shuffler(body, buffer_size=3), own_draw)
 
 
 @pinned(NO_LANES)
 def torch_sharding_point(at):
-    return torch_pipes.IterableWrapper(range(14)).shuffle().sharding_filter().random_map(own_draw)
+    return RandomMapper(torch_pipes.IterableWrapper(range(14)).shuffle().sharding_filter(), own_draw)
 
 
 # Joins

@@ -86,6 +86,14 @@ def fixtures():
     return found
 
 
+@functools.cache
+def format_2_states():
+    """Each rank's state in format 2, for the lines that have theirs in format 1. It is of the same step."""
+    paths = sorted(FIXTURES.glob("format_2/*.jsonl"))
+    lines = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
+    return {(line["setup"], line["pipeline"]): line["states"] for line in lines}
+
+
 def _plain(value, place):
     if isinstance(value, torch.Tensor | np.ndarray):
         return {str(value.dtype): value.tolist()}

@@ -1,6 +1,6 @@
 """Today's code gives the outputs and positions that were recorded, and continues the recorded states.
 
-`-k "in_process and not slow"` is the quick part. record.py says how to pin a new stage.
+record.py says how to pin a new stage.
 """
 
 import functools
@@ -24,6 +24,8 @@ def call_for(check, place):
     setup, name, kind = check
     if kind == "outputs":
         return running.observe, setup, name, place
+    if kind == "rest_2":
+        return running.resume, setup, name, place, running.format_2_states()[setup, name]
     return running.resume, setup, name, place, [rank["state"] for rank in fixtures()[setup, name]["ranks"]]
 
 
@@ -51,18 +53,27 @@ def run(request, place):
 
 
 RECORDED = [case for case in CASES if case in fixtures()]
+WITH_STATES = {case for case in RECORDED if case[0] != "plain"}
 CHECKS = [
     (setup, name, kind)
     for setup, name in RECORDED
-    for kind in (["outputs"] if setup == "plain" else ["outputs", "rest"])
+    for kind in ("outputs", "rest", "rest_2")
+    if kind == "outputs" or (setup, name) in (running.format_2_states() if kind == "rest_2" else WITH_STATES)
 ]
 
 
-@pytest.mark.parametrize("check", CHECKS, ids="-".join)
+def marked(check):
+    """Every pipeline runs in process, and those that have all set-ups stand for the rest on the services."""
+    setup, name, _ = check
+    usual = not (SETUPS[setup].workers or SETUPS[setup].ranks > 1) or ("moved", name) in fixtures()
+    return pytest.param(check, id="-".join(check), marks=[] if usual else [pytest.mark.full])
+
+
+@pytest.mark.parametrize("check", [marked(check) for check in CHECKS])
 def test_pinned(check, run):
     setup, name, kind = check
     for seen, pinned in zip(run(check), fixtures()[setup, name]["ranks"], strict=True):
-        if kind == "rest":
+        if kind != "outputs":
             assert seen == running.rest_of(setup, pinned), "the stored state gives another rest"
             continue
         assert seen["epochs"] == pinned["epochs"], "the outputs have changed"

@@ -75,11 +75,19 @@ def test_without_shuffles_it_gives_what_the_model_gives(name, lanes, place):
     assert arranged(got) == arranged(wanted(model, lanes, place))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_with_shuffles_it_keeps_the_promises(name, place):
+def on_services():
+    """Every stage in process. The pipelines that have all set-ups stand for the rest on workers."""
+    for name in NAMES:
+        yield pytest.param(name, "in process", marks=[pytest.mark.slow] * name.startswith("slow"))
+        for service in ["3 processes", *["2 threads"] * MODELS[name].threads]:
+            usual = "moved" in PIPELINES[name].setups
+            yield pytest.param(name, service, marks=pytest.mark.slow if usual else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("name", "service"), list(on_services()))
+def test_with_shuffles_it_keeps_the_promises(name, service, place):
     model = MODELS[name]
-    services = {key: SERVICES[key] for key in ["3 processes", *["2 threads"] * model.threads]}
-    for outputs in check_promises(lambda: running.build(name, place, lanes=2), services):
+    for outputs in check_promises(lambda: running.build(name, place, lanes=2), {service: SERVICES[service]}):
         assert len(outputs) >= 2
         if model.same_values:
             assert values_in(seen(model, outputs, place)) == values_in(wanted(model, 2, place))
