@@ -24,14 +24,15 @@ def is_instance(value: object, module: str, name: str) -> bool:
 class TableRows(View, Sequence[dict[Any, Any]]):
     """A DataFrame or an Arrow table, as the sequence of its rows."""
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Any, chosen: Sequence[str] = ()) -> None:
         self.table = table
+        self.chosen = list(chosen)  # a digest of each selection that has made it
         self._is_frame = is_instance(table, "pandas", "DataFrame")
         self._kept: dict[Any, Column] | None = None
         check_names(table.columns if self._is_frame else table.schema.names)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TableRows, (self.table,)
+        return TableRows, (self.table, self.chosen)
 
     def columns(self) -> dict[Any, Column]:
         if self._is_frame:  # it may have been changed since
@@ -57,7 +58,7 @@ class TableRows(View, Sequence[dict[Any, Any]]):
         return type(self.table).__name__
 
     def _parts(self) -> Sequence[object]:
-        return [self.__getitems__(range(0, len(self), len(self) // _COMPARED + 1))]
+        return [self.__getitems__(range(0, len(self), len(self) // _COMPARED + 1)) + self.chosen]
 
 
 def as_rows(source: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from datapipes._core.base import label, unknown_length
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
-from datapipes._core.index import Fetch, Index
+from datapipes._core.index import Fetch
 from datapipes._core.position import Position
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
@@ -22,7 +22,9 @@ from datapipes._sources.indexed.chunked import ChunkedSource, copy_of
 from datapipes._sources.indexed.finding import Found, check_paths, find_files
 from datapipes._sources.indexed.indexing import Indexer
 from datapipes._sources.indexed.open_chunks import OpenChunks
-from datapipes._store.chunk_cache import entry_name
+from datapipes._sources.selection.selectable import Selectable
+from datapipes._state.identity import Identity
+from datapipes._store.chunk_cache import ChunkCache, entry_name
 from datapipes._store.data_file import DataFile
 from datapipes._store.progress import Report
 from datapipes._store.reading import closing
@@ -30,7 +32,7 @@ from datapipes._store.reading import closing
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Source(ChunkedSource[T_co]):
+class Source(ChunkedSource[T_co], Selectable[T_co]):
     r"""Base of sources that read files by index: define `open(path)`, and `count` and `read` if need be.
 
     The source then has a length, a global shuffle, the same batches on any workers, and resumes by
@@ -81,7 +83,7 @@ class Source(ChunkedSource[T_co]):
     def __len__(self) -> int:
         if self.on_error != "raise":
             raise unknown_length(self)
-        return self._catalog().length
+        return self._chosen_length(self._catalog().length)
 
     def _find(self) -> Found:
         extensions = [self.extensions] if isinstance(self.extensions, str) else self.extensions
@@ -96,12 +98,7 @@ class Source(ChunkedSource[T_co]):
 
     def _indexer(self) -> Indexer:
         """A user's `count` may change with its code, so it is asked again unless that takes a download."""
-        plain = (str, int, float, type(None))
-        arguments = {
-            name: value
-            for name, value in sorted(vars(self).items())
-            if isinstance(value, plain) and name != "on_error"
-        }
+        arguments = {name: value for name, value in self._arguments().items() if name != "on_error"}
         name = f"{type(self).__name__}-{entry_name(arguments, dict(self.state_settings()))[:8]}"
         remote = any(file.is_remote for file in self._found().files)
         return Indexer(name, self._scan, self._known.cache, cached=remote, threads=False)
@@ -163,8 +160,18 @@ class Source(ChunkedSource[T_co]):
             )
         return items
 
-    def _indexed(self, ctx: ReadContext) -> Index:
-        return self._whole_index(ctx)
+    def _identity(self) -> Identity:
+        return self._chosen_identity(super()._identity())
+
+    def _stored_under(self) -> tuple[ChunkCache, Any] | None:
+        if self._traits.user_code:
+            return None
+        files = [file.key for file in self._found().files]
+        return self._known.cache, [type(self).__name__, self._arguments(), self._indexer().name, files]
+
+    def _arguments(self) -> dict[str, Any]:
+        plain = (str, int, float, type(None))
+        return {name: value for name, value in sorted(vars(self).items()) if isinstance(value, plain)}
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         return ctx.scan(self, self._indexed(ctx), at)

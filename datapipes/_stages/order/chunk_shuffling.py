@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +12,9 @@ from datapipes._core.base import kind_of, label, stage_name
 from datapipes._core.graph import inputs
 from datapipes._core.traits import Kind
 from datapipes._errors.errors import warn
+from datapipes._random.chunk_order import ChunkOrder
 from datapipes._random.permutation import Places
+from datapipes._sources.indexed.catalog import bounds_of
 from datapipes._sources.indexed.source import Source
 from datapipes._store.chunk_cache import SIZE_VARIABLE
 from datapipes._torch_shim import IterPipe, derives
@@ -18,12 +22,23 @@ from datapipes._torch_shim import IterPipe, derives
 # Beside the open chunks, the cache holds those that the slowest worker still reads and those being fetched.
 _HEADROOM = 2
 
+Move = Callable[[Places], Places]
+
+
+class _Chunks(NamedTuple):
+    """How a pipe's items lie in the chunks of its sources."""
+
+    sizes: Places  # the number of its items in each chunk
+    items: Places | None = None  # their numbers, chunk after chunk. None if they come in that order
+
+
+def _keeps_chunks(pipe: IterPipe) -> bool:
+    return kind_of(pipe) in (Kind.ITEM, Kind.TRANSPARENT) or stage_name(pipe) in ("concat", "random_split")
+
 
 def origins_of(pipe: IterPipe) -> list[IterPipe]:
-    """The pipes whose items `pipe` gives one for one, and one pipe after another."""
-    if kind_of(pipe) in (Kind.ITEM, Kind.TRANSPARENT) or stage_name(pipe) == "concat":
-        return [found for each in inputs(pipe) for found in origins_of(each)]
-    return [pipe]
+    """The pipes whose items `pipe` gives, or a part of them, one pipe after another."""
+    return [found for each in inputs(pipe) for found in origins_of(each)] if _keeps_chunks(pipe) else [pipe]
 
 
 def chunked_sources(pipe: IterPipe) -> list[Source[object]]:
@@ -38,8 +53,59 @@ def chunked_sources(pipe: IterPipe) -> list[Source[object]]:
     return sources
 
 
+def chunk_order(pipe: IterPipe, streams: int, key: int) -> Move:
+    """The order of `pipe.shuffle(chunks=streams)`."""
+
+    @functools.cache  # plans make many of these, and call few
+    def made() -> tuple[ChunkOrder, Places | None]:
+        sizes, items = _chunks_of(pipe)
+        return ChunkOrder(sizes, streams, key), items
+
+    def move(positions: Places) -> Places:
+        order, items = made()
+        return order(positions) if items is None else items[order(positions)]
+
+    return move
+
+
 def chunk_sizes(pipe: IterPipe) -> Places:
-    return np.concatenate([source._catalog().counts for source in chunked_sources(pipe)])
+    return _chunks_of(pipe).sizes
+
+
+def _chunks_of(pipe: Any) -> _Chunks:
+    if isinstance(pipe, Source):
+        whole, chosen = _Chunks(pipe._catalog().counts), pipe._chosen
+        if chosen is None:
+            return whole
+        if chosen.by_chunk is None:
+            chosen.by_chunk = _among(whole, len(chosen.places), pipe._in_whole, chosen.ascending)
+        return _Chunks(*chosen.by_chunk)
+    parts = list(map(_chunks_of, inputs(pipe)))
+    if stage_name(pipe) == "random_split":
+        return _among(parts[0], len(pipe), pipe._rows(), ascending=True)
+    if len(parts) == 1:
+        return parts[0]
+    sizes = np.concatenate([part.sizes for part in parts])
+    if all(part.items is None for part in parts):
+        return _Chunks(sizes)
+    starts = bounds_of([part.sizes.sum() for part in parts])
+    items = [np.arange(part.sizes.sum()) if part.items is None else part.items for part in parts]
+    return _Chunks(sizes, np.concatenate([start + each for start, each in zip(starts, items)]))
+
+
+def _among(whole: _Chunks, count: int, place_of: Move, ascending: bool) -> _Chunks:
+    """The chunks of `count` items, given the place of each among those of `whole`."""
+    bounds = bounds_of(whole.sizes)
+    if ascending and whole.items is None:  # bisect for all bounds at once, and so list no item
+        low, high = np.zeros(len(bounds), np.int64), np.full(len(bounds), count)
+        while len(left := np.flatnonzero(low < high)):
+            middle = (low[left] + high[left]) // 2
+            before = place_of(middle) < bounds[left]
+            low[left[before]], high[left[~before]] = middle[before] + 1, middle[~before]
+        return _Chunks(np.diff(low))
+    places = place_of(np.arange(count))
+    numbers = bounds.searchsorted(places if whole.items is None else np.argsort(whole.items)[places], "right")
+    return _Chunks(np.bincount(numbers - 1, minlength=len(whole.sizes)), np.argsort(numbers, kind="stable"))
 
 
 def warn_if_cache_thrashes(pipe: IterPipe, chunks: int | None) -> None:
@@ -48,6 +114,8 @@ def warn_if_cache_thrashes(pipe: IterPipe, chunks: int | None) -> None:
     if not sources:
         return
     sizes = np.concatenate([[], *(source._sizes_in_cache() for source in sources)])
+    if any(source._chosen for source in sources):  # a chunk with no chosen item is never read
+        sizes = sizes[np.concatenate([_chunks_of(source).sizes for source in sources]) > 0]
     if not sizes.any() or sizes.sum() <= (limit := sources[0]._catalog().cache.limit):
         return
     if chunks is None or chunks * sizes.mean() > limit:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from fractions import Fraction
-from numbers import Real
 from typing import Any, TypeVar
 
 from datapipes._core.base import kind_of, label, length_of, level_of, traits_of
@@ -21,6 +20,7 @@ from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
 from datapipes._errors.errors import warn
 from datapipes._random.seeds import derive
+from datapipes._sources.selection.parts import check_weights
 from datapipes._sources.wrappers import IterableWrapper
 from datapipes._stages.order.split_rows import SplitRows
 from datapipes._stages.order.stability import varies
@@ -157,11 +157,7 @@ class RandomSplitter:
         target: Any = None,
     ) -> Any:
         source = as_pipe(source_datapipe)
-        if not isinstance(weights, Mapping):
-            raise TypeError(f"weights must be a dict such as {{'train': 9, 'valid': 1}}, got {weights!r}.")
-        values = list(weights.values())
-        if not all(isinstance(v, Real) and 0 <= float(v) < math.inf for v in values) or not any(values):
-            raise ValueError(f"weights must be numbers, none negative and not all 0, got {weights!r}.")
+        values = check_weights(weights)
         if target is not None and target not in weights:
             raise KeyError(f"target must be one of {list(weights)}, got {target!r}.")
         if total_length is None:
