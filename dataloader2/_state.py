@@ -1,33 +1,24 @@
-"""The saved state: its format, and the checks that refuse a damaged or foreign one.
-
-Each value is one string, "checksum:JSON". `torch.distributed.checkpoint` stores a string whole, while it
-would take a nested dict apart and fit it to the shape of a fresh loader's state. It also wants the very keys
-of a fresh state, so a new format version must not add or drop any.
-"""
+"""The format of `DataLoader2.state_dict()`, inside the envelope that both loaders use."""
 
 from __future__ import annotations
 
 import base64
-import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-from zlib import crc32
 
+from dataloader2._envelope import Envelope, damaged, seal, sealed, to_json
 from datapipes._core.position import Position
 from datapipes._plan.outline import Stages
 from datapipes._plan.signature import Signature
 from reading_service._ranks.progress import Progress
 
-FORMAT_VERSION = 2
 SERIALIZED_DATAPIPE_KEY_NAME = "serialized_datapipe"
 READING_SERVICE_STATE_KEY_NAME = "reading_service_state"
 RANDOMNESS_STATE_KEY_NAME = "randomness_state"
-_SEALED = (
-    SERIALIZED_DATAPIPE_KEY_NAME,
-    READING_SERVICE_STATE_KEY_NAME,
-    RANDOMNESS_STATE_KEY_NAME,
-    "position",
+ENVELOPE = Envelope(
+    "DataLoader2",
+    2,
+    (SERIALIZED_DATAPIPE_KEY_NAME, READING_SERVICE_STATE_KEY_NAME, RANDOMNESS_STATE_KEY_NAME, "position"),
 )
 # The fields of `Progress` that stay the same through a pass, and their stored names.
 _PROGRESS_KEYS = {
@@ -38,7 +29,7 @@ _PROGRESS_KEYS = {
     "own_data": "own_data",
     "per_worker": "rebuilt",
 }
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
+_NOTHING = seal(None)
 
 
 @dataclass
@@ -49,28 +40,6 @@ class State:
     progress: Progress | None  # None before the epoch's first batch
     service: bytes | None
     step: int  # batches received in the epoch; 0 in format 1
-
-
-def sealed(text: str) -> str:
-    return f"{crc32(text.encode()):08x}:{text}"
-
-
-def seal(value: Any) -> str:
-    return sealed(_to_json(value))
-
-
-_NOTHING = seal(None)
-
-
-def unseal(state: Mapping[str, Any], key: str) -> Any:
-    checksum, _, text = state[key].partition(":") if isinstance(state[key], str) else ("", "", "")
-    if checksum != f"{crc32(text.encode(errors='replace')):08x}":
-        raise damaged(f"its {key!r} does not match its checksum")
-    return json.loads(text)
-
-
-def damaged(why: str) -> ValueError:
-    return ValueError(f"The loader state is damaged: {why}. Load an earlier checkpoint.")
 
 
 class Encoder:
@@ -89,20 +58,17 @@ class Encoder:
             if start.signature is not None:
                 stored["plan"] = start.signature.to_json()
             # It repeats what it depends on, so that keys from two different states do not pass as one.
-            self._rest = _to_json({**stored, "of": seal([randomness, pipeline])[:8]})[1:]
+            self._rest = to_json({**stored, "of": seal([randomness, pipeline])[:8]})[1:]
 
     def encode(self, positions: list[Position] | None, step: int, service: bytes | None) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
-            SERIALIZED_DATAPIPE_KEY_NAME: self._pipeline,
-            READING_SERVICE_STATE_KEY_NAME: _NOTHING
-            if service is None
-            else seal(base64.b64encode(service).decode()),
-            RANDOMNESS_STATE_KEY_NAME: self._randomness,
-            "position": _NOTHING
+        return ENVELOPE.close(
+            self._pipeline,
+            _NOTHING if service is None else seal(base64.b64encode(service).decode()),
+            self._randomness,
+            _NOTHING
             if positions is None
-            else sealed(f'{{"positions":{_to_json(positions)},"step":{step},{self._rest}'),
-        }
+            else sealed(f'{{"positions":{to_json(positions)},"step":{step},{self._rest}'),
+        )
 
 
 def _progress(stored: dict[str, Any]) -> Progress:
@@ -115,23 +81,7 @@ def _progress(stored: dict[str, Any]) -> Progress:
 
 
 def decode(state: Any) -> State:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"Expected what DataLoader2.state_dict() returned, got {state!r:.100}.")
-    if "format_version" not in state and isinstance(state.get(SERIALIZED_DATAPIPE_KEY_NAME), bytes):
-        raise ValueError(
-            "This state was saved by torchdata. It is a pickle and holds no position, so it is not loaded. "
-            "Build the pipeline again and call loader.set_epoch(epoch)."
-        )
-    version = state.get("format_version")
-    if type(version) is int and version > FORMAT_VERSION:
-        raise ValueError(
-            f"The state has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade dataloader2."
-        )
-    if set(state) != {"format_version", *_SEALED} or type(version) is not int or version < 1:
-        raise damaged(f"it has the keys {list(state)!r:.300} and format version {version!r:.20}")
-    try:
-        pipeline, service, randomness, position = (unseal(state, key) for key in _SEALED)
+    with ENVELOPE.open(state) as (_, pipeline, service, randomness, position):
         seed, epoch = randomness["seed"], randomness["epoch"]
         if type(seed) is not int or type(epoch) is not int or epoch < 0:
             raise damaged(f"its seed and epoch are {seed!r:.30} and {epoch!r:.30}")
@@ -141,5 +91,3 @@ def decode(state: Any) -> State:
         progress = None if position is None else _progress(position)
         service = None if service is None else base64.b64decode(service)
         return State(pipeline, seed, epoch, progress, service, step)
-    except (TypeError, KeyError, AttributeError, json.JSONDecodeError) as error:
-        raise damaged(f"a part has the wrong shape ({error!r})") from error

@@ -5,36 +5,30 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import operator
 from collections.abc import Iterable, Iterator, Mapping
-from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from dataloader2 import _state
 from dataloader2._attributes import batching_at_end, samples_of
-from dataloader2._callers import report_rebuilding
+from dataloader2._driver import Loader
 from dataloader2._passes import Passes
-from dataloader2._seeking import Bookmark, locate, seek
+from dataloader2._pipe_driver import PipeDriver
+from dataloader2._seeking import locate, seek
 from dataloader2._state import (
     RANDOMNESS_STATE_KEY_NAME,
     READING_SERVICE_STATE_KEY_NAME,
     SERIALIZED_DATAPIPE_KEY_NAME,
 )
 from dataloader2.adapter import Adapter
-from dataloader2.statistics import LoopTimes, Stats
+from dataloader2.statistics import Stats
+from datapipes._core.cursor import END
 from datapipes._core.graph import clone
 from datapipes._core.index import Location
 from datapipes._core.pipe import as_pipe
 from datapipes._errors.checks import at_least
-from datapipes._errors.errors import LEAVE
-from datapipes._random.seeds import draw_seed
-from datapipes._torch_shim import profiler_enabled
 from reading_service import InProcessReadingService, ReadingServiceInterface
-from reading_service._engine.engine import EpochPass
-from reading_service._ranks.progress import Progress
-from reading_service.interface import check_service, checkpoint_of, members_of
+from reading_service.interface import check_service, members_of
 from reading_service.seed_generator import check_seed
 
 __all__ = [
@@ -54,7 +48,7 @@ _NEEDS_PIPE = (
 )
 
 
-class DataLoader2(Generic[T_co]):
+class DataLoader2(Loader, Generic[T_co]):
     """Reads a pipeline, one epoch for each loop, wherever its reading service says.
 
     Args:
@@ -68,6 +62,8 @@ class DataLoader2(Generic[T_co]):
     >>> list(loader), loader.epoch
     ([tensor([0, 1]), tensor([2, 3]), tensor([4])], 1)
     """
+
+    _driver: PipeDriver
 
     def __init__(
         self,
@@ -92,34 +88,9 @@ class DataLoader2(Generic[T_co]):
             self.datapipe = as_pipe(adapter(clone(self.datapipe)))
         service = InProcessReadingService() if reading_service is None else check_service(reading_service)
         self.reading_service = service
-        self._seed = draw_seed() if seed is None else check_seed(seed)
-        self._seed_given = seed is not None
-        self._epoch = 0
-        self._restored: Progress | None = None  # where the coming pass starts
-        self._just_loaded = False
-        self._pass: EpochPass | None = None
-        self._begun = False  # a pass of this epoch has started, though it may have failed since
-        self._reached: tuple[Progress, Any] | None = None  # the pass's start, and its positions since
-        self._reached_before: tuple[Progress, Any] | None = None  # one batch earlier
-        self._encoder: _state.Encoder | None = None
-        self._iterator_id = 0
-        self._loaded_at: Bookmark | None = None  # in this epoch
-        self._sought = False  # the next batch comes from where `seek` went, whichever iterator asks
-        self._step, self._times = 0, LoopTimes()
-        self.is_padding = False
-        """Whether the last batch only repeats an earlier one, under `uneven="pad"`."""
         self._passes = Passes(self.datapipe, service)
+        self._driver = PipeDriver(self._passes, service, None if seed is None else check_seed(seed))
         self._finalize = self._passes.end_with(self)
-
-    @property
-    def epoch(self) -> int:
-        """The number of the current pass, or of the coming one."""
-        return self._epoch
-
-    @property
-    def step(self) -> int:
-        """How many batches of that epoch are behind. After a resume, a progress bar starts here."""
-        return self._step
 
     # What training code reads of torch's loader. They can be set, which changes nothing but them.
 
@@ -148,13 +119,9 @@ class DataLoader2(Generic[T_co]):
     @property
     def initial_seed(self) -> int:
         """The seed in use. On several ranks it is rank 0's, from the first batch on."""
-        return self._seed
+        return self._driver.seed
 
-    @property
-    def multiprocessing_context(self) -> None:
-        """None, since the reading service starts the workers."""
-        report_rebuilding(fatal=True)
-
+    multiprocessing_context = None  # the reading service starts the workers
     batch_sampler = None  # Lightning reads it of any validation loader that has a `sampler`
 
     @property
@@ -162,16 +129,9 @@ class DataLoader2(Generic[T_co]):
         """Has `set_epoch`, where Lightning and loops written for `DistributedSampler` look for it."""
         return _Epochs(self)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next pass epoch `epoch`. The present epoch's number changes nothing."""
-        if at_least(0, "epoch", epoch) != self._epoch:
-            self._move_to(int(epoch))
-
     def seed(self, seed: int) -> None:
         """Start the sequence of epochs of `seed` afresh. A restored position with that seed is kept."""
-        if check_seed(seed) != self._seed or not self._just_loaded:
-            self._move_to(0)
-        self._seed, self._seed_given = int(seed), True
+        self._driver.reseed(check_seed(seed))
 
     def seek(self, step: int) -> None:
         """Make the next batch number `step` of this epoch, counted from 0, forwards or backwards.
@@ -184,8 +144,8 @@ class DataLoader2(Generic[T_co]):
         >>> list(loader)
         [3, 4]
         """
-        self._check_open()
-        seek(self, at_least(0, "step", step))
+        self._start_reading()
+        seek(self._driver, at_least(0, "step", step))
 
     def locate(self, step: int) -> list[list[Location]]:
         """For each sample of this rank's batch number `step`, where it is stored. Nothing is loaded.
@@ -198,20 +158,7 @@ class DataLoader2(Generic[T_co]):
         [[Location(source='IterableWrapper(list)', file=None, index=2)]]
         """
         self._check_open()
-        return locate(self, at_least(0, "step", step))
-
-    def _move_to(self, epoch: int) -> None:
-        if self._pass is not None:
-            self._iterator_id += 1
-        self._close_pass()
-        self._epoch, self._restored, self._reached = epoch, None, None
-        self._reached_before, self._step = None, 0
-        self._begun = self._just_loaded = self._sought = False
-        self._loaded_at = None
-
-    def _close_pass(self) -> None:
-        self._pass = None
-        self._passes.end()
+        return locate(self._driver, at_least(0, "step", step))
 
     def __iter__(self) -> DataLoader2Iterator[T_co]:
         self._check_open()
@@ -223,115 +170,25 @@ class DataLoader2(Generic[T_co]):
                 "This loader was shut down. Make a new one, and load the state if you need it."
             )
 
-    def _begin(self) -> int:
-        """Start a pass, in place of any that has begun, and return its iterator's id."""
+    def _start_reading(self) -> None:
         self._check_open()
         self._finalize = self._passes.end_with(self)
-        self._leave_begun_pass()
-        self._iterator_id += 1
-        if self._pass is None:  # else `seek` has read up to here
-            self._pass = self._passes.begin(self._seed, self._seed_given, self._epoch, self._restored)
-        self._seed, self._begun, self._just_loaded, self._sought = self._pass.seed, True, False, False
-        self._times.start_pass()
-        return self._iterator_id
-
-    def _leave_begun_pass(self) -> None:
-        if self._begun and not self._sought:
-            self._move_to(self._epoch + 1)
-
-    def _next(self, this: EpochPass) -> Any:
-        start = perf_counter()
-        try:
-            try:
-                if (profile := self._passes.profile).on:
-                    step = profile.call(next, this.steps, only_waits=self._passes.engine().worker_count > 0)
-                else:
-                    step = next(this.steps)
-                output, positions, self.is_padding = step
-            finally:
-                this.release()
-        except StopIteration:
-            self._move_to(self._epoch + 1)
-            raise
-        except BaseException:
-            this.release()  # again, since Ctrl-C may have landed in the first call
-            self._close_pass()  # the state stays at the last batch delivered
-            raise
-        self._reached_before, self._reached = self._reached, (this.start, positions)
-        self._step += 1
-        self._times.delivered(start)
-        return output
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch. Raises `TypeError` if that is unknown."""
-        return self._passes.watchdog.call(self._passes.engine().length, self._progress_start())
+        return self._passes.watchdog.call(self._passes.engine().length, self._driver.progress)
 
     def __bool__(self) -> bool:
         return True
 
-    def _progress_start(self) -> Progress | None:
-        return self._reached[0] if self._reached else self._restored
-
     def explain(self) -> str:
         """The pipeline's class, and which stages run where."""
-        return self._passes.engine().explain(self._progress_start())
+        return self._passes.engine().explain(self._driver.progress)
 
     def stats(self) -> Stats:
         """What this rank's stages and workers have done so far. Prints as a table."""
-        times = self._times
+        times = self._driver.times
         return Stats.of(self._passes.engine(), times.batches, times.waited, times.worked, times.starting)
-
-    def profile(self, on: bool = True) -> None:
-        """Start or stop sampling the workers' stacks, so that `stats()` shows the lines that take the time.
-
-        It may be called at any moment, also inside the loop, and changes no batch.
-        """
-        self._passes.profile.on = on
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch received, for all ranks. It neither communicates nor reads."""
-        return self._state_at(self._reached)
-
-    def _state_at(self, reached: tuple[Progress, Any] | None) -> dict[str, Any]:
-        start, positions = self._restored, None if self._restored is None else self._restored.positions
-        if reached is not None:
-            start, positions = reached[0], reached[1]()
-        parts = self._passes.latest_outline(start is not None).stages, self._seed, self._epoch, start
-        if self._encoder is None or not all(map(operator.is_, parts, self._encoder.made_from)):
-            self._encoder = _state.Encoder(*parts)
-        service = self._passes.service_state
-        step = self._step - (reached is not self._reached)
-        return self._encoder.encode(
-            positions, step, checkpoint_of(self.reading_service) if service is None else service
-        )
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue from a state. A damaged one, or another pipeline's, is refused and changes nothing."""
-        state = _state.decode(state_dict)
-        outline = self._passes.take_outline()
-        try:
-            outline.check(state.pipeline)
-            if state.progress is not None and state.service is None:
-                self._passes.watchdog.call(
-                    self._passes.engine().check, state.progress, state.seed, state.epoch
-                )
-        except ValueError as error:
-            if LEAVE not in str(error):
-                raise
-            coming = state.epoch + (state.progress is not None)
-            calls = f"loader.seed({state.seed}); loader.set_epoch({coming})"
-            instead = f"or start the next epoch without the state: {calls}"
-            raise ValueError(str(error).replace(LEAVE, instead)) from None
-        self._move_to(state.epoch)
-        self._seed, self._seed_given, self._restored, self._just_loaded = (
-            state.seed,
-            True,
-            state.progress,
-            True,
-        )
-        self._passes.outline, self._step = outline, state.step
-        self._loaded_at = Bookmark(state.progress, state.step) if state.progress else None
-        self._passes.restore_service(state.service)
 
     @classmethod
     def from_state(
@@ -350,8 +207,9 @@ class DataLoader2(Generic[T_co]):
 
     def shutdown(self) -> None:
         """End the workers. The state and the statistics can still be read."""
-        self._pass = None
         self._finalize()
+        if self._driver.current is not None:
+            self._driver.current.close()
 
     def __enter__(self) -> DataLoader2[T_co]:
         return self
@@ -379,6 +237,13 @@ class _Epochs:
     def set_epoch(self, epoch: int) -> None:
         self.loader.set_epoch(epoch)
 
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError(
+            "DataLoader2.sampler only has set_epoch, so no other loader can be built from it. In place of "
+            "Accelerate's skip_first_batches(), call dataloader2.accelerate.prepare(accelerator, loader), "
+            "after which load_state() needs no skipping."
+        )
+
 
 class PauseIteration(StopIteration):
     """Ends a loop for the time being: an iterator has reached its `limit`."""
@@ -404,31 +269,28 @@ class DataLoader2Iterator(Iterator[T_co]):
 
     def __next__(self) -> T_co:
         loader = self.dataloader
+        driver = loader._driver
         if self._ended:
             raise StopIteration
         if self._limit is not None and self._given >= self._limit:
             raise PauseIteration
-        if self.iterator_id is None or (loader._sought and self.iterator_id == loader._iterator_id):
+        if self.iterator_id is None or (driver.sought and self.iterator_id == driver.iterator_id):
+            loader._start_reading()
             try:
-                self.iterator_id = loader._begin()
+                self.iterator_id = driver.begin()
             except StopIteration as error:  # from a hook or a source; it must not pass for an empty epoch
                 raise RuntimeError("Starting the pass raised StopIteration.") from error
-        this = loader._pass
-        if this is None or self.iterator_id != loader._iterator_id:
+        this = driver.current
+        if this is None or this.closed or self.iterator_id != driver.iterator_id:
             loader._check_open()
             raise RuntimeError(
                 "This iterator's pass is over: it raised, or a new pass, set_epoch, seed or load_state_dict "
                 "replaced it. Call iter(loader) again."
             )
-        try:
-            if profiler_enabled():
-                with torch.profiler.record_function("DataLoader2.wait_for_batch"):
-                    output = loader._next(this)
-            else:
-                output = loader._next(this)
-        except StopIteration:
+        if (output := driver.next(this)) is END:
             self._ended = True
-            raise
+            raise StopIteration
+        loader.is_padding = this.is_padding
         self._given += 1
         return output
 

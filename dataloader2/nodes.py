@@ -30,7 +30,7 @@ class LoaderNode(BaseNode):
         """Start the next epoch, or continue from a state."""
         super().reset(initial_state)
         if initial_state is None:
-            self.loader._leave_begun_pass()
+            self.loader._driver.leave_used_pass()
         else:
             self.loader.load_state_dict(initial_state["loader"])
         # A node that is restored at its end must end again, though its loader is in the next epoch.

@@ -7,17 +7,15 @@ generators and of users' objects inside it are `plain_data` texts.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dataloader2._drop_in.memory import Snapshot, Unsaved
 from dataloader2._drop_in.stream import Place
-from dataloader2._state import damaged, sealed, unseal
+from dataloader2._envelope import Envelope, sealed
 from datapipes._state.identity import Identity, difference
 
-FORMAT_VERSION = 1
-_KEY = "data_loader"
+ENVELOPE = Envelope("DataLoader", 1, ("data_loader",))
 
 
 @dataclass(frozen=True)
@@ -77,28 +75,10 @@ _to_json = json.JSONEncoder(separators=(",", ":"), default=_other).encode
 
 
 def encode(saved: Saved) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, _KEY: sealed(_to_json(saved))}
+    return ENVELOPE.close(sealed(_to_json(saved)))
 
 
 def decode(state: Any) -> Saved:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"Expected what DataLoader.state_dict() returned, got {state!r:.100}.")
-    if _KEY not in state and ("_num_yielded" in state or "_snapshot" in state or "position" in state):
-        raise ValueError(
-            f"This state was saved by {'DataLoader2' if 'position' in state else 'StatefulDataLoader'}, and "
-            "only that class can continue it. Finish the run with it, or start at an epoch with set_epoch()."
-        )
-    version = state.get("format_version")
-    if type(version) is int and version > FORMAT_VERSION and _KEY in state:
-        raise ValueError(
-            f"The state has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade dataloader2."
-        )
-    if set(state) != {"format_version", _KEY} or type(version) is not int or version < 1:
-        raise damaged(f"it has the keys {list(state)!r:.300} and format version {version!r:.20}")
-    try:
-        fields = unseal(state, _KEY)
+    with ENVELOPE.open(state) as (_, fields):
         seeding = fields.pop("seeding")
         return Saved(**fields, seeding=seeding and Seeding(**seeding))
-    except (TypeError, KeyError, AttributeError, json.JSONDecodeError) as error:
-        raise damaged(f"a part has the wrong shape ({error!r})") from error

@@ -47,6 +47,6 @@ def use_programs_generators(loader: object) -> None:
 def abandon_loaded_pass(loader: object) -> None:
     """Make the next `iter` start a new pass, as it would have in the run that saved the state."""
     if isinstance(loader, DataLoader2):
-        loader._begun = loader._restored is not None
+        loader.abandon_pass()
     elif isinstance(loader, DataLoader) and loader.step:
         loader._run.leave(loader, loader.epoch + 1)

@@ -20,7 +20,7 @@ from torch.utils.data import BatchSampler
 from dataloader2._callers import report_rebuilding
 from dataloader2._drop_in.keys import is_distributed
 from dataloader2._drop_in.loader import DataLoader
-from dataloader2._state import damaged
+from dataloader2._envelope import damaged
 from dataloader2._trainers.dealing import DealtDataset, DealtSampler
 from dataloader2._trainers.loaders import Bookmark, Loader, length_of, use_programs_generators
 from dataloader2._trainers.sharing import Share, distributed_service, ranks_per_replica

@@ -91,7 +91,7 @@ def share_of_pipe(
     shared: DataLoader2[Any] = DataLoader2(
         loader.datapipe,
         reading_service=SequentialReadingService(ranks, loader.reading_service),
-        seed=loader.initial_seed if loader._seed_given else None,
+        seed=loader.initial_seed if loader._driver.seed_given else None,
     )
     if loader.step:
         shared.load_state_dict(loader.state_dict())

@@ -61,7 +61,7 @@ STORED = {
 }
 
 
-@pytest.mark.parametrize("version", range(1, _state.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, _state.ENVELOPE.version + 1))
 @pytest.mark.parametrize("name", STORED)
 def test_states_of_every_format_version_resume(version, name):
     stored = json.loads((FIXTURES / f"states_v{version}.json").read_text())[name]

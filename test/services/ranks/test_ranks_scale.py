@@ -87,9 +87,9 @@ def test_start_and_resume_are_arithmetic(as_rank):
         assert take(smaller, 1) == order[4 * RANKS + rank :: 1000][:3]
 
     # Near the end of the epoch: the state is put forward by hand, since no test can walk there.
-    start, _ = loader._reached
     had = TOTAL // RANKS - 2
-    late = loader._state_at((start, lambda: [{"items": (had, had, None)}] * RANKS))
+    loader._driver.current.positions = lambda: [{"items": (had, had, None)}] * RANKS
+    late = loader.state_dict()
     source.reads.clear()
     same, alone = as_rank(pipe(2), 517, RANKS), as_rank(pipe(4096), 0, 1)
     same.load_state_dict(late)
