@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from datapipes._core.context import ReadContext
+from datapipes._core.position import Position
 from datapipes._plan.plan import Body
 from datapipes._threads.watchdog import NO_WATCHDOG, paused, progress
 from reading_service._engine.dispatch import Dispatcher
@@ -105,7 +106,8 @@ class Scheduler:
             ticket.request, ticket.deaths = self._rest(ticket.request, reply), 0
 
     def _rest(self, request: WorkRequest, reply: Reply) -> WorkRequest:
-        return request._replace(size=request.size - reply.size)
+        items = None if request.items is None else request.items[reply.size :]
+        return request._replace(size=request.size - reply.size, items=items)
 
     def close(self) -> None:
         self.closed = True
@@ -266,36 +268,63 @@ class TaskScheduler(Scheduler):
         super().received(ticket, reply)
 
     def _rest(self, request: WorkRequest, reply: Reply) -> WorkRequest:
-        supplied = None if request.items is None else request.items[reply.size :]
-        return WorkRequest(
-            self.id,
-            None,
-            request.start + reply.size * self._body.task_size,
-            request.size - reply.size,
-            supplied,
-        )
+        return super()._rest(request, reply)._replace(start=request.start + reply.size * self._body.task_size)
 
     def describe(self, request: WorkRequest) -> str:
         last = request.start + request.size * self._body.task_size - 1
         return f"items {request.start} to {last} of this rank in epoch {self.job.epoch}"
 
 
-class LaneScheduler(Scheduler):
-    """The lanes of a rank, each on one worker for the whole pass."""
+class Lanes(Scheduler):
+    """The lanes of a job, each on one worker for the whole pass. It sends the requests that it is given."""
+
+    def __init__(self, pool: Pool, budget: PrefetchBudget, job: Job, ctx: ReadContext) -> None:
+        super().__init__(pool, budget, job, ctx)
+        self._tickets: dict[int, deque[Ticket]] = {lane: deque() for lane in job.positions}
+        self._made = dict.fromkeys(job.positions, 0)
+
+    def lane(self, lane: int) -> Iterator[Any]:
+        """The records of a lane. It ends when it finds no request left."""
+        return self._records(self._tickets[lane])
+
+    def request(self, lane: int, worker: int, size: int, items: list[Any] | None = None) -> None:
+        with self._pool.lock:
+            request = WorkRequest(self.id, lane, 0, size, items)
+            self._tickets[lane].append(self._pool.submit(self, request, worker))
+
+    def received(self, ticket: Ticket, reply: Reply) -> None:
+        lane = ticket.request.lane
+        assert lane is not None
+        if reply.size:
+            self.job.positions[lane] = self._position_after(lane, reply)
+            self._made[lane] += reply.size
+        super().received(ticket, reply)
+
+    def _position_after(self, lane: int, reply: Reply) -> Position:
+        return reply.position
+
+    def _forget(self) -> None:
+        for tickets in self._tickets.values():
+            tickets.clear()
+
+    def describe(self, request: WorkRequest) -> str:
+        assert request.lane is not None
+        return (
+            f"output {self._made[request.lane]} of lane {request.lane} in this pass of epoch {self.job.epoch}"
+        )
+
+
+class LaneScheduler(Lanes):
+    """The lanes of a pipeline, which are kept as far ahead as the budget allows."""
 
     def __init__(
         self, pool: Pool, budget: PrefetchBudget, job: Job, ctx: ReadContext, dispatcher: Dispatcher
     ) -> None:
         super().__init__(pool, budget, job, ctx)
         self._dispatcher = dispatcher
-        self._tickets: dict[int, deque[Ticket]] = {lane: deque() for lane in job.positions}
-        self._made = dict.fromkeys(job.positions, 0)
         self._live = list(job.positions)
         if not pool.settings.threads:
             dispatcher.keep_for_restarts(pool.settings.prefetch_bytes)
-
-    def lane(self, lane: int) -> Iterator[Any]:
-        return self._records(self._tickets[lane])
 
     def _issue(self) -> bool:
         workers = len(self._pool.queues)
@@ -303,31 +332,14 @@ class LaneScheduler(Scheduler):
         for level in range(depth):  # a round at a time, in the order in which they will be taken
             for lane in self._live:
                 if len(self._tickets[lane]) <= level:
-                    request = WorkRequest(self.id, lane, 0, self._budget.size)
-                    self._tickets[lane].append(
-                        self._pool.submit(self, request, lane // self.job.ranks % workers)
-                    )
+                    self.request(lane, lane // self.job.ranks % workers, self._budget.size)
         return not self._live
 
     def received(self, ticket: Ticket, reply: Reply) -> None:
         lane = ticket.request.lane
-        assert lane is not None
-        if reply.size:
-            self.job.positions[lane] = reply.position
-            self._made[lane] += reply.size
         if (reply.ended or reply.error is not None) and lane in self._live:
             self._live.remove(lane)
         super().received(ticket, reply)
 
-    def _forget(self) -> None:
-        for tickets in self._tickets.values():
-            tickets.clear()
-
     def answer(self, head_request: HeadRequest) -> HeadItems:
         return self._dispatcher.answer(head_request)
-
-    def describe(self, request: WorkRequest) -> str:
-        assert request.lane is not None
-        return (
-            f"output {self._made[request.lane]} of lane {request.lane} in this pass of epoch {self.job.epoch}"
-        )
