@@ -6,14 +6,15 @@ import functools
 import io
 import json
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from datapipes._errors.checks import require
 from datapipes._formats.array_files import read_npy, read_npz
-from datapipes._formats.pillow_images import IMAGE_FORMATS, pillow_module
+from datapipes._formats.pillow_images import IMAGE_FORMATS, write_image
 from datapipes._store.codecs import compressed
 
 Decoders = dict[str, Callable[[bytes], Any]]
@@ -23,6 +24,30 @@ JSONS = ("json", "jsn")
 INTEGERS = ("cls", "cls2", "class", "count", "index", "inx", "id")
 # The compressions that may end an extension, as in ".txt.gz", and their codecs.
 COMPRESSIONS = {"gz": "gz", "zst": "zst", "zstd": "zst"}
+
+
+class Medium(NamedTuple):
+    """A kind of file that has a stage of its own, such as `decode_image`."""
+
+    name: str
+    extensions: frozenset[str]
+    extra: str
+    modules: tuple[str, ...]
+
+    def require(self) -> None:
+        """Call it when a stage is made, so that no worker imports them, and no missing one is found late."""
+        for module in self.modules:
+            require(module, self.extra)
+
+
+IMAGE = Medium("image", frozenset(IMAGE_FORMATS), "images", ("PIL.Image", "simplejpeg"))
+AUDIO = Medium(
+    "audio",
+    frozenset({"wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff", "sph"}),
+    "audio",
+    ("soundfile", "soxr", "av"),
+)
+VIDEO = Medium("video", frozenset({"mp4", "m4v", "mov", "mkv", "webm", "avi"}), "video", ("av",))
 
 
 def read_text(encoding: str | None, data: bytes) -> str:
@@ -41,26 +66,16 @@ def _read_integer(encoding: str | None, data: bytes) -> int:
     return int(data if data.isdigit() else read_text(encoding, data))
 
 
-def decoders(image: Callable[[bytes], Any], encoding: str | None, max_size: int) -> Decoders:
+def decoders(media: Mapping[Medium, Callable[[bytes], Any]], encoding: str | None, max_size: int) -> Decoders:
     """The function for each extension, which is in lower case and has no dot."""
     return {
-        **dict.fromkeys(IMAGE_FORMATS, image),
+        **{extension: read for medium, read in media.items() for extension in medium.extensions},
         **dict.fromkeys(TEXTS, functools.partial(read_text, encoding)),
         **dict.fromkeys(JSONS, functools.partial(_read_json, encoding)),
         **dict.fromkeys(INTEGERS, functools.partial(_read_integer, encoding)),
         "npy": read_npy,
         "npz": functools.partial(read_npz, max_size),
     }
-
-
-def _image_of(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        value = (value.permute(1, 2, 0) if value.ndim == 3 else value).numpy(force=True)
-    if not isinstance(value, np.ndarray):
-        return value
-    if value.dtype not in (np.uint8, np.uint16, bool):
-        raise TypeError(f"An image must hold uint8 values, not {value.dtype}. Convert it, or use '.npy'.")
-    return pillow_module().fromarray(value[..., 0] if value.shape[2:] == (1,) else value)
 
 
 def _plain(value: Any) -> Any:
@@ -96,10 +111,7 @@ def encode(extension: str, value: Any) -> bytes:
             raise TypeError("Arrays of objects would be pickled. Store numbers or strings.")
         np.savez(file, **arrays)
     elif kind in IMAGE_FORMATS:
-        image = _image_of(value)
-        if not isinstance(image, pillow_module().Image):
-            raise TypeError(f"Expected an image or its bytes, got {value!r:.100}.")
-        image.save(file, IMAGE_FORMATS[kind], **({"quality": 95} if kind in ("jpg", "jpeg", "webp") else {}))
+        return write_image(value, IMAGE_FORMATS[kind])
     elif isinstance(value, str):
         return value.encode()
     else:

@@ -1,17 +1,17 @@
-"""Images as Pillow reads them, with the pixels as they are stored."""
+"""Reading and writing images with Pillow, without its silent changes to the values."""
 
 from __future__ import annotations
 
 import functools
 import io
+import struct
 from typing import Any
 
 import numpy as np
 import torch
 
 from datapipes._errors.checks import require
-from datapipes._formats.jpeg import read_frame
-from datapipes._store.errors import too_large
+from datapipes._formats.jpeg import Pixels, damaged, with_filler
 
 IMAGE_FORMATS = {
     **dict.fromkeys(["jpg", "jpeg"], "JPEG"),
@@ -19,12 +19,9 @@ IMAGE_FORMATS = {
     **dict.fromkeys(["tif", "tiff"], "TIFF"),
     **{extension: extension.upper() for extension in ("png", "webp", "bmp", "gif")},
 }
-# Files are often misnamed, so the contents choose the format, but never one that starts another program.
-OPENED = tuple(dict.fromkeys(IMAGE_FORMATS.values()))
-_DEEP_MODES = ("I", "F")
-# Above this a JPEG's header is a small part of the work, and Pillow's check for huge images applies.
-_THUMBNAIL_PIXELS = 512 * 512
-_ORIENTATION, _BITS_PER_SAMPLE = 274, 258  # tags of EXIF and TIFF
+# What Pillow's readers raise on a damaged file.
+_DAMAGE = (OSError, SyntaxError, EOFError, struct.error)
+_ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 274, 258, 262  # tags of EXIF and TIFF
 # For each orientation, what takes an upright image back to the stored one.
 _TURNS_BACK = {
     2: "FLIP_LEFT_RIGHT",
@@ -35,6 +32,8 @@ _TURNS_BACK = {
     7: "TRANSVERSE",
     8: "ROTATE_270",
 }
+# Pillow would store a deep image in any other format too, clipped to 8 bits or cut to 16.
+_FORMATS_OF_DEEP_MODES = {"I;16": ("PNG", "TIFF", "PPM"), "I": ("TIFF",), "F": ("TIFF", "PPM")}
 
 
 @functools.cache
@@ -42,93 +41,129 @@ def pillow_module() -> Any:
     return require("PIL.Image", "images")
 
 
-def _loses_bits(image: Any) -> bool:
+@functools.cache
+def _formats() -> tuple[str, ...]:
+    """Files are often misnamed, so the contents choose the format, but never one that starts a program."""
+    avif = ["AVIF"] if ".avif" in pillow_module().registered_extensions() else []
+    return *dict.fromkeys(IMAGE_FORMATS.values()), *avif
+
+
+def is_deep(mode: str) -> bool:
+    """Whether a Pillow mode has more than 8 bits a value."""
+    return mode.startswith(("I", "F"))
+
+
+def open_header(data: bytes) -> Any:
+    """The image, with its pixels not yet loaded."""
+    pillow = pillow_module()
+    try:
+        return pillow.open(io.BytesIO(data), formats=_formats())
+    except pillow.UnidentifiedImageError:
+        found = f"its {len(data):,} bytes start with {data[:12]!r}" if data else "the file is empty"
+        raise ValueError(f"Not an image in one of the formats {', '.join(_formats())}: {found}.") from None
+    except pillow.DecompressionBombError as error:
+        raise ValueError(f"{error} If that size is right, raise PIL.Image.MAX_IMAGE_PIXELS.") from None
+    except _DAMAGE as error:
+        raise damaged(error) from None
+
+
+def loses_bits(header: Any) -> bool:
     """Whether the file has more than 8 bits a value where Pillow keeps 8, as it does for all but grey."""
-    if image.mode.startswith(_DEEP_MODES):
+    if is_deep(header.mode):
         return False
-    if image.format == "TIFF":
-        return bool(max(image.tag_v2.get(_BITS_PER_SAMPLE, (1,))) > 8)
-    if image.format == "PNG":
-        return any(tile[3].endswith(";16B") for tile in image.tile)
-    return image.format == "PPM" and any(type(tile[3]) is tuple and tile[3][-1] > 255 for tile in image.tile)
+    if header.format == "TIFF":
+        return bool(max(header.tag_v2.get(_BITS_PER_SAMPLE, (1,))) > 8)
+    if header.format == "PNG":
+        return any(tile[3].endswith(";16B") for tile in header.tile)
+    return header.format == "PPM" and any(type(t[3]) is tuple and t[3][-1] > 255 for t in header.tile)
 
 
-def as_stored(image: Any) -> Any:
+def as_stored(header: Any, data: bytes) -> Any:
     """Load the pixels. Pillow applies the orientation of a TIFF and of no other format, so that is undone."""
-    orientation = orientation_of(image) if image.format == "TIFF" else 1
-    image.load()
-    if orientation in _TURNS_BACK:
-        pillow = pillow_module()
-        image, exif = image.transpose(pillow.Transpose[_TURNS_BACK[orientation]]), pillow.Exif()
-        exif[_ORIENTATION] = orientation
-        image.info["exif"] = exif.tobytes()  # for `ImageOps.exif_transpose`, as a JPEG has it
+    orientation = orientation_of(header) if header.format == "TIFF" else 1
+    filled = open_header(with_filler(data)) if header.format in ("JPEG", "MPO") else None
+    try:
+        header.load()
+        if filled is not None and filled.tobytes() != header.tobytes():
+            raise EOFError("a part of its data is missing")
+    except _DAMAGE as error:
+        raise damaged(error) from None
+    if orientation == 1:
+        return header
+    pillow = pillow_module()
+    image, exif = header.transpose(pillow.Transpose[_TURNS_BACK[orientation]]), pillow.Exif()
+    exif[_ORIENTATION] = orientation
+    image.info["exif"] = exif.tobytes()  # for `ImageOps.exif_transpose`, as a JPEG has it
     return image
 
 
 def orientation_of(image: Any) -> int:
-    """The EXIF orientation: 1 for upright, and 2 to 8 for the mirrored and turned."""
-    orientation = image.getexif().get(_ORIENTATION)
+    """The EXIF orientation: 1 for upright, 2 to 8 for the mirrored and turned, and 1 if it is unreadable."""
+    try:
+        orientation = image.getexif().get(_ORIENTATION)
+    except (*_DAMAGE, ValueError):
+        return 1
     return int(orientation) if orientation in _TURNS_BACK else 1
 
 
-def open_header(data: bytes, formats: tuple[str, ...] = OPENED) -> Any:
-    """The image, with its pixels not yet loaded."""
-    pillow = pillow_module()
-    try:
-        return pillow.open(io.BytesIO(data), formats=formats)
-    except pillow.UnidentifiedImageError:
-        found = f"its {len(data):,} bytes start with {data[:12]!r}" if data else "the file is empty"
-        raise ValueError(f"Not an image in one of the formats {', '.join(formats)}: {found}.") from None
-    except pillow.DecompressionBombError as error:
-        raise ValueError(f"{error} If that size is right, raise PIL.Image.MAX_IMAGE_PIXELS.") from None
+def orientation_in(metadata: dict[str, bytes]) -> int:
+    """The orientation that a JPEG's "exif" and "xmp" blocks state."""
+    holder = pillow_module().Image()
+    holder.info = metadata
+    return orientation_of(holder)
 
 
-def _thumbnail(data: bytes, max_size: int) -> Any:
-    """A small, ordinary JPEG without its metadata, or None for any other file."""
-    frame = read_frame(data)
-    if frame is None or frame.width * frame.height > min(_THUMBNAIL_PIXELS, max_size // 4):
-        return None
-    try:
-        size = frame.width, frame.height
-        return pillow_module().frombytes(frame.mode, size, data, "jpeg", frame.mode, "")
-    except (OSError, ValueError):
-        return None
-
-
-def _open_image(data: bytes, mode: str | None, max_size: int) -> Any:
-    pillow, image = pillow_module(), open_header(data)
-    deep = (mode or image.mode).startswith(_DEEP_MODES)
-    if image.width * image.height * (4 if deep else pillow.getmodebands(mode or image.mode)) > max_size:
-        raise too_large(f"This image of {image.width:,} by {image.height:,} pixels", max_size)
-    if (mode is None or deep) and _loses_bits(image):
-        raise ValueError(
-            f"This {image.format} image has several channels of more than 8 bits, which Pillow cuts to 8. "
-            "Pass mode='RGB' to accept that, or give decoders= one that keeps all 16, such as OpenCV's."
-        )
-    return as_stored(image)
-
-
-def read_image(form: str, mode: str | None, max_size: int, data: bytes) -> Any:
-    """The image as a "tensor", "array" or "pil", in a Pillow `mode`, or in its own for None."""
-    image = None if form == "pil" else _thumbnail(data, max_size)
-    if image is None:
-        image = _open_image(data, mode, max_size)
-    if mode is not None and image.mode != mode:
-        if image.mode.startswith(_DEEP_MODES) and not mode.startswith(_DEEP_MODES):
-            raise ValueError(
-                f"Turning this image of mode {image.mode} into {mode} would clip its values to 255. "
-                "Use decode(mode=None) to keep them."
-            )
-        image = image.convert(mode)
-    if form == "pil":
+def turned_upright(image: Any, orientation: int) -> Any:
+    """A turned image loses the blocks that state its orientation, so that nothing turns it again."""
+    if orientation == 1:
         return image
-    if image.mode == "RGB":  # the usual case, without the slow array interface
-        array: Any = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, 3)
-    else:
-        array = np.asarray(image)
-        # Pillow stores True as 255, and some TIFF files are big-endian. torch takes neither.
-        native = array.dtype.newbyteorder("=")
-        array = array.view(np.uint8) > 0 if array.dtype == bool else array.astype(native, copy=False)
-    if form == "array":
-        return array.copy()
-    return torch.from_numpy((array[None] if array.ndim == 2 else array.transpose(2, 0, 1)).copy())
+    inverse = {6: 8, 8: 6}.get(orientation, orientation)
+    image = image.transpose(pillow_module().Transpose[_TURNS_BACK[inverse]])
+    for block in ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"):
+        image.info.pop(block, None)
+    return image
+
+
+def rgb_of(image: Any, header: Any) -> Pixels:
+    """Deep values are scaled from the range that the file states. Pillow would clip grey to 255."""
+    if not is_deep(image.mode):
+        image.info.pop("transparency", None)  # dropped like any alpha, and without Pillow's warning
+        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    tags = header.tag_v2 if header.format == "TIFF" else {}
+    if image.mode == "F" or (image.mode == "I" and tags):
+        raise ValueError(
+            "This image holds signed, 32-bit or floating-point values, which have no fixed range. Read it "
+            "with decode(mode=None) or a map() of your own, and scale it there."
+        )
+    grey = (np.asarray(image) >> (tags.get(_BITS_PER_SAMPLE, (16,))[0] - 8)).astype(np.uint8)
+    white_is_zero = tags.get(_PHOTOMETRIC) == 0
+    return np.repeat((~grey if white_is_zero else grey)[..., None], 3, axis=2)
+
+
+def array_of(image: Any) -> Any:
+    """Pillow stores True as 255, and some TIFF files are big-endian. torch takes neither."""
+    array = np.asarray(image)
+    return array.view(np.uint8) > 0 if array.dtype == bool else array.astype(array.dtype.newbyteorder("="))
+
+
+def write_image(value: Any, kind: str) -> bytes:
+    """A tensor with the channels first, an array with the channels last, or a Pillow image as a file."""
+    pillow, image = pillow_module(), value
+    if isinstance(image, torch.Tensor):
+        image = (image.permute(1, 2, 0) if image.ndim == 3 else image).numpy(force=True)
+    if isinstance(image, np.ndarray):
+        if image.dtype not in (np.uint8, np.uint16, bool):
+            raise TypeError(f"An image must hold uint8 values, not {image.dtype}. Convert it, or use '.npy'.")
+        image = pillow.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+    if not isinstance(image, pillow.Image):
+        raise TypeError(f"Expected an image or its bytes, got {value!r:.100}.")
+    if is_deep(mode := image.mode[:4]):
+        low, high = image.getextrema() if mode == "I" else (0, 0)
+        mode = "I;16" if mode == "I" and 0 <= low <= high < 2**16 else mode
+        if kind not in (holding := _FORMATS_OF_DEEP_MODES[mode]):
+            raise ValueError(
+                f"{kind} cannot hold the values of this image of mode {image.mode}. Store it as "
+                f"'.{holding[0].lower()}' or '.npy'."
+            )
+    image.save(file := io.BytesIO(), kind, **({"quality": 95} if kind in ("JPEG", "WEBP") else {}))
+    return file.getvalue()

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 from storage_files import pixels, png_bytes
 
-from datapipes.iter import IterableWrapper
+from datapipes.iter import IterableWrapper, TarSource, write_tar_shards
 
 DEEP = np.random.default_rng(0).integers(0, 2**16, (4, 6, 4)).astype(">u2")
 
@@ -50,11 +50,32 @@ def test_sixteen_bits_of_grey_are_kept():
 @pytest.mark.parametrize(
     "kind, options", [("JPEG", {}), ("PNG", {}), ("TIFF", {}), ("TIFF", {"compression": "tiff_lzw"})]
 )
-def test_no_format_applies_the_orientation(kind, options, orientation):
+def test_every_format_comes_upright_unless_asked_otherwise(kind, options, orientation):
     image, exif = Image.fromarray(pixels()), Image.Exif()
     exif[274] = orientation
     image.save(plain := io.BytesIO(), kind, **options)
     image.save(turned := io.BytesIO(), kind, exif=exif, **options)
-    assert np.array_equal(decoded(turned.getvalue(), "array"), np.asarray(Image.open(plain)))
-    upright = ImageOps.exif_transpose(decoded(turned.getvalue(), "pil"))
-    assert np.array_equal(upright, ImageOps.exif_transpose(Image.open(turned)))
+    data, wanted = turned.getvalue(), ImageOps.exif_transpose(Image.open(turned))
+    assert np.array_equal(decoded(data, "array", apply_exif_orientation=False), Image.open(plain))
+    assert np.array_equal(decoded(data, "array"), wanted)
+    assert np.array_equal(decoded(data, mode="L")[0], wanted.convert("L"))
+    for upright in (True, False):  # a program that turns the image itself does so once
+        image = decoded(data, "pil", apply_exif_orientation=upright)
+        assert np.array_equal(ImageOps.exif_transpose(image), wanted)
+
+
+@pytest.mark.parametrize("extension", ["png", "tiff", "pgm", "jpg", "webp", "gif", "bmp"])
+@pytest.mark.parametrize(
+    "values", [DEEP[..., 0].astype(np.uint16), np.float32([[0.5, 300]]), np.int32([[-1, 2**20]])]
+)
+def test_a_deep_image_is_written_whole_or_refused(extension, values, tmp_path):
+    samples, kinds = (
+        [{extension: Image.fromarray(values)}],
+        {"u": "png tiff pgm", "f": "tiff pgm", "i": "tiff"},
+    )
+    if extension in kinds[values.dtype.kind]:
+        (sample,) = TarSource(write_tar_shards(samples, tmp_path / "%d.tar")).decode("array", mode=None)
+        assert np.array_equal(sample["." + extension], values)
+    else:
+        with pytest.raises(ValueError, match="cannot hold the values"):
+            write_tar_shards(samples, tmp_path / "%d.tar")

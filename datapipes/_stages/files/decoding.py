@@ -19,7 +19,7 @@ from datapipes._errors.errors import add_note
 from datapipes._formats import extensions
 from datapipes._formats.array_files import read_tensors
 from datapipes._formats.limits import MAX_CONTENTS, MAX_MEMBER_BYTES
-from datapipes._formats.pillow_images import read_image
+from datapipes._formats.photos import read_image
 from datapipes._store.codecs import decompressed
 from datapipes._store.errors import too_large
 from datapipes._store.items import pair
@@ -52,6 +52,7 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
     Args:
         image: "tensor" (channels first), "array" (channels last) or "pil". Values are not scaled.
         mode: the Pillow mode that images are converted to, or None to keep each file's own.
+        apply_exif_orientation: False takes the pixels as they are stored, and not as a viewer shows them.
         decoders: your own functions of bytes, by extension. The longest extension that fits wins.
         encoding: of text and JSON. The default is UTF-8, or UTF-16 after a byte order mark.
         max_size: the most bytes that a file may take once it is read, decompressed or turned into pixels.
@@ -69,6 +70,7 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
         image: Literal["tensor", "array", "pil"] = "tensor",
         *,
         mode: str | None = "RGB",
+        apply_exif_orientation: bool = True,
         decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
         encoding: str | None = None,
         max_size: int = MAX_CONTENTS,
@@ -87,7 +89,9 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
         self.max_member_bytes = at_least(0, "max_member_bytes", max_member_bytes)
         self.max_size = at_least(1, "max_size", max_size)
         self._decoders = extensions.decoders(
-            functools.partial(read_image, image, mode, max_size), encoding, max_size
+            {extensions.IMAGE: functools.partial(read_image, image, mode, max_size, apply_exif_orientation)},
+            encoding,
+            max_size,
         )
         for extension, function in (decoders or {}).items():
             self._decoders[extension.lstrip(".").lower()] = check_callable(
@@ -128,7 +132,7 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
 
 
 def _float_image(max_size: int, data: bytes) -> Any:
-    image = read_image("tensor", "RGB", max_size, data)
+    image = read_image("tensor", "RGB", max_size, True, data)
     if image.numel() * torch.get_default_dtype().itemsize > max_size:
         raise too_large("As floats, this image", max_size)
     return image / 255
@@ -136,7 +140,9 @@ def _float_image(max_size: int, data: bytes) -> Any:
 
 class _DefaultHandler:
     def __init__(self, max_size: int) -> None:
-        self._routes = extensions.decoders(functools.partial(_float_image, max_size), None, max_size)
+        self._routes = extensions.decoders(
+            {extensions.IMAGE: functools.partial(_float_image, max_size)}, None, max_size
+        )
         self._routes["pt"] = functools.partial(read_tensors, max_size)
 
     def __call__(self, key: str, data: bytes) -> Any:

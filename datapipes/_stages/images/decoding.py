@@ -1,54 +1,94 @@
-"""`decode_image`: from a file to a cropped and resized tensor in one step."""
+"""`decode_image` and `crop_image`: from a file, or from pixels, to a cropped and resized tensor."""
 
 from __future__ import annotations
 
-import math
-import os
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from datapipes._core.context import ReadContext
-from datapipes._core.item_stage import ItemStage
-from datapipes._core.seeded import Seeded
 from datapipes._core.skips import OnError
-from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
-from datapipes._errors.errors import add_note
-from datapipes._formats.jpeg import simplejpeg_module
-from datapipes._formats.limits import MAX_CONTENTS
-from datapipes._formats.photos import Photo
-from datapipes._formats.pillow_images import pillow_module
-from datapipes._stages.images import crops
-from datapipes._stages.images.columns import changed
-from datapipes._stages.images.resizing import cropped, upright_size
-from datapipes._store.reading import closing
-from datapipes._store.whole import read_whole
-
-_CROPS = (None, "random_resized", "center")
+from datapipes._formats.extensions import IMAGE
+from datapipes._formats.photos import MAX_PIXELS, Photo, check_pixels
+from datapipes._formats.pillow_images import rgb_of
+from datapipes._stages.images.crops import RATIO, SCALE, Cropping
+from datapipes._stages.images.resizing import Decoded, Picture, cropped, upright_size
+from datapipes._stages.images.targets import Targets
+from datapipes._stages.media.columns import changed
+from datapipes._stages.media.files import column_of, contents, decoded
+from datapipes._stages.media.stage import Draws, MediaStage
 
 
-SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
-MAX_PIXELS = 178_956_970
+class _ImageStage(MediaStage):
+    """Define `_with_picture`, which finds the pixels."""
+
+    _medium = IMAGE
+
+    def __init__(
+        self, datapipe: Any, input_col: Any, cropping: Cropping, targets: Targets, on_error: OnError
+    ) -> None:
+        super().__init__(datapipe, input_col, cropping.draws, on_error)
+        self._cropping = cropping
+        self._targets = targets if targets.boxes is not None or targets.masks else None
+
+    def _detail(self) -> str:
+        return str(self._cropping)
+
+    def _tunables(self) -> dict[str, Any]:
+        return self._cropping.settings()
+
+    def _with_picture(self, value: Any, use: Callable[[Picture], torch.Tensor]) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _sample(self, item: Any, rng: Draws = None) -> Any:
+        if self._targets is None:
+            return super()._sample(item, rng)
+        if (column := column_of(item, self.input_col, IMAGE)) is None:
+            raise TypeError("With boxes= or masks=, say where a sample has its image with input_col=.")
+        chosen: list[Any] = []
+        item = changed(item, column, lambda value: self._one(value, rng, chosen))
+        return self._targets.followed(item, *chosen)
+
+    def _one(self, value: Any, rng: Draws, chosen: list[Any] | None = None) -> torch.Tensor:
+        def tensor(picture: Picture) -> torch.Tensor:
+            crop, flip = self._cropping.choose(size := upright_size(picture), rng)
+            if chosen is not None:
+                chosen.extend([size, picture.orientation != 1, crop, flip])
+            pixels = cropped(picture, crop, flip)
+            if self._cropping.size is None:  # a later resize is quickest with the channels last in memory
+                return torch.from_numpy(pixels.copy()).permute(2, 0, 1)
+            return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
+
+        return self._with_picture(value, tensor)
 
 
-class ImageDecoder(Seeded, ItemStage[Any]):
-    """Turn a path, bytes or a stream into a uint8 RGB tensor of `size`, with the channels first.
+class ImageDecoder(_ImageStage):
+    """Turn a path, bytes or a stream into an upright uint8 RGB tensor of `size`, with the channels first.
 
     The contents decide the format: JPEG, PNG, WebP, AVIF, GIF, BMP, PPM or TIFF. Resizing is bilinear and
     antialiased. The draws are like those of `random_map`, so they repeat on threads and at any world size.
 
     Args:
-        size: the side of a square, or `(height, width)`.
+        size: the side of a square, `(height, width)`, or None to keep each image's shape.
         crop: "random_resized" as torchvision's `RandomResizedCrop`, with its `scale` and `ratio`; "center",
             once the shorter side is brought to `resize`; or None, which resizes the whole image.
         flip: mirror half of the images, left to right.
-        input_col: the index or key of the image, in samples that hold more. The tensor takes its place. Of
-            a list of keys, each sample must have one, and the tensor goes under the first.
+        input_col: the index or key of the image, or of a list of images. The tensor takes its place. Of a
+            list of keys, each sample must have one, and the tensor goes under the first. A tar sample with
+            one image needs none.
         resize: by default 256/224 of `size`.
-        apply_exif_orientation: turn each image upright first. By default it is taken as it is stored.
+        max_side: with `size=None`, a larger image is shrunk until its longer side fits.
+        multiple_of: with `size=None`, each side is resized to the nearest multiple, such as a patch's size.
+        boxes: the column of the boxes, as `(left, top, right, bottom)` in pixels of the upright image. They
+            become a float32 tensor, cut to the crop. A dotted name reaches into a nested field.
+        masks: one or several columns of masks: image files, arrays, or lists of those. They are resized
+            without mixing their values.
+        labels: one or several columns that have an entry for each box. With it, a box that has less than a
+            pixel left is dropped, together with those entries and its mask. Without it, every box stays.
+        apply_exif_orientation: False takes the pixels as they are stored, and not as a viewer shows them.
         max_pixels: a larger image is refused before it is decoded. The default is Pillow's limit.
         on_error: as for `map`.
 
@@ -62,7 +102,7 @@ class ImageDecoder(Seeded, ItemStage[Any]):
     def __init__(
         self,
         datapipe: Any,
-        size: int | Sequence[int],
+        size: int | Sequence[int] | None,
         crop: Literal["random_resized", "center"] | None = None,
         flip: bool = False,
         input_col: Any = None,
@@ -70,100 +110,82 @@ class ImageDecoder(Seeded, ItemStage[Any]):
         scale: Sequence[float] = SCALE,
         ratio: Sequence[float] = RATIO,
         resize: int | None = None,
-        apply_exif_orientation: bool = False,
+        max_side: int | None = None,
+        multiple_of: int = 1,
+        boxes: Any = None,
+        masks: Any = None,
+        labels: Any = None,
+        apply_exif_orientation: bool = True,
         max_pixels: int = MAX_PIXELS,
         on_error: OnError = "raise",
     ) -> None:
-        super().__init__(datapipe, on_error=on_error)
-        if crop not in _CROPS:
-            raise ValueError(f"crop must be 'random_resized', 'center' or None, got {crop!r}.")
-        if flip not in (False, True):
-            raise ValueError(f"flip must be True, which mirrors half of the images, or False, got {flip!r}.")
-        self.size, self.crop, self.flip = _size(size), crop, bool(flip)
-        self.input_col = input_col
-        self.scale, self.ratio = _range("scale", scale), _range("ratio", ratio)
-        if self.scale[0] > 1:
-            raise ValueError(f"scale is a share of the image's area, such as (0.08, 1), got {scale!r}.")
-        if crop != "random_resized" and (self.scale, self.ratio) != (SCALE, RATIO):
-            raise ValueError(f"scale and ratio need crop='random_resized', got crop={crop!r}.")
-        if crop != "center" and resize is not None:
-            raise ValueError(
-                f"resize={resize!r} needs crop='center'. The output's size is the first argument."
-            )
-        side = max(self.size)
-        self.resize = round(side * 256 / 224) if resize is None else at_least(side, "resize", resize)
         self.apply_exif_orientation = bool(apply_exif_orientation)
         self.max_pixels = at_least(1, "max_pixels", max_pixels)
-        self._traits = Traits(Kind.ITEM, takes_rng=self.flip or crop == "random_resized")
-        pillow_module(), simplejpeg_module()  # so that `on_error` never skips a missing package
-
-    def _detail(self) -> str:
-        return "{}x{}".format(*self.size)
+        cropping = Cropping(size, crop, flip, scale, ratio, resize, max_side, multiple_of)
+        targets = Targets(boxes, masks, labels, self.max_pixels, self.apply_exif_orientation)
+        super().__init__(datapipe, input_col, cropping, targets, on_error)
+        IMAGE.require()
 
     def _tunables(self) -> dict[str, Any]:
-        names = "size", "crop", "flip", "scale", "ratio", "resize", "apply_exif_orientation", "max_pixels"
-        return {name: getattr(self, name) for name in names}
+        return super()._tunables() | {"upright": self.apply_exif_orientation, "max_pixels": self.max_pixels}
 
-    def _function(self, ctx: ReadContext) -> Callable[..., Any]:
-        return self._decode
-
-    def _decode(self, item: Any, rng: np.random.Generator | None = None) -> Any:
-        return changed(item, self.input_col, lambda file: self._tensor(file, rng))
-
-    def _tensor(self, file: Any, rng: np.random.Generator | None) -> torch.Tensor:
-        if isinstance(file, Mapping) and file.keys() == {"bytes", "path"}:  # as Hugging Face stores images
-            file = file["path"] if file["bytes"] is None else file["bytes"]
-        try:
-            photo = Photo(_contents(file), self.max_pixels, self.apply_exif_orientation)
-            draws = [] if rng is None else rng.random(crops.CROP_DRAWS + 1).tolist()
-            return cropped(photo, self._crop(upright_size(photo), draws), self.flip and draws[-1] < 0.5)
-        except (OSError, ValueError) as error:
-            if name := file if isinstance(file, str | os.PathLike) else getattr(file, "name", None):
-                add_note(error, f"The image is {name!s:.300}")
-            raise
-
-    def _crop(self, image: crops.Size, draws: list[float]) -> crops.Crop:
-        if self.crop == "random_resized":
-            return crops.random_resized(image, self.size, self.scale, self.ratio, draws)
-        return crops.center(image, self.size, self.resize) if self.crop else crops.whole(image, self.size)
+    def _with_picture(self, value: Any, use: Callable[[Picture], torch.Tensor]) -> torch.Tensor:
+        check, oriented = functools.partial(check_pixels, self.max_pixels), self.apply_exif_orientation
+        return decoded(value, IMAGE, lambda file: use(Photo(contents(file), check, oriented)))
 
 
-def _contents(file: Any) -> bytes:
-    if isinstance(file, bytes | bytearray | memoryview):
-        return bytes(file)
-    if isinstance(file, str | os.PathLike):
-        contents = _read_path(os.fspath(file))
-    elif hasattr(file, "read"):
-        with closing(file):
-            if isinstance(file.read(0), str):
-                raise TypeError('decode_image() got a stream of text. Use open_files("b").')
-            contents = read_whole(file, MAX_CONTENTS)
-    else:
-        raise TypeError(
-            f"decode_image() needs a path, bytes or a stream, got {file!r:.100}. Say where a sample has it "
-            "with input_col=, and put decode_image() before batch() and any other decoding."
+class ImageCropper(_ImageStage):
+    """Crop, resize and flip an image that is decoded already, as `decode_image` does with a file.
+
+    It takes a uint8 tensor with the channels first, an array with the channels last, or a Pillow image, and
+    never writes to it. The arguments and the result are those of `ImageDecoder`. Put it after
+    `decode_image(None, max_side=...)` and `cache()`, so that each file is decoded only once.
+
+    >>> [image.shape for image in ImageCropper([torch.zeros(3, 40, 60, dtype=torch.uint8)], 32, "center")]
+    [torch.Size([3, 32, 32])]
+    """
+
+    _stage_name = "crop_image"
+
+    def __init__(
+        self,
+        datapipe: Any,
+        size: int | Sequence[int] | None,
+        crop: Literal["random_resized", "center"] | None = None,
+        flip: bool = False,
+        input_col: Any = None,
+        *,
+        scale: Sequence[float] = SCALE,
+        ratio: Sequence[float] = RATIO,
+        resize: int | None = None,
+        max_side: int | None = None,
+        multiple_of: int = 1,
+        boxes: Any = None,
+        masks: Any = None,
+        labels: Any = None,
+        on_error: OnError = "raise",
+    ) -> None:
+        cropping = Cropping(size, crop, flip, scale, ratio, resize, max_side, multiple_of)
+        super().__init__(
+            datapipe, input_col, cropping, Targets(boxes, masks, labels, MAX_PIXELS, True), on_error
         )
-    if contents is None:
-        raise ValueError(f"The file has more than {MAX_CONTENTS:,} bytes, which is the limit for an image.")
-    return bytes(contents)
 
-
-def _read_path(path: str) -> bytes | None:
-    if "://" in path:
-        raise ValueError("decode_image() opens local paths only. Fetch URLs with read_from_remote() first.")
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        return file.read(size) if size <= MAX_CONTENTS else None
-
-
-def _size(size: Any) -> crops.Size:
-    sides = size if isinstance(size, Sequence) else [size, size]
-    if len(sides) != 2:
-        raise ValueError(f"size must be one number or (height, width), got {size!r}.")
-    return at_least(1, "size", sides[0]), at_least(1, "size", sides[1])
-
-
-def _range(name: str, bounds: Any) -> crops.Range:
-    if not (isinstance(bounds, Sequence) and len(bounds) == 2 and 0 < bounds[0] <= bounds[1] < math.inf):
-        raise ValueError(f"{name} must be (lowest, highest), both above 0, got {bounds!r}.")
-    return float(bounds[0]), float(bounds[1])
+    def _with_picture(self, value: Any, use: Callable[[Picture], torch.Tensor]) -> torch.Tensor:
+        if isinstance(value, torch.Tensor):
+            pixels = value.numpy().transpose(1, 2, 0) if value.ndim == 3 else value.numpy()
+        elif isinstance(value, np.ndarray):
+            pixels = value
+        elif hasattr(value, "getbands"):
+            pixels = rgb_of(value.copy(), value)
+        else:
+            raise TypeError(
+                f"crop_image() needs a tensor, an array or a Pillow image, got {value!r:.100}. Say where a "
+                "sample has it with input_col=. For a file, use decode_image()."
+            )
+        pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size:
+            raise TypeError(
+                "crop_image() needs a uint8 tensor of shape (channels, height, width) or an array of shape "
+                f"(height, width, channels), with at most 4 channels, got {value.dtype} {tuple(value.shape)}."
+            )
+        return use(Decoded(pixels))

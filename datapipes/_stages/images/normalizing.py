@@ -12,7 +12,7 @@ import torch
 from datapipes._core.context import ReadContext
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.traits import Kind, Traits
-from datapipes._stages.images.columns import changed
+from datapipes._stages.media.columns import changed
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

@@ -1,69 +1,95 @@
-"""Turns a photo and a crop into a tensor, with as little decoding and copying as it can."""
+"""Turns a picture and a crop into a tensor, with as little decoding and copying as it can."""
 
 from __future__ import annotations
+
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from datapipes._formats.jpeg import Pixels
-from datapipes._formats.photos import Photo
+from datapipes._formats.photos import ORIENTATIONS, upright
 from datapipes._formats.pillow_images import pillow_module
 from datapipes._stages.images.crops import Crop, Size, Span
 
-# For each EXIF orientation: whether the upright image's rows are the stored columns, and whether its rows
-# and its columns run backwards.
-_ORIENTATIONS = {
-    1: (False, False, False),
-    2: (False, False, True),
-    3: (False, True, True),
-    4: (False, True, False),
-    5: (True, False, False),
-    6: (True, False, True),
-    7: (True, True, True),
-    8: (True, True, False),
-}
-# libjpeg reduces by these for free, but not with the resize's filter. That hardly shows while the resize is
-# left this factor, and the result has some tens of pixels.
-_REDUCTIONS, _LEFT_TO_RESIZE, _FEWEST = (8, 4, 2), 1.25, 32
+# libjpeg reduces by these for free, but not with the resize's filter. While the resize is left this factor,
+# and the result has some tens of pixels, even a page of small print stays within 3 grey levels.
+_REDUCTIONS, _LEFT_TO_RESIZE, _FEWEST = (8, 4, 2), 3, 32
 # torch resizes a whole side to keep its middle, which for a thin strip could take gigabytes.
 _MOST_WASTED = 4
 
 
-def upright_size(photo: Photo) -> Size:
-    transposed = _ORIENTATIONS[photo.orientation][0]
-    return (photo.width, photo.height) if transposed else (photo.height, photo.width)
+class Picture(Protocol):
+    """A `Photo`, or pixels that are decoded already."""
+
+    height: int
+    width: int
+    orientation: int
+
+    def pixels(self, rows: int, most_reduction: int) -> tuple[Pixels, int]: ...
 
 
-def cropped(photo: Photo, crop: Crop, flip: bool) -> torch.Tensor:
-    """`crop` is of the upright image. The pixels are turned last, when they are fewest."""
-    transposed, *backwards = _ORIENTATIONS[photo.orientation]
-    spans = [
+class Decoded:
+    """Pixels with the channels last, in any layout. They are only read."""
+
+    def __init__(self, pixels: Pixels, orientation: int = 1) -> None:
+        self._pixels, self.orientation = pixels, orientation
+        self.height, self.width = pixels.shape[:2]
+
+    def pixels(self, rows: int, most_reduction: int) -> tuple[Pixels, int]:
+        return self._pixels, 1
+
+
+def upright_size(picture: Any) -> Size:
+    transposed = ORIENTATIONS[picture.orientation][0]
+    return (picture.width, picture.height) if transposed else (picture.height, picture.width)
+
+
+def stored_crop(picture: Any, crop: Crop) -> Crop:
+    """The part of the stored pixels that a crop of the upright image keeps."""
+    if picture.orientation == 1:
+        return crop
+    transposed, *backwards = ORIENTATIONS[picture.orientation]
+    rows, columns = (
         span.mirrored(length) if back else span
-        for span, length, back in zip(crop, upright_size(photo), backwards)
-    ]
-    rows, columns = reversed(spans) if transposed else spans
-    pixels, reduction = photo.pixels(rows.stop, _most_reduction(crop))
-    if reduction == 1 and all(span.resized <= _MOST_WASTED * span.size for span in crop):
-        resized = _by_torch(pixels, rows, columns)
-    else:
+        for span, length, back in zip(crop, upright_size(picture), backwards)
+    )
+    return (columns, rows) if transposed else (rows, columns)
+
+
+def cropped(picture: Picture, crop: Crop, flip: bool) -> Pixels:
+    """A view with the channels last. `crop` is of the upright image, which is turned last, when small."""
+    rows, columns = stored_crop(picture, crop)
+    pixels, reduction = picture.pixels(rows.stop, _most_reduction(crop))
+    wasteful = rows.resized > _MOST_WASTED * rows.size or columns.resized > _MOST_WASTED * columns.size
+    if reduction > 1 or (wasteful and pixels.shape[2] == 3):
         resized = _by_pillow(pixels, reduction, rows, columns)
-    channels = resized.transpose((2, 1, 0) if transposed else (2, 0, 1))
-    down, across = (-1 if back else 1 for back in (backwards[0], backwards[1] != flip))
-    return torch.from_numpy(channels[:, ::down, ::across].copy())
+    else:
+        resized = _by_torch(pixels, rows, columns)
+    resized = resized if picture.orientation == 1 else upright(resized, picture.orientation)
+    return resized[:, ::-1] if flip else resized
 
 
 def _most_reduction(crop: Crop) -> int:
-    most = min((span.stop - span.start) / (_LEFT_TO_RESIZE * max(span.resized, _FEWEST)) for span in crop)
-    return next((reduction for reduction in _REDUCTIONS if reduction <= most), 1)
+    rows, columns = crop
+    down = (rows.stop - rows.start) // max(rows.resized, _FEWEST)
+    most = min(down, (columns.stop - columns.start) // max(columns.resized, _FEWEST)) // _LEFT_TO_RESIZE
+    return 1 if most < 2 else next(reduction for reduction in _REDUCTIONS if reduction <= most)
 
 
 def _by_torch(pixels: Pixels, rows: Span, columns: Span) -> Pixels:
-    """Several times quicker than Pillow, on a contiguous batch with the channels last."""
-    part = np.ascontiguousarray(pixels[rows.start : rows.stop, columns.start : columns.stop])
-    batch = torch.from_numpy(part.reshape(1, *part.shape).transpose(0, 3, 1, 2))
-    size = rows.resized, columns.resized
-    resized = torch.nn.functional.interpolate(batch, size, mode="bilinear", antialias=True).numpy()[0]
-    return resized.transpose(1, 2, 0)[rows.skipped :, columns.skipped :][: rows.size, : columns.size]
+    """Several times quicker than Pillow, on a dense batch, and quickest if that has the channels last."""
+    part, size = pixels[rows.start : rows.stop, columns.start : columns.stop], (rows.resized, columns.resized)
+    if part.shape[:2] != size:
+        if part.strides[2] == 1:
+            batch = part.copy().reshape(1, *part.shape).transpose(0, 3, 1, 2)
+        else:
+            batch = part.transpose(2, 0, 1)[None].copy()
+        resized = torch.nn.functional.interpolate(
+            torch.from_numpy(batch), size, mode="bilinear", antialias=True
+        )
+        part = resized.numpy()[0].transpose(1, 2, 0)
+    return part[rows.skipped : rows.skipped + rows.size, columns.skipped : columns.skipped + columns.size]
 
 
 def _by_pillow(pixels: Pixels, reduction: int, rows: Span, columns: Span) -> Pixels:

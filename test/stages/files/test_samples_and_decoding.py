@@ -2,7 +2,6 @@ import gzip
 import io
 import os
 import pickle
-import random
 import warnings
 
 import numpy as np
@@ -12,7 +11,6 @@ import webdataset
 from PIL import Image
 from storage_files import image_bytes, pixels, story, tar_bytes
 
-from datapipes._formats.pillow_images import _thumbnail
 from datapipes.iter import IterableWrapper, write_tar_shards
 from datapipes.testing import assert_resumes, same
 
@@ -205,25 +203,11 @@ JPEGS = [
 ]
 
 
-def test_the_jpeg_short_cut_gives_pillows_pixels():
-    assert all(_thumbnail(data, 2**30) is not None for data in JPEGS)
+def test_jpegs_give_pillows_pixels():
     for data in [*JPEGS, jpeg("CMYK")]:
         assert same(decoded(".jpg", data, "array"), np.array(Image.open(io.BytesIO(data)).convert("RGB")))
+        own, pil = Image.open(io.BytesIO(data)), decoded(".jpg", data, "pil", mode=None)
+        assert (pil.mode, pil.format, pil.info, pil.tobytes()) == (own.mode, "JPEG", own.info, own.tobytes())
         for size in range(0, len(data) - 2, 13):
             with pytest.raises((OSError, ValueError)):
                 decoded(".jpg", data[:size])
-
-
-def test_fuzzed_jpegs_give_the_right_pixels_or_take_the_long_way():
-    rng, compared = random.Random(0), 0
-    for _ in range(2000):
-        data = bytearray(clean := rng.choice(JPEGS))
-        data[rng.randrange(200)] = rng.choice([0, 1, 3, 0xC0, 0xFF, rng.randrange(256)])
-        if (quick := _thumbnail(bytes(data), 2**30)) is not None:
-            try:
-                slow = Image.open(io.BytesIO(data))
-            except OSError:  # libjpeg passes over a marker that Pillow refuses: the pixels must be right
-                slow = Image.open(io.BytesIO(clean))
-            assert (quick.size, quick.mode, quick.tobytes()) == (slow.size, slow.mode, slow.tobytes())
-            compared += 1
-    assert 500 < compared < 2000

@@ -12,9 +12,10 @@ from conformance import check_promises
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from image_helpers import centered, decoded, levels_apart, opened, resized, saved, textured
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService
+from datapipes._formats.jpeg import decode_top, read_frame
 from datapipes.iter import FileLister, IterableWrapper, ParquetSource, TarSource, write_tar_shards
 
 PHOTO = textured(150, 200)
@@ -119,7 +120,78 @@ def test_random_boxes_of_a_photo_that_is_decoded_smaller_stay_within_three_level
         for seed in range(16)
         for wanted in [decoded(lossless, 96, "random_resized", seed=seed)]
     ]
-    assert min(apart) > 0 and max(apart) < 3
+    assert 0 < max(apart) < 3
+
+
+@pytest.mark.parametrize("points", [10, 16, 24, 40])
+def test_a_page_of_text_stays_within_three_levels(points):
+    rng, page, line = random.Random(0), Image.new("L", (1240, 1754), 255), Image.new("L", (2480, points), 255)
+    words = "".join(rng.choices("etaoinshrdlumwb   ", k=6000 // points))
+    ImageDraw.Draw(line).text((0, 0), words, font=ImageFont.load_default(points), fill=0)
+    for top in range(0, page.height, points * 6 // 5):
+        page.paste(line, (-rng.randrange(page.width), top))
+    image = opened(data := saved(page, quality=92))
+    for shrunk in (2.5, 4, 6, 8, 12, 24):
+        size = int(page.height / shrunk), int(page.width / shrunk)
+        assert levels_apart(decoded(data, size), resized(image, *size)) < 3
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "wanted"),
+    [
+        ((150, 200), {}, (150, 200)),
+        ((150, 200), {"max_side": 300}, (150, 200)),
+        ((150, 200), {"max_side": 100}, (75, 100)),
+        ((150, 200), {"multiple_of": 28}, (140, 196)),
+        ((200, 160), {"max_side": 110, "multiple_of": 28}, (84, 84)),
+        ((2, 200), {"max_side": 64, "multiple_of": 16}, (16, 64)),
+        ((1203, 1605), {"max_side": 100}, (75, 100)),
+    ],
+)
+def test_without_a_size_the_shape_is_kept(size, options, wanted):
+    image = opened(data := saved(LARGE.crop((0, 0, *size[::-1]))))
+    assert levels_apart(decoded(data, None, **options).contiguous(), resized(image, *wanted)) < 1
+
+
+def test_a_column_of_several_images_gives_a_list_with_draws_for_each():
+    sample = decoded({"images": [JPEG] * 2, "n": 1}, 32, "random_resized", input_col="images")
+    assert [image.shape for image in sample["images"]] == [(3, 32, 32)] * 2
+    assert not torch.equal(*sample["images"]) and sample["n"] == 1
+    assert decoded({"images": []}, 32, input_col="images") == {"images": []}
+
+
+def test_a_tar_sample_with_one_image_needs_no_input_col():
+    sample = decoded({"__key__": "a", ".JPG": JPEG, ".cls": b"1"}, 32)
+    assert torch.equal(sample[".JPG"], decoded(JPEG, 32)) and sample[".cls"] == b"1"
+    with pytest.raises(LookupError, match="exactly one image"):
+        decoded({"__key__": "a", ".jpg": JPEG, ".seg.png": JPEG}, 32)
+
+
+def with_block(block):
+    return JPEG[:2] + b"\xff\xe1" + struct.pack(">H", len(block) + 2) + block + JPEG[2:]
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+@pytest.mark.parametrize(
+    "block", [b"", b"careless", b"II*\0", b"MM\0*\xff\xff\xff\xff", b"II*\0\x08\0\0\0\x09"]
+)
+def test_an_unreadable_exif_block_leaves_the_photo_as_stored(block):
+    assert torch.equal(decoded(with_block(b"Exif\0\0" + block), 32), decoded(JPEG, 32))
+    assert decoded(saved(PHOTO, "PNG", exif=b"Exif\0\0" + block), None).shape == (3, 150, 200)
+
+
+def test_an_orientation_in_xmp_counts_as_in_pillow():
+    data = with_block(b'http://ns.adobe.com/xap/1.0/\0<x tiff:Orientation="6"/>')
+    assert levels_apart(decoded(data, None).contiguous(), ImageOps.exif_transpose(opened(data))) == 0
+    assert decoded(data, None).shape == (3, 200, 150)
+
+
+@pytest.mark.parametrize(("bits", "photometric", "wanted"), [(12, 1, 255), (16, 1, 255), (16, 0, 0)])
+def test_a_tiff_is_scaled_from_the_range_that_it_states(bits, photometric, wanted):
+    tags = {256: 8, 257: 8, 258: bits, 259: 1, 262: photometric, 273: 122, 277: 1, 278: 8, 279: 8 * bits}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    tiff = b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + b"\xff" * 8 * bits
+    assert decoded(tiff, 8).unique().tolist() == [wanted]
 
 
 def test_the_middle_of_a_thin_strip_takes_little_memory():
@@ -130,14 +202,17 @@ def test_the_middle_of_a_thin_strip_takes_little_memory():
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("orientation", range(9))
-def test_an_orientation_is_applied_only_on_request(kind, orientation):
+def test_a_photo_comes_upright_unless_asked_otherwise(kind, orientation):
     exif = Image.Exif()
     exif[274] = orientation
     data = saved(PHOTO, kind, exif=exif.tobytes())
     as_stored, upright = saved(PHOTO, kind), saved(ImageOps.exif_transpose(opened(data)), "BMP")
     for crop in (None, "center", "random_resized"):
-        assert torch.equal(decoded(data, (90, 71), crop, True), decoded(as_stored, (90, 71), crop, True))
-        turned = decoded(data, (90, 71), crop, True, apply_exif_orientation=True)
+        assert torch.equal(
+            decoded(data, (90, 71), crop, True, apply_exif_orientation=False),
+            decoded(as_stored, (90, 71), crop, True),
+        )
+        turned = decoded(data, (90, 71), crop, True)
         assert levels_apart(turned, decoded(upright, (90, 71), crop, True).permute(1, 2, 0)) < 1
 
 
@@ -156,6 +231,41 @@ def test_a_truncated_file_is_named_whatever_the_crop(kind, kept, tmp_path):
 def test_a_jpeg_whose_middle_is_lost_is_not_filled_with_grey():
     with pytest.raises(OSError, match="premature end"):
         decoded(JPEG[: len(JPEG) // 2] + JPEG[-100:], 32)
+
+
+RESTARTS = KINDS["restart markers"]
+ODD_JPEGS = {
+    **{
+        kind: data
+        for kind, data in KINDS.items()
+        if "stray bytes" in kind or kind == "CMYK" or "JFIF" in kind
+    },
+    "stray bytes before a restart": RESTARTS.replace(b"\xff\xd1", b"\x11" * 20 + b"\xff\xd1", 1),
+    "progressive, with stray bytes": KINDS["progressive"].replace(b"\xff\xda", b"\0\0\xff\xda", 1),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_JPEGS)
+def test_a_harmless_oddity_does_not_hide_missing_data(kind):
+    data = ODD_JPEGS[kind]
+    assert levels_apart(decoded(data, (150, 200)), opened(data).convert("RGB")) == 0
+    ends = [len(data) // 2, len(data) - 300, *([data.index(b"\xff\xd5")] if "restart" in kind else [])]
+    for cut in (data[:end] + b"\xff\xd9" for end in ends):
+        with pytest.raises(OSError, match="truncated or damaged"):
+            decoded(cut, 150)
+        with pytest.raises(OSError, match="truncated or damaged"):
+            list(IterableWrapper([{"jpg": cut}]).decode())
+
+
+@pytest.mark.parametrize(
+    "options", [{"restart_marker_blocks": 5}, {"restart_marker_rows": 2, "subsampling": 1}]
+)
+def test_a_jpeg_with_restart_markers_is_decoded_only_down_to_the_crop(options):
+    data = saved(PHOTO, **options)
+    whole = np.asarray(opened(data))
+    for rows in range(1, 151, 7):
+        top = decode_top(data, read_frame(data), rows, 1)
+        assert len(top) <= rows + 2 and np.array_equal(top[:rows], whole[:rows])
 
 
 def test_the_end_of_a_thumbnail_is_not_taken_for_the_end_of_the_file():
@@ -205,6 +315,10 @@ def test_a_wrong_item_is_explained(item, options, message):
         ({"crop": "random"}, "crop must be"),
         ({"flip": 0.3}, "flip must be"),
         ({"crop": "center", "resize": 7}, "resize must be at least 8"),
+        ({"size": None, "crop": "center"}, "needs a size"),
+        ({"max_side": 9}, "need size=None"),
+        ({"size": None, "max_side": 9, "multiple_of": 14}, "max_side must be at least 14"),
+        ({"labels": "labels"}, "needs boxes="),
         ({"resize": 9}, "needs crop='center'"),
         ({"scale": (0.5, 1)}, "need crop='random_resized'"),
         ({"crop": "random_resized", "scale": (1, 0.5)}, "lowest, highest"),

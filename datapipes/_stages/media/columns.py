@@ -1,4 +1,4 @@
-"""Finding the image in a sample or a batch."""
+"""Finding a column in a sample or a batch, and putting a result in its place."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ def changed(item: Any, input_col: Any, change: Callable[[Any], Any]) -> Any:
         )
     if isinstance(input_col, list | tuple):
         return _one_of(item, input_col, change)
+    return with_result(item, change(_column(item, input_col, f"input_col={input_col!r}")), input_col, None)
+
+
+def _column(item: Any, key: Any, argument: str) -> Any:
     try:
-        column = item[input_col]
+        return item[key]
     except (LookupError, TypeError):
         present = list(item) if isinstance(item, Mapping) else list(range(len(item)))
-        raise LookupError(
-            f"There is no input_col={input_col!r}. This item has {present!r:.300}. If the key differs among "
-            "samples, pass a list of all."
-        ) from None
-    return with_result(item, change(column), input_col, None)
+        raise LookupError(f"There is no {argument}. This item has {present!r:.300}.") from None
 
 
 def _one_of(item: Any, keys: Sequence[Any], change: Callable[[Any], Any]) -> Any:
@@ -36,6 +36,20 @@ def _one_of(item: Any, keys: Sequence[Any], change: Callable[[Any], Any]) -> Any
         present = list(item) if isinstance(item, Mapping) else item
         raise LookupError(
             f"With input_col={keys!r}, an item must be a dict with exactly one of those keys, got "
-            f"{present!r:.300}. For several images in an item, add a stage for each."
+            f"{present!r:.300}. For several files in an item, add a stage for each."
         )
     return {key: value for key, value in item.items() if key != found[0]} | {keys[0]: change(item[found[0]])}
+
+
+def changed_within(item: Any, name: Any, argument: str, change: Callable[[Any], Any]) -> Any:
+    """`changed`, where a dotted name such as "objects.bbox" or "1.boxes" reaches into a nested field."""
+    key, rest = name, ""
+    if isinstance(name, str) and not isinstance(item, Mapping):
+        key, _, rest = name.partition(".")
+        key = int(key) if key.isdigit() else key
+    elif isinstance(name, str) and name not in item:
+        key = max((each for each in item if name.startswith(f"{each}.")), key=len, default=name)
+        rest = name[len(key) + 1 :]
+    column = _column(item, key, argument)
+    result = changed_within(column, rest, argument, change) if rest else change(column)
+    return with_result(item, result, key, None)

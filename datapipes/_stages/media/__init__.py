@@ -1,0 +1,1 @@
+"""What the stages for images, audio and video share: finding a file in a sample, and opening it."""

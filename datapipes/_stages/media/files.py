@@ -1,0 +1,80 @@
+"""The forms in which a sample holds a media file: a path, bytes, a stream, or Hugging Face's dict."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Mapping
+from typing import IO, Any, TypeVar
+
+from datapipes._errors.errors import add_note
+from datapipes._formats.extensions import Medium
+from datapipes._formats.limits import MAX_CONTENTS
+from datapipes._store.reading import closing
+from datapipes._store.whole import read_whole
+
+T = TypeVar("T")
+
+
+def is_file(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return value.keys() == {"bytes", "path"}
+    return isinstance(value, bytes | str | os.PathLike | bytearray | memoryview) or hasattr(value, "read")
+
+
+def column_of(item: Any, input_col: Any, medium: Medium) -> Any:
+    """Without `input_col`, a tar sample's one member that has an extension of this medium."""
+    if input_col is not None or not (isinstance(item, Mapping) and "__key__" in item):
+        return input_col
+    found = [key for key in item if str(key).rpartition(".")[2].lower() in medium.extensions]
+    if len(found) != 1:
+        raise LookupError(
+            f"Without input_col=, a sample must have exactly one {medium.name} file. This one has "
+            f"{list(item)!r:.300}."
+        )
+    return found[0]
+
+
+def decoded(value: Any, medium: Medium, decode: Callable[[IO[bytes]], T]) -> T:
+    """`decode` of the file as a binary stream, which is then closed. An error names the file."""
+    file = name = value
+    if isinstance(value, Mapping) and is_file(value):
+        file, name = value["path"] if value["bytes"] is None else value["bytes"], value["path"]
+    try:
+        with closing(_opened(file, medium)) as stream:
+            return decode(stream)
+    except (OSError, ValueError) as error:
+        if name := name if isinstance(name, str | os.PathLike) else getattr(file, "name", None):
+            add_note(error, f"The {medium.name} file is {name!s:.300}")
+        raise
+
+
+def _opened(file: Any, medium: Medium) -> Any:
+    stage = f"decode_{medium.name}()"
+    if isinstance(file, bytes | bytearray | memoryview):
+        return io.BytesIO(file)
+    if isinstance(file, str | os.PathLike):
+        if "://" in os.fspath(file):
+            raise TypeError(f"{stage} opens local paths only. Fetch URLs with read_from_remote() first.")
+        return open(file, "rb", buffering=0)
+    if file is None:
+        raise ValueError(f"This sample has None in place of its {medium.name} file.")
+    if not hasattr(file, "read"):
+        raise TypeError(
+            f"{stage} needs a path, bytes or a stream, got {file!r:.100}. Say where a sample has it with "
+            f"input_col=, and put {stage} before batch() and any other decoding."
+        )
+    if isinstance(file.read(0), str):
+        raise TypeError(f'{stage} got a stream of text. Use open_files("b").')
+    return file
+
+
+def contents(stream: Any) -> bytes:
+    """All of a file that is decoded from memory."""
+    if type(stream) is io.FileIO and (size := os.fstat(stream.fileno()).st_size):
+        data = stream.readall() if size <= MAX_CONTENTS else None
+    else:
+        data = read_whole(stream, MAX_CONTENTS)
+    if data is None:
+        raise ValueError(f"The file has more than {MAX_CONTENTS:,} bytes, which is the limit.")
+    return bytes(data)
