@@ -101,6 +101,7 @@ class IterMethods(Generic[T_co]):
         image: Literal["tensor", "array", "pil"] = "tensor",
         *,
         mode: str | None = "RGB",
+        apply_exif_orientation: bool = True,
         decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
         encoding: str | None = None,
         max_size: int = 1 << 30,
@@ -112,6 +113,7 @@ class IterMethods(Generic[T_co]):
             self,
             image,
             mode=mode,
+            apply_exif_orientation=apply_exif_orientation,
             decoders=decoders,
             encoding=encoding,
             max_size=max_size,
@@ -121,7 +123,7 @@ class IterMethods(Generic[T_co]):
 
     def decode_image(
         self,
-        size: int | Sequence[int],
+        size: int | Sequence[int] | None,
         crop: Literal["random_resized", "center"] | None = None,
         flip: bool = False,
         input_col: Any = None,
@@ -129,12 +131,17 @@ class IterMethods(Generic[T_co]):
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
         resize: int | None = None,
-        apply_exif_orientation: bool = False,
+        max_side: int | None = None,
+        multiple_of: int = 1,
+        boxes: Any = None,
+        masks: Any = None,
+        labels: Any = None,
+        apply_exif_orientation: bool = True,
         max_pixels: int = 178956970,
         on_error: OnError = "raise",
     ) -> IterDataPipe[Any]:
-        """Turn a path, bytes or a stream into a uint8 RGB tensor of `size`, with the channels first. See
-        `ImageDecoder`.
+        """Turn a path, bytes or a stream into an upright uint8 RGB tensor of `size`, with the channels first.
+        See `ImageDecoder`.
         """
         return stages.ImageDecoder(
             self,
@@ -145,6 +152,11 @@ class IterMethods(Generic[T_co]):
             scale=scale,
             ratio=ratio,
             resize=resize,
+            max_side=max_side,
+            multiple_of=multiple_of,
+            boxes=boxes,
+            masks=masks,
+            labels=labels,
             apply_exif_orientation=apply_exif_orientation,
             max_pixels=max_pixels,
             on_error=on_error,
