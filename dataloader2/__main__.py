@@ -1,0 +1,8 @@
+"""`python -m dataloader2`."""
+
+import sys
+
+from dataloader2._cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())
