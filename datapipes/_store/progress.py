@@ -28,12 +28,12 @@ def _bar_class() -> Any:
 
 
 @contextmanager
-def progress_bar(title: str, total_bytes: int) -> Iterator[Callable[[int], Report]]:
+def progress_bar(title: str, total: int, unit: str = "B") -> Iterator[Callable[[int], Report]]:
     """Gives a function that makes the `Report` of a file of some size. Any thread may call either."""
     lock = threading.Lock()
     on_screen = sys.stderr is not None and sys.stderr.isatty()
-    options = {"unit": "B", "unit_scale": True, "delay": QUIET_SECONDS, "mininterval": 0.2}
-    with _bar_class()(desc=title, total=total_bytes, disable=sys.stderr is None, **options) as bar:
+    options = {"unit": unit, "unit_scale": True, "delay": QUIET_SECONDS, "mininterval": 0.2}
+    with _bar_class()(desc=title, total=total, disable=sys.stderr is None, **options) as bar:
 
         def report_of(size: int) -> Report:
             done = 0

@@ -81,10 +81,14 @@ class TokenSource(SpanSource[torch.Tensor]):
         """
         catalog = self._catalog()
         if self._length is not None:
-            return np.broadcast_to(np.int64(self._length), catalog.length)
-        lengths = catalog["lengths"].view()
+            return np.broadcast_to(np.int64(self._length), len(self))
+        lengths = self._of_chosen(catalog["lengths"]).view()
         lengths.flags.writeable = False
         return lengths
+
+    def _lengths_key(self) -> object:
+        """All that decides `document_lengths()`."""
+        return self._items_key(), self._settings()
 
     def _settings(self) -> list[Any]:
         return [] if self._length is None else [self._length, self._stride]
@@ -215,7 +219,7 @@ class TokenSource(SpanSource[torch.Tensor]):
 
     def _parts(self, ctx: ReadContext, places: Places, starts: Places, stops: Places) -> Fetch:
         """As `Index.select`, for the tokens between two bounds of each item, as read-only arrays."""
-        load, lengths = self._spans(self._open_chunks(ctx), places, (starts, stops))
+        load, lengths = self._spans(self._open_chunks(ctx), self._in_whole(places), (starts, stops))
 
         def fetch(start: int, stop: int) -> list[Any]:
             if not (wanted := lengths[start:stop]):
