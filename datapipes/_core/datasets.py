@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
-from typing import Any
+from itertools import islice
+from typing import Any, cast
 from zlib import crc32
 
 import numpy as np
@@ -16,12 +17,14 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Sampler, S
 from datapipes._samples.attributes import own_attributes
 from datapipes._samples.bytecode import updated_outside_loops
 from datapipes._state.digest import digest
-from datapipes._state.identity import Identity, names_digest, sizes_identity
+from datapipes._state.identity import COLUMN, Identity, names_digest, sizes_identity, spread
+from datapipes._state.rows import is_table, row_digests
 from datapipes._torch_shim import derives
 
 CONTAINERS = (list, tuple, range, str, bytes, np.ndarray, torch.Tensor)
 # How many items ranks and workers compare at the start of each pass, and how many a saved state remembers.
 _COMPARED, _REMEMBERED = 64, 1024
+_MOST_COLUMNS = 16
 
 
 class View:
@@ -65,11 +68,6 @@ def remembers_passes(source: object) -> bool:
     return not has_index(source) and (isinstance(source, Sampler) or bool(counts_its_passes(source)))
 
 
-def _spread(length: int, most: int) -> list[int]:
-    count = min(length, most)
-    return [(length - 1) * step // max(count - 1, 1) for step in range(count)]
-
-
 def sample_digest(source: object) -> int:
     """A digest of some items, to notice that two readers have different lists."""
     if isinstance(source, View):
@@ -78,26 +76,56 @@ def sample_digest(source: object) -> int:
         return sample_digest(source.indices)
     if not isinstance(source, CONTAINERS):
         return 0
-    return digest(str([digest(source[place], numbers=True) for place in _spread(len(source), _COMPARED)]))
+    return digest(str([digest(source[place], numbers=True) for place in spread(len(source), _COMPARED)]))
 
 
 def identity_of(source: object) -> Identity:
-    """The names and sizes in a list of files, or else a digest of the strings and integers in some items.
-
-    Floats are left out, because computing them on other hardware may change their last bits.
-    """
+    """The names and sizes in a list of files, or else digests of some items, or of a dataset's columns."""
     if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
         with suppress(TypeError):  # not all are paths
             paths = list(map(os.fspath, source))
             # A folder's own name may change in a move, and the stage that lists it checks what is inside.
             if os.path.isdir(paths[0]) or paths[0].endswith("/"):
                 return {}
-            return {"names": names_digest(paths), **sizes_identity(paths)}
+            identity = sizes_identity(paths)
+            identity["names"] = names_digest(paths)
+            return identity
     found = _digests(source)
-    return {"items": crc32(repr(found).encode())} if any(found) else {}
+    identity = {"items": crc32(repr(found).encode())} if any(found) else {}
+    for name, values in islice(_columns(source, ""), _MOST_COLUMNS):
+        identity[COLUMN + name if name else "values"] = crc32(repr(values).encode())
+    return identity
+
+
+def _columns(source: object, name: str, depth: int = 3) -> Iterator[tuple[str, list[int]]]:
+    """Digests of some rows of a table, or of each table that a dataset holds and is as long as."""
+    if isinstance(source, View):
+        for number, part in enumerate(source._parts()):
+            yield from _columns(part, f"{name}[{number}]" if number else name, depth)
+    elif (values := row_digests(source)) is not None:
+        # What is still being filled, like a cache, or is mostly one value, does not tell the rows apart.
+        if not name or (None not in values and max(map(values.count, values), default=0) <= len(values) / 4):
+            yield name, [value or 0 for value in values]
+    elif depth and has_index(source) and not hasattr(type(source), "state_settings"):
+        for attribute, held in list(getattr(source, "__dict__", {}).items()):
+            path = f"{name or type(source).__name__}.{attribute}"
+            several = type(held) in (list, tuple) and 0 < len(held) <= _MOST_COLUMNS
+            if several and all(is_table(part) or derives(part, Dataset) for part in held):
+                for number, part in enumerate(held):
+                    yield from _columns(part, f"{path}[{number}]", depth - 1)
+            elif type(held) is dict and len(held) <= _MOST_COLUMNS:
+                for key, part in held.items():
+                    if type(key) is str and is_table(part) and len(part) == len(cast(Sized, source)):
+                        yield from _columns(part, f"{path}[{key!r}]", 0)
+            elif is_table(held):
+                if isinstance(source, Subset) or len(held) == len(cast(Sized, source)):
+                    yield from _columns(held, path, 0)
+            elif derives(held, Dataset):
+                yield from _columns(held, path, depth - 1)
 
 
 def _digests(source: object) -> list[int]:
+    """Of the strings and integers in some items. States of format 2 hold them, so they never change."""
     if isinstance(source, View):
         return [each for part in source._parts() for each in _digests(part)]
     if isinstance(source, Subset):
@@ -118,12 +146,12 @@ def _digests(source: object) -> list[int]:
     if isinstance(source, np.ndarray) and source.dtype.kind not in "OU":
         if source.dtype.kind not in "biu" or not source.size:
             return []
-        places = np.array(_spread(len(source), _COMPARED if isinstance(source, np.memmap) else _REMEMBERED))
+        places = np.array(spread(len(source), _COMPARED if isinstance(source, np.memmap) else _REMEMBERED))
         middle = tuple(size // 2 for size in source.shape[1:])  # one number of each row
         return source[(places, *middle)].astype(np.int64).tolist()
     if not isinstance(source, CONTAINERS):
         return []
-    items = [source[place] for place in _spread(len(source), _REMEMBERED)]
+    items = [source[place] for place in spread(len(source), _REMEMBERED)]
     return [item if type(item) is int else digest(item, moved=True) for item in items] + _path_fields(items)
 
 

@@ -63,11 +63,11 @@ def test_changed_files_are_refused_with_the_difference(folder, tmp_path):
 The state belongs to another pipeline, so its position would mean other samples: list_files() had 12 files, and now has 13
 The state belongs to another pipeline, so its position would mean other samples: list_files() had 12 files, and now has 11
 The state cannot be continued exactly: stage 1, list_files(), has other data: it has as many names as before, but other ones or in another order
-The state cannot be continued exactly: stage 1, list_files(), has other data: its files had 150 bytes, and now have 154
+The state cannot be continued exactly: stage 1, list_files(), has other data: the file '05.txt' has other contents
 The state belongs to another pipeline, so its position would mean other samples: IterableWrapper(list) had 12 items, and now has 13
 The state belongs to another pipeline, so its position would mean other samples: IterableWrapper(list) had 12 items, and now has 11
 The state cannot be continued exactly: stage 1, IterableWrapper(list), has other data: it has as many names as before, but other ones or in another order
-The state cannot be continued exactly: stage 1, IterableWrapper(list), has other data: its files had 150 bytes, and now have 154""",
+The state cannot be continued exactly: stage 1, IterableWrapper(list), has other data: the file '05.txt' has other contents""",
     )
 
 
