@@ -17,7 +17,6 @@ from datapipes._core.dataset_reader import DatasetReader
 from datapipes._core.datasets import CONTAINERS, View, has_index, identity_of, sample_digest, type_name
 from datapipes._core.guard import Guard
 from datapipes._core.index import Fetch, Index, gathering
-from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.traits import Kind, Level, Traits
@@ -29,6 +28,7 @@ from datapipes._samples.copying import copy_item, copy_items
 from datapipes._sources.gatherers import gatherer_of
 from datapipes._sources.one_shot import OneShot
 from datapipes._sources.pass_state import handing_back
+from datapipes._sources.selection.wrapped import SelectableWrapper
 from datapipes._sources.self_managed import lane_copy, open_stateful, split_by_itself
 from datapipes._sources.tables import TableRows, as_rows, is_instance
 from datapipes._state.identity import Identity
@@ -51,7 +51,7 @@ def _is_node(source: Any) -> bool:
     return nodes is not None and isinstance(source, nodes.BaseNode)
 
 
-class IterableWrapper(IterDataPipe[T_co]):
+class IterableWrapper(SelectableWrapper[T_co]):
     """A pipe over a container, a map-style dataset, the rows of a table, or any iterable.
 
     Containers and map-style datasets are read by index, so shuffling, sharding and resuming them is

@@ -26,11 +26,10 @@ from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
 from datapipes._errors.errors import Origin, warn
-from datapipes._random.chunk_order import ChunkOrder
 from datapipes._random.permutation import Permutation, shuffled
 from datapipes._random.seeds import derive
 from datapipes._stages.batch.batching import UnBatcher
-from datapipes._stages.order.chunk_shuffling import chunk_sizes, chunked_sources, warn_if_cache_thrashes
+from datapipes._stages.order.chunk_shuffling import chunk_order, chunked_sources, warn_if_cache_thrashes
 from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
@@ -97,8 +96,7 @@ class Shuffler(Shuffling, Stage[T_co]):
                     f"{label(self)} needs every item of its source, and a stage before it may drop some. "
                     "Put shuffle() right after the source."
                 )
-            order = ChunkOrder(chunk_sizes(self.datapipe), self.chunks, ctx.key(self))
-            return source.through(source.length, order)
+            return source.through(source.length, chunk_order(self.datapipe, self.chunks, ctx.key(self)))
         if source is None or source.length is None:
             return None
         return source.through(source.length, Permutation(source.length, ctx.key(self)))
