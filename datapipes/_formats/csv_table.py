@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from datapipes._errors.errors import Failure, warn
+from datapipes._errors.errors import Failure, add_note
 from datapipes._formats.delimiters import find_delimiter, is_blank
 from datapipes._formats.text import Text
 from datapipes._store.errors import too_long
@@ -36,7 +36,7 @@ class Table:
     ) -> None:
         self.name, self.line = text.name, skip_lines
         self._skip_lines, self._max_size, self._skip_empty = skip_lines, max_size, skip_empty
-        self._options = dict(options)  # of `csv.reader`
+        self.options = dict(options)  # of `csv.reader`
         self._read = skip_lines  # lines given to the csv module
         self._size = 0  # of the current row
         self._failure: Failure | None = None  # of a line in the current row
@@ -44,14 +44,14 @@ class Table:
         lines: Iterator[Any] = chain.from_iterable([b] if isinstance(b, Failure) else b for b in blocks)
         sample = [] if verbatim else self._sample(lines)
         if sample and isinstance(sample[0], str) and (hint := _EXCEL_HINT.fullmatch(sample[0])):
-            self._options.setdefault("delimiter", hint[1])
+            self.options.setdefault("delimiter", hint[1])
             self._read += 1
             del sample[0]
-        if not (verbatim or {"delimiter", "dialect"} & self._options.keys()):
+        if not (verbatim or {"delimiter", "dialect"} & self.options.keys()):
             good = [_remains(line) for line in sample]
             _allow_fields_of(sum(map(len, good)))
-            self._options["delimiter"] = find_delimiter(self.name, self._read + 1, good, self._options)
-        self._reader = csv.reader(self._counted(chain(sample, lines)), **self._options)
+            self.options["delimiter"] = find_delimiter(self.name, self._read + 1, good, self.options)
+        self._reader = csv.reader(self._counted(chain(sample, lines)), **self.options)
 
     @staticmethod
     def _sample(lines: Iterator[Any]) -> list[Any]:
@@ -90,6 +90,7 @@ class Table:
             except csv.Error as error:
                 failure = self._failure or Failure(self._malformed(error))
                 if self._read > self.line:  # the next row's start is unknown, so none can be trusted
+                    add_note(failure.error, f"From line {self.line}, the rest of the file cannot be read.")
                     raise failure.error from None
                 yield failure
                 continue
@@ -136,17 +137,19 @@ def _allow_fields_of(size: int) -> None:
 
 def as_lists(table: Table, ragged: bool, as_tuple: bool) -> Iterator[Any]:
     """The rows, with a `Failure` in place of each bad one."""
-    width, since = 0, ""
+    width, since, title = 0, "", 0
     for row in table:
         if type(row) is not Failure:
             if not width:
                 width, since = len(row), f"line {table.line}"
-                # Only a warning, since it may be a row of data; with two columns it very often is.
-                if width > 2 and is_blank(row[1:]) and not is_blank(row):
-                    warn(
-                        f"Line {table.line} of {table.name} has only its first cell filled, and is given "
-                        f"as a row. If it is a title, pass skip_lines={table.line}."
+                title = table.line if width > 2 and is_blank(row[1:]) and not is_blank(row) else 0
+            elif title:
+                if not ragged and all(isinstance(cell, str) and cell.strip()[:1].isalpha() for cell in row):
+                    raise ValueError(
+                        f"Line {title} of {table.name} has only its first cell filled, and the next looks "
+                        f"like a header. For a title pass skip_lines={title}, and for data ragged=True."
                     )
+                title = 0
             if len(row) != width and row and not ragged:
                 row = table.ragged(row, width, since)
             elif as_tuple:
@@ -215,9 +218,10 @@ def _names(table: Table, header: Any) -> list[Any]:
             f"The header at line {table.line} of {table.name} repeats the column name {twice[0]!r}. "
             f"Name the columns with fieldnames=[...] and skip_lines={table.line}."
         )
-    if spaced := [name for name in names if isinstance(name, str) and name != name.strip()]:
-        warn(
-            f"The column name {spaced[0]!r} in {table.name} has a space around it, which is kept. For spaces "
-            "after separators pass skipinitialspace=True; otherwise fieldnames= and skip_lines=."
+    spaced = len(names) > 1 and all(isinstance(name, str) and name.startswith(" ") for name in names[1:])
+    if spaced and "skipinitialspace" not in table.options:
+        raise ValueError(
+            f"In the header at line {table.line} of {table.name}, a space follows each separator. Pass "
+            "skipinitialspace=True to remove such spaces from names and values, or False to keep them."
         )
     return names

@@ -7,10 +7,13 @@ decoding a small image, and it takes a file that is cut between two members for 
 from __future__ import annotations
 
 import io
+import os
+import posixpath
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import IO, NamedTuple
 
-from datapipes._errors.errors import warn
 from datapipes._formats.tar_blocks import BLOCK, is_header, number, pax_records
 from datapipes._formats.tar_sparse import SparseMap, read_map
 from datapipes._store.codecs import StrayBytesError, codec_by_magic, decompressed
@@ -18,22 +21,45 @@ from datapipes._store.errors import unreadable
 from datapipes._store.reading import CHUNK, Prefixed, read_up_to
 
 FILE, LINK, OTHER = "file", "link", "other"
+MISSING = -1  # the size of a link whose target is not in the archive
+DANGLING = (
+    "is a link to a file that the archive does not have. Pack it with tar --dereference --hard-dereference, "
+    'or leave the member out with on_error="skip"'
+)
 
 _ZEROS = bytes(BLOCK)
 _REGULAR = frozenset(b"0\x007")
-_LINKS = frozenset(b"12")
+_HARD_LINK, _SYMBOLIC_LINK = b"12"
 _WITHOUT_DATA = frozenset(b"123456")
 _EXTENSIONS = frozenset(b"xXgLK")  # headers that describe the next one
 _SPARSE, _CONTINUED = b"SM"
 _LONGEST_EXTENSION = 2**20
 _SPARSE_KEYS = frozenset(b"GNU.sparse." + key for key in (b"name", b"size", b"realsize", b"major", b"map"))
+_USED_KEYS = _SPARSE_KEYS | {b"path", b"linkpath", b"size"}
+_LONG_NAMES = {ord("L"): b"path", ord("K"): b"linkpath"}
 _USTAR, _USTAR_AT = re.compile(b"ustar"), 257
+_LONGEST_CHAIN = 40  # of links, as on Linux
+_REPORT_EVERY = 1024  # members
+
+
+class Link(NamedTuple):
+    target: str  # from the top of the archive
+    is_hard: bool
+
+
+class Member(NamedTuple):
+    """A file in an uncompressed archive. A link has the place and the size of its target."""
+
+    name: str
+    start: int
+    size: int
+    number: int  # among all that `headers` yields
 
 
 def _pax_fields(data: bytes) -> dict[bytes, bytes]:
     """The records that are of use here. Version 0.0 of sparse members repeats two keys in place of a map."""
     records = list(pax_records(data))
-    fields = {key: value for key, value in records if key in (b"path", b"size") or key in _SPARSE_KEYS}
+    fields = {key: value for key, value in records if key in _USED_KEYS}
     if numbers := [value for key, value in records if key in (b"GNU.sparse.offset", b"GNU.sparse.numbytes")]:
         fields[b"GNU.sparse.map"] = b",".join(numbers)
     return fields
@@ -54,7 +80,7 @@ def open_tar(name: str, stream: object, codec: str) -> Callable[[int], bytes]:
 
 def headers(
     archive: str, read: Callable[[int], bytes], sparse: bool = False
-) -> Iterator[tuple[str | SparseMap, str, int]]:
+) -> Iterator[tuple[str | SparseMap | Link, str, int]]:
     """Yield each member's kind, name and size. The caller reads that many bytes before it asks again.
 
     The kind of a sparse member is its map. It is an error unless the caller says that it handles `sparse`.
@@ -70,8 +96,8 @@ def headers(
                 if size > _LONGEST_EXTENSION:
                     raise ValueError(f"an extended header of {size:,} bytes")
                 data = read(size + -size % BLOCK)[:size]
-                if flag == ord("L"):
-                    extended[b"path"] = data.partition(b"\0")[0]
+                if flag in _LONG_NAMES:
+                    extended[_LONG_NAMES[flag]] = data.partition(b"\0")[0]
                 elif flag in b"xX":
                     extended.update(_pax_fields(data))
                 continue
@@ -86,8 +112,9 @@ def headers(
                     flag, path = _SPARSE, extended.get(b"GNU.sparse.name") or path
             if flag == _SPARSE:
                 parts, size = read_map(block, extended, size, read)
+            target = None
             if extended:
-                extended = {}
+                target, extended = extended.get(b"linkpath"), {}
         except ValueError as error:
             raise _bad_header(archive, name, block, error) from None
         name = path.decode("utf-8", "surrogateescape")
@@ -95,7 +122,7 @@ def headers(
             yield FILE, name, size
         elif flag in _WITHOUT_DATA:
             size = 0
-            yield LINK if flag in _LINKS else OTHER, name, 0
+            yield _link(flag, name, target or block[157:257].partition(b"\0")[0]) or OTHER, name, 0
         elif flag == _SPARSE and sparse:
             yield parts, name, size
         elif flag in (_SPARSE, _CONTINUED):
@@ -111,6 +138,63 @@ def headers(
         raise unreadable(archive, "its last member is missing")
 
 
+def _link(flag: int, name: str, target: bytes) -> Link | None:
+    if flag not in (_HARD_LINK, _SYMBOLIC_LINK):
+        return None
+    folder = "" if flag == _HARD_LINK else posixpath.dirname(name)
+    path = posixpath.join(folder, target.decode("utf-8", "surrogateescape"))
+    return Link(posixpath.normpath(path), flag == _HARD_LINK)
+
+
+def scan(
+    archive: str, stream: IO[bytes], report: Callable[[int], None] | None = None, sparse: bool = False
+) -> list[Member]:
+    """The files of an uncompressed archive, from its headers alone. Links to folders are left out.
+
+    With `sparse`, such a member is left out too, where it would be an error.
+    """
+    found: list[Member] = []
+    links: dict[int, Link] = {}
+    end = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    for count, (kind, name, size) in enumerate(headers(archive, stream.read, sparse)):
+        start = stream.tell()
+        if stream.seek(size, os.SEEK_CUR) > end:
+            raise unreadable(archive, f"it is cut short in the member {name!r}")
+        if isinstance(kind, Link):
+            links[count] = kind
+        if kind is FILE or count in links:
+            found.append(Member(name, start, size, count))
+        if report and not count % _REPORT_EVERY:
+            report(start)
+    return list(_resolved(found, links)) if links else found
+
+
+def _resolved(members: list[Member], links: dict[int, Link]) -> Iterator[Member]:
+    """As when the archive is unpacked: a hard link goes to the last file of that name before it."""
+    by_name: dict[str, Member] = {}
+    hard: dict[int, Member | None] = {}
+    folders = {"."}
+    for member in members:
+        if (link := links.get(member.number)) and link.is_hard:
+            hard[member.number] = by_name.get(link.target)
+        by_name[name := posixpath.normpath(member.name)] = member
+        while (name := posixpath.dirname(name)) not in folders:
+            folders.add(name)
+    for member in members:
+        target: Member | None = member
+        link = None
+        for _ in range(_LONGEST_CHAIN):
+            if target is None or target.number not in links:
+                break
+            link = links[target.number]
+            target = hard[target.number] if link.is_hard else by_name.get(link.target)
+        if target is not None and target.number not in links:
+            yield member._replace(start=target.start, size=target.size)
+        elif link and (link.is_hard or link.target not in folders):
+            yield member._replace(size=MISSING)
+
+
 def _has_header(data: bytes) -> bool:
     """Whether a header starts at a multiple of 512, or one with a magic number at any place."""
     places = [found.start() - _USTAR_AT for found in _USTAR.finditer(data, _USTAR_AT)]
@@ -124,15 +208,13 @@ def _check_end(archive: str, read: Callable[[int], bytes]) -> None:
     be lost. That shows in a header, in compressed data, or in a second end marker after the stray bytes.
     """
     last, stray = b"", False
-    try:
+    with suppress(StrayBytesError):  # after the compressed data, where they do as little harm
         while piece := read(CHUNK):
             if piece.count(0) < len(piece):
                 if _has_header(last + piece) or (not stray and codec_by_magic(piece.lstrip(b"\0"))):
                     raise _more_follows(archive)
                 stray = True
             last = (last + piece)[-2 * BLOCK - len(piece) % BLOCK :]
-    except StrayBytesError:
-        warn(f"Bytes that are not compressed data follow the end of {archive!r}, and are left out.")
     if stray and last == 2 * _ZEROS:
         raise _more_follows(archive)
 

@@ -26,12 +26,10 @@ def is_link(info: zipfile.ZipInfo) -> bool:
     return stat.S_ISLNK(info.external_attr >> 16)
 
 
-def is_file(info: zipfile.ZipInfo) -> bool:
-    """Whether the member is no link or folder. Not every program ends a folder's name with a slash."""
-    empty_folder = not info.file_size and (
-        stat.S_ISDIR(info.external_attr >> 16) or info.filename[-1:] == "\\"
-    )
-    return not (info.filename.endswith("/") or empty_folder or is_link(info))
+def is_folder(info: zipfile.ZipInfo) -> bool:
+    """Not every program ends a folder's name with a slash."""
+    marked = stat.S_ISDIR(info.external_attr >> 16) or info.filename.endswith("\\")
+    return info.filename.endswith("/") or (marked and not info.file_size)
 
 
 class _Checked(io.RawIOBase):

@@ -27,8 +27,7 @@ from datapipes._errors.masking import MaskedName, mask, masked, revealed
 from datapipes._random.permutation import Places
 from datapipes._state.digest import digest
 from datapipes._state.identity import Identity, names_digest, sizes_identity
-from datapipes._store.atomic import is_partial
-from datapipes._store.cache_entry import FOLDER
+from datapipes._store.atomic import FOLDER, is_partial
 from datapipes._torch_shim import PIPES
 
 Masks = str | Sequence[str] | None
@@ -41,6 +40,11 @@ def check_masks(masks: Masks) -> list[str]:
     listed = [] if not masks else list(masks) if isinstance(masks, list | tuple | set) else [masks]
     if not all(isinstance(mask, str) for mask in listed):
         raise TypeError(f"masks must be a pattern such as '*.csv' or a list of them, got {masks!r}.")
+    if nested := [mask for mask in listed if "/" in mask]:
+        raise ValueError(
+            f"The mask {nested[0]!r} can match nothing, since masks are compared with file names only. Put "
+            "the folder in the root, or pass recursive=True."
+        )
     return listed  # type: ignore[return-value]
 
 
@@ -63,10 +67,19 @@ def matches(name: str, masks: Masks) -> bool:
     )
 
 
-def is_ours(relative: str) -> bool:
-    """Whether the file at this path below a listed folder is an unfinished one or the cache's bookkeeping."""
-    parts = relative.split("/")
-    return is_partial(parts[-1]) or FOLDER in parts
+def is_hidden(name: str) -> bool:
+    """Whether listings leave out the file or folder of this name: as `glob` does, and macOS's zip residue."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _is_listed(relative: str, masks: list[str], include_hidden: bool | None) -> bool:
+    *folders, name = relative.split("/")
+    if not matches(name, masks) or is_partial(name) or FOLDER in (*folders, name):
+        return False
+    if include_hidden:
+        return True
+    asked = not is_hidden(name) or any(is_hidden(mask) and matches(name, mask) for mask in masks)
+    return asked and not any(map(is_hidden, folders))
 
 
 def matching(
@@ -74,23 +87,14 @@ def matching(
 ) -> Iterator[str]:
     """The paths to list, of `files` that are given as (path below `root`, whole path). Warns if none is.
 
-    A file is hidden if a part of its path below `root` starts with a dot.
+    Hidden files are listed with `include_hidden`, or by a mask that starts with a dot. Unfinished files and
+    this library's own records never are.
     """
-    found, warns = False, include_hidden is None
+    found, listed = False, check_masks(masks)
     for relative, path in files:
-        if not matches(relative.rpartition("/")[2], masks):
-            continue
-        if "/." in "/" + relative:
-            if is_ours(relative) or not (include_hidden or include_hidden is None):
-                continue
-            if warns:
-                warns = False
-                warn(
-                    f"The listing of {root!r} has hidden files, such as {relative!r}. Pass "
-                    "include_hidden=False to leave them out, or include_hidden=True to keep them."
-                )
-        found = True
-        yield path
+        if _is_listed(relative, listed, include_hidden):
+            found = True
+            yield path
     if not found:
         warn_no_match(root, masks)
 
@@ -120,28 +124,34 @@ def _raise(error: OSError) -> None:
 
 
 def local_files(root: str, recursive: bool, follow_symlinks: bool | None = None) -> Iterator[tuple[str, str]]:
-    """The files in the folder `root`, in sorted order and as `matching` takes them."""
+    """The files in the folder `root`, in sorted order and as `matching` takes them.
+
+    With `follow_symlinks` a linked folder is entered unless it leads in a circle. With None it is entered
+    unless its files are listed under another name.
+    """
+    top = os.path.realpath(root)
     # For each folder, its path below `root`, and the real paths of the folders on the way to it.
-    inside = {root: ("", [os.path.realpath(root)])}
-    warns = follow_symlinks is None
+    inside, entered = {root: ("", [top])}, {top}
     for folder, folders, names in os.walk(root, onerror=_raise, followlinks=True):
         below, parents = inside.pop(folder)
         yield from ((below + name, os.path.join(folder, name)) for name in sorted(names))
         found, folders[:] = sorted(folders) if recursive else [], []
         for name in found:
             linked = os.path.islink(path := os.path.join(folder, name))
-            if linked and not follow_symlinks:
-                if warns:
-                    warns = False
-                    warn(
-                        f"The listing of {root!r} leaves out linked folders, such as {path!r}. Pass "
-                        "follow_symlinks=True to list their files, or False to leave them out."
-                    )
-                continue
             real = os.path.realpath(path) if linked else os.path.join(parents[-1], name)
-            if real not in parents:  # or the walk would go round in a circle
+            if follow_symlinks is None and _is_visible(below + name):
+                left_out = real in entered or (linked and _is_visible(real.removeprefix(top + os.sep)))
+                entered.update(() if left_out else [real])
+            else:
+                left_out = real in parents or (linked and follow_symlinks is False)
+            if not left_out:
                 folders.append(name)
                 inside[path] = f"{below}{name}/", [*parents, real]
+
+
+def _is_visible(relative: str) -> bool:
+    """Whether a path is below the listed folder, and has no hidden part."""
+    return not os.path.isabs(relative) and not any(map(is_hidden, relative.replace(os.sep, "/").split("/")))
 
 
 class Listing:
@@ -170,8 +180,9 @@ class FileLister(ExpandStage[str]):
     A plain loop lists the folder on each pass, a loader once. Unless `root` is a pipe the listing is indexed,
     so `shuffle()` permutes all of it. It is sorted even with `non_deterministic`, since workers must agree.
 
-    Hidden files are listed, and linked folders are left out of a `recursive` listing. Either gets a warning
-    unless `include_hidden` or `follow_symlinks` makes the choice.
+    As for `glob`, files and folders whose names start with a dot are left out, unless `include_hidden` is
+    set or a mask starts with one. A `recursive` listing enters a linked folder unless that would list files
+    twice; `follow_symlinks=True` enters it even then, and False never.
 
     >>> import os
     >>> [os.path.basename(path) for path in FileLister(os.path.dirname(__file__), "list*.PY")]

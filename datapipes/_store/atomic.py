@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import glob
+import itertools
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from datapipes._errors.masking import mask
 
+# The folder, beside data, of what this library knows about it: indexes, and the disk cache's records.
+FOLDER = ".datapipes"
 # Earlier versions kept the file's extension at the end.
 _PARTIAL = re.compile(r"\.[0-9a-f]{16}\.part(\.[^.]*)?")
 
@@ -42,6 +46,20 @@ def numbered_pattern(given: str | os.PathLike[str], example: str) -> str:
     except (TypeError, ValueError):
         raise ValueError(f"pattern needs one number, as in {example!r}, got {pattern!r}.") from None
     return pattern
+
+
+def remove_numbered(pattern: str, companion: Callable[[str], str] | None = None) -> None:
+    """Remove `pattern % 0`, `pattern % 1`, ... and their stored indexes, before another run's take the names.
+
+    The last goes first, so that a later run finds whatever a killed one has left.
+    """
+    old = list(itertools.takewhile(os.path.exists, (pattern % number for number in itertools.count())))
+    for path in reversed(old):
+        folder, name = os.path.split(path)
+        indexes = glob.glob(glob.escape(os.path.join(folder, FOLDER, name)) + ".*.index")
+        for each in (*indexes, *([companion(path)] if companion else []), path):
+            with suppress(FileNotFoundError):
+                os.unlink(each)
 
 
 @contextmanager

@@ -14,10 +14,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from datapipes._errors.checks import require
+from datapipes._store.atomic import FOLDER as FOLDER
 from datapipes._store.atomic import atomic
 
 FORMAT = 1
-FOLDER = ".datapipes"
 
 
 class Entry:

@@ -8,7 +8,8 @@ import posixpath
 import tempfile
 import weakref
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import IO, Any, TypeVar
 
 from datapipes._store.errors import unreadable
 from datapipes._store.portable import Portable
@@ -16,26 +17,38 @@ from datapipes._store.reading import CHUNK
 from datapipes._store.streams import StreamWrapper
 from datapipes._store.whole import temporary_space
 
-# A larger member waits in a temporary file, so that memory does not grow with the size of a member.
+E = TypeVar("E", bound=Exception)
+ReadRange = Callable[[int, int], bytes]
+
+# A member of this size stays in its archive, if that is a plain local file: a video is then read in part.
+IN_PLACE_FROM = 2**20
+# Each such archive takes a descriptor for as long as one of its members waits in a buffer.
+_MOST_OPEN_ARCHIVES = 64
+# A larger member of another archive waits in a temporary file, so that memory does not grow with its size.
 IN_MEMORY_UP_TO = 16 * 2**20
 # Large members share a temporary file up to this size: few descriptors, and the disk is freed in steps.
 _SPOOL_BYTES = 2**30
 
 
-class _Spool:
-    """A nameless temporary file, which goes when the last member in it does."""
+class _Shared:
+    """An open file that members are read from. It is closed when the last of them goes."""
 
-    def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        weakref.finalize(self, file.close)
+
+    def read(self, offset: int, start: int, stop: int) -> bytes:
+        """It moves no position, so threads and forked processes do not disturb each other."""
+        return os.pread(self.file.fileno(), stop - start, offset + start)
 
 
-class _Slice(io.RawIOBase):
-    """A part of a spool. It has its own offset, so threads and forked processes do not disturb it."""
+_OPEN_ARCHIVES: weakref.WeakSet[_Shared] = weakref.WeakSet()
 
-    def __init__(self, spool: _Spool, start: int, size: int) -> None:
-        self._spool: _Spool | None = spool
-        self._start, self._size, self._at = start, size, 0
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, name: str, size: int, read: ReadRange) -> None:
+        self.name, self._size, self._at = name, size, 0
+        self._read: ReadRange | None = read
 
     def readable(self) -> bool:
         return True
@@ -48,9 +61,11 @@ class _Slice(io.RawIOBase):
         return self._at
 
     def _take(self, count: int) -> bytes:
-        assert self._spool is not None
-        count = max(0, min(count, self._size - self._at))
-        data = os.pread(self._spool.file.fileno(), count, self._start + self._at)
+        assert self._read is not None
+        if (stop := min(self._at + count, self._size)) <= self._at:
+            return b""
+        if not (data := self._read(self._at, stop)):
+            raise unreadable(self.name, "its archive has been cut short")
         self._at += len(data)
         return data
 
@@ -64,33 +79,72 @@ class _Slice(io.RawIOBase):
 
     def close(self) -> None:
         super().close()
-        self._spool = None
+        self._read = None
+
+
+def ranged(name: str, size: int, read: ReadRange) -> StreamWrapper:
+    """A stream that fetches only what is read, with `read(start, stop)`."""
+    # With a stated buffer, since Python 3.14 would give each member 128 KiB.
+    return Portable(io.BufferedReader(_Ranges(name, size, read), 8192), None, name)
+
+
+def prefix_of(archive: str) -> str:
+    """What the paths of an archive's members start with."""
+    return (archive if "://" in archive else os.path.normpath(archive)) + "/"
+
+
+def losing(path: str, error: E) -> E:
+    """Note which member an error costs, or with a prefix the rest of an archive. Its sample goes too."""
+    vars(error).setdefault("member", path)
+    return error
+
+
+def _refusal(archive: str, name: str, reason: str) -> ValueError:
+    return losing(prefix_of(archive) + name, ValueError(f"The member {name!r} of {archive!r} {reason}."))
+
+
+def inner_name(archive: str, name: str) -> str:
+    """A member's name as a path below its archive. Raises ValueError for one that climbs out."""
+    if not (name[:1] in "./" or "/." in name or "//" in name or "\\" in name):
+        return name
+    clean = posixpath.normpath(name.lstrip("/"))
+    if clean == "." or ".." in clean.replace("\\", "/").split("/"):
+        fix = 'Pack the archive again, or leave the member out with on_error="skip"'
+        raise _refusal(archive, name, f"names no place inside the archive. {fix}")
+    return clean
 
 
 class Members:
     """Takes the members out of one archive."""
 
     def __init__(self, archive: str, limit: int) -> None:
-        self.archive, self._limit = archive, limit
-        self._prefix = (archive if "://" in archive else os.path.normpath(archive)) + "/"
-        self._spool: _Spool | None = None
+        self.archive, self.prefix, self._limit = archive, prefix_of(archive), limit
+        self._spool: _Shared | None = None
+        self._whole: _Shared | None = None
+
+    def refusal(self, name: str, reason: str) -> ValueError:
+        return _refusal(self.archive, inner_name(self.archive, name), reason)
 
     def path(self, name: str, size: int) -> str:
         """The member's path, which is always below the archive's. Raises ValueError for a refused member."""
         if size > self._limit:
-            raise ValueError(
-                f"The member {name!r} of {self.archive!r} has {size:,} bytes, and the limit is "
-                f"{self._limit:,}. If that size is right, raise max_member_bytes=."
-            )
-        if name[:1] in "./" or "/." in name or "//" in name or "\\" in name:
-            clean = posixpath.normpath(name.lstrip("/"))
-            if clean == "." or ".." in clean.replace("\\", "/").split("/"):
-                raise ValueError(
-                    f"The member {name!r} of {self.archive!r} names no place inside the archive. "
-                    'Pack the archive again, or leave the member out with on_error="skip".'
-                )
-            name = clean
-        return self._prefix + name
+            fix = "If that size is right, raise max_member_bytes="
+            raise self.refusal(name, f"has {size:,} bytes, and the limit is {self._limit:,}. {fix}")
+        return self.prefix + inner_name(self.archive, name)
+
+    def in_place(self, path: str, name: str, size: int, file: IO[bytes]) -> StreamWrapper | None:
+        """For a large member, a stream over the next `size` bytes of a local file, which moves past them."""
+        if size < IN_PLACE_FROM or not hasattr(os, "pread"):
+            return None
+        if self._whole is None:
+            if len(_OPEN_ARCHIVES) >= _MOST_OPEN_ARCHIVES:
+                return None
+            self._whole = _Shared(open(os.dup(file.fileno()), "rb", 0))  # noqa: SIM115
+            _OPEN_ARCHIVES.add(self._whole)
+        start = file.tell()
+        if file.seek(size, os.SEEK_CUR) > os.fstat(file.fileno()).st_size:
+            raise self.cut_short(name)
+        return ranged(path, size, partial(self._whole.read, start))
 
     def contents(self, path: str, name: str, size: int, read: Callable[[int], bytes]) -> StreamWrapper:
         """A stream of its own with the next `size` bytes of a buffered stream."""
@@ -100,14 +154,13 @@ class Members:
                 raise self.cut_short(name)
             return StreamWrapper(io.BytesIO(data), None, path)
         if self._spool is None or self._spool.file.tell() >= _SPOOL_BYTES:
-            self._spool = _Spool()
+            self._spool = _Shared(tempfile.TemporaryFile())  # noqa: SIM115
         file = self._spool.file
         start = file.tell()
         with temporary_space(path):
             self.copy(name, size, read, file.write)
             file.flush()
-        # With a stated buffer, since Python 3.14 would give each member 128 KiB.
-        return Portable(io.BufferedReader(_Slice(self._spool, start, size), 8192), None, path)
+        return ranged(path, size, partial(self._spool.read, start))
 
     def copy(self, name: str, size: int, read: Callable[[int], bytes], write: Callable[[bytes], Any]) -> None:
         while size:
@@ -118,4 +171,5 @@ class Members:
             size -= len(data)
 
     def cut_short(self, name: str) -> OSError:
-        return unreadable(self.archive, f"it is cut short in the member {name!r}")
+        error = unreadable(self.archive, f"it is cut short in the member {name!r}")
+        return losing(self.prefix + posixpath.normpath(name.lstrip("/")), error)

@@ -93,16 +93,6 @@ def test_saving_members_stays_in_the_folder(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_folders_are_silent_and_links_warn():
-    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as tar:
-        for name, kind in [("dir", tarfile.DIRTYPE), ("link", tarfile.SYMTYPE), ("file", tarfile.REGTYPE)]:
-            header = tarfile.TarInfo(name)
-            header.type = kind
-            tar.addfile(header)
-    with pytest.warns(UserWarning, match="'link'"):
-        assert contents(load("tar", file.getvalue())) == [("x.tar/file", b"")]
-
-
 def test_tar_cut_between_members():
     with pytest.raises(OSError, match=r"'x.tar'.*after the member 'a.txt'.*end marker is missing"):
         list(load("tar", tar_bytes(FILES)[:1024]))

@@ -40,9 +40,8 @@ def test_stray_bytes_after_the_end_marker_are_passed_over(archive, stray):
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, lzma.compress])
-def test_stray_bytes_after_a_compressed_tar_get_a_warning(compress):
-    with pytest.warns(UserWarning, match="follow the end of 'x'"):
-        assert load("tar", compress(TAR) + b"signed by me") == FILES
+def test_stray_bytes_after_a_compressed_tar_are_passed_over(compress):
+    assert load("tar", compress(TAR) + b"signed by me") == FILES
 
 
 @pytest.mark.parametrize(
@@ -109,7 +108,7 @@ def test_a_wrong_sparse_map_is_damage(numbers):
         load("tar", first + header.tobuf() + b"abcd".ljust(2048, b"\0"))
 
 
-def test_links_and_folders_in_a_zip_are_left_out():
+def test_a_link_in_a_zip_is_refused_and_a_folder_left_out():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         for name, kind, data in [
             ("a", stat.S_IFREG, "1"),
@@ -119,13 +118,15 @@ def test_links_and_folders_in_a_zip_are_left_out():
             info = zipfile.ZipInfo(name)
             info.external_attr = (kind | 0o755) << 16
             archive.writestr(info, data)
-    with pytest.warns(UserWarning, match="'link'.*--symlinks"):
-        assert load("zip", file.getvalue()) == {"a": b"1"}
+    with pytest.raises(ValueError, match=r"'link'.*is a link"):
+        load("zip", file.getvalue())
+    members = IterableWrapper([("x", file.getvalue())]).load_from_zip(on_error="skip")
+    assert [path for path, _ in members] == ["x/a"]
 
 
-def test_links_in_a_rar_are_left_out():
-    with pytest.warns(UserWarning, match="'link'.*-ol"):
-        assert load("rar", rar_bytes({"a": b"1", "link": b"a"}, links=["link"])) == {"a": b"1"}
+def test_a_link_in_a_rar_is_refused():
+    with pytest.raises(ValueError, match=r"'link'.*is a link"):
+        load("rar", rar_bytes({"a": b"1", "link": b"a"}, links=["link"]))
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])

@@ -1,6 +1,9 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import random
 import re
 import tracemalloc
@@ -40,10 +43,44 @@ def test_files_as_people_save_them(tmp_path, saved):
 
 def test_lines_of_a_binary_stream_are_bytes():
     files = memory(b"\xef\xbb\xbfa\r\n\xff\rc", "a")
-    assert list(files.readlines()) == [("a", b"a"), ("a", b"\xff"), ("a", b"c")]
-    assert list(files.readlines(strip_newline=False, skip_lines=1, return_path=False)) == [b"\xff\r", b"c"]
+    assert list(files.readlines()) == [("a", b"a"), ("a", b"\xff\rc")]
+    assert list(files.readlines(strip_newline=False, skip_lines=1, return_path=False)) == [b"\xff\rc"]
     with pytest.raises(ValueError, match="decode=True"):
         list(memory("a\nb".encode("utf-16")).readlines())
+
+
+@pytest.mark.parametrize("decode", [False, True])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_stray_carriage_return_ends_no_line(decode, ending):
+    lines = ["ei\rns", "zwei\rzwo", "drei"]
+    files = memory((ending.join(lines) + ending).encode())
+    found = files.readlines(decode=decode, return_path=False)
+    assert list(found) == (lines if decode else [line.encode() for line in lines])
+
+
+def test_line_endings_that_change_from_cr_to_lf_are_refused(monkeypatch):
+    monkeypatch.setattr(text_format, "CHUNK", 8)
+    with pytest.raises(ValueError, match=r"data\.csv ends its first lines with CR"):
+        list(memory(b"one\rtwo\rthree\nfour").readlines())
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("options", [{}, {"decode": True, "errors": "replace"}])
+def test_a_file_that_is_still_compressed_is_not_read_as_text(compress, options):
+    with pytest.raises(ValueError, match=r"data\.csv is compressed.*decompress\(\)"):
+        list(memory(compress(b"one\ntwo\n")).readlines(**options))
+    assert list(memory(b"BZh9 is text").readlines(return_path=False)) == [b"BZh9 is text"]
+
+
+def test_giving_up_a_file_at_an_open_quote_is_said():
+    errors = []
+    assert list(memory('a,b\n"1,2\n3,4\n').parse_csv(on_error=errors.append)) == [["a", "b"]]
+    assert "From line 2, the rest of the file" in str(errors[0].__notes__)
+
+
+def test_an_empty_file_keeps_its_place_among_the_contents():
+    files = IterableWrapper([("a", b"1"), ("b", b""), ("c", b"3")])
+    assert list(files.read_from_stream()) == list(files)
 
 
 def test_a_stream_that_was_begun_is_continued():
@@ -117,10 +154,15 @@ def test_csv_options():
     ]
     assert list(memory("0,0\n").parse_csv(quoting=csv.QUOTE_NONNUMERIC)) == [[0.0, 0.0]]
     assert list(memory(",a,,\n0,1,,\n").parse_csv_as_dict()) == [{"": "0", "a": "1"}]
-    with pytest.warns(UserWarning, match="title, pass skip_lines=1"):
-        assert list(memory("Sales,,\na,b,c\n").parse_csv()) == [["Sales", "", ""], ["a", "b", "c"]]
-    with pytest.warns(UserWarning, match="skipinitialspace"):
-        assert list(memory("a, b\n1, 2\n").parse_csv_as_dict()) == [{"a": "1", " b": " 2"}]
+    with pytest.raises(ValueError, match="title pass skip_lines=1"):
+        list(memory("Sales,,\na,b,c\n").parse_csv())
+    assert list(memory("Sales,,\na,b,c\n").parse_csv(ragged=True)) == [["Sales", "", ""], ["a", "b", "c"]]
+    assert list(memory("ann,,\nbob,1,2\n").parse_csv()) == [["ann", "", ""], ["bob", "1", "2"]]
+    with pytest.raises(ValueError, match="skipinitialspace"):
+        list(memory("a, b\n1, 2\n").parse_csv_as_dict())
+    for skips in (False, True):
+        wanted = list(csv.DictReader(["a, b", "1, 2"], skipinitialspace=skips))
+        assert list(memory("a, b\n1, 2\n").parse_csv_as_dict(skipinitialspace=skips)) == wanted
     with pytest.raises(ValueError, match=r"Line 2 of data\.csv has 1 cells.*ragged=True"):
         list(memory("a,b\n1\n").parse_csv())
 
@@ -225,15 +267,18 @@ def test_fuzzed_lines_equal_a_plain_split(monkeypatch):
     rng = random.Random(0)
     for _ in range(1500):
         monkeypatch.setattr(text_format, "CHUNK", rng.randint(4, 12))
-        data = b"".join(rng.choices([b"a", b"bcd", b"\n", b"\r", b"\r\n", "é€".encode(), b"\xe2"], k=12))
+        end, *others = rng.choice([[b"\r"], [b"\n", b"\r", b"\r\n"]])
+        data = end + b"".join(rng.choices([b"a", b"bcd", end, *others, "é€".encode(), b"\xe2"], k=12))
         limit, skip, decode = rng.randint(1, 14), rng.randint(0, 2), rng.random() < 0.5
-        lines = data.splitlines()[skip:]
+        split = [re.sub(rb"\r?\n\Z|\r\Z", b"", line) for line in io.BytesIO(data)]
+        lines = (split if others else data.splitlines())[skip:]
         if decode:
             lines = [text for line in lines if "\ufffd" not in (text := line.decode(errors="replace"))]
         pipe = memory(data).readlines(
             decode=decode, skip_lines=skip, max_size=limit, return_path=False, on_error="skip"
         )
-        assert list(pipe) == [line for line in lines if len(line) <= limit], data
+        if wanted := [line for line in lines if len(line) <= limit]:
+            assert list(pipe) == wanted, data
 
 
 def test_fuzzed_tables_are_right_or_refused(monkeypatch):

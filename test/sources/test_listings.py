@@ -1,8 +1,8 @@
-"""What the listers leave out, what they warn of, and ranges of any size."""
+"""What the listers leave out, and ranges of any size."""
 
+import glob
 import itertools
 import os
-import warnings
 
 import pytest
 from storage_files import zip_bytes
@@ -38,10 +38,10 @@ def test_unfinished_files_are_never_listed(tmp_path, lister, include_hidden):
 
 
 @listers
-def test_hidden_files_get_a_warning_until_the_user_chooses(tmp_path, lister):
+def test_hidden_files_are_left_out_unless_asked_for(tmp_path, lister):
     make(root := tmp_path / ".cache", "a.jpg", "._a.jpg", ".DS_Store", "b.txt")
-    with pytest.warns(UserWarning, match=r"\._a\.jpg.*include_hidden=False"):
-        assert below(root, lister(root, "*.jpg")) == ["._a.jpg", "a.jpg"]
+    assert below(root, lister(root, "*.jpg")) == ["a.jpg"]
+    assert below(root, lister(root, ["*.txt", ".DS*"])) == [".DS_Store", "b.txt"]
     assert below(root, lister(root, "*.jpg", include_hidden=True)) == ["._a.jpg", "a.jpg"]
     assert below(root, lister(root, include_hidden=False)) == ["a.jpg", "b.txt"]
     assert below(root, lister(root, "*.txt")) == ["b.txt"]
@@ -50,27 +50,36 @@ def test_hidden_files_get_a_warning_until_the_user_chooses(tmp_path, lister):
 
 def test_files_in_hidden_folders_are_hidden(tmp_path):
     make(tmp_path, "a/.ipynb_checkpoints/b.csv", "a/b.csv")
-    with pytest.warns(UserWarning, match="ipynb_checkpoints"):
-        assert len(list(FileLister(tmp_path, recursive=True))) == 2
-    assert below(tmp_path, FileLister(tmp_path, recursive=True, include_hidden=False)) == ["a/b.csv"]
+    assert below(tmp_path, FileLister(tmp_path, recursive=True)) == ["a/b.csv"]
+    assert len(list(FileLister(tmp_path, recursive=True, include_hidden=True))) == 2
 
 
-def test_linked_folders_get_a_warning_or_are_followed(tmp_path):
+def test_a_mask_with_a_folder_is_refused():
+    with pytest.raises(ValueError, match=r"'train/\*\.csv' can match nothing"):
+        FileLister(".", "train/*.csv")
+
+
+def test_linked_folders_are_followed(tmp_path):
     make(tmp_path, "data/a/1", "data/z/3", "disk/deep/2")
     root = tmp_path / "data"
     (root / "linked").symlink_to(tmp_path / "disk")
     (tmp_path / "disk/deep/circle").symlink_to(root)
     (root / "z/itself").symlink_to(".")
-    with pytest.warns(UserWarning, match="linked.*follow_symlinks=True"):
-        assert below(root, FileLister(root, recursive=True)) == ["a/1", "z/3"]
+    assert below(root, FileLister(root, recursive=True)) == ["a/1", "linked/deep/2", "z/3"]
     assert below(root, FileLister(root, recursive=True, follow_symlinks=False)) == ["a/1", "z/3"]
     for lister in (FileLister, LISTERS["pipe"]):
         found = lister(f"{root}/", recursive=True, follow_symlinks=True)
         assert below(root, found) == ["a/1", "linked/deep/2", "z/3"]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        list(FileLister(root))
-    assert not any("linked" in str(each.message).replace(str(root), "") for each in caught)
+
+
+def test_a_folder_with_several_names_is_listed_once(tmp_path):
+    make(tmp_path, "data/v2/1", "data/.store/x/2", "disk/3")
+    root = tmp_path / "data"
+    for name, target in {"latest": "v2", "shown": ".store/x", "x": "../disk", "y": "../disk"}.items():
+        (root / name).symlink_to(target)
+    assert below(root, FileLister(root, recursive=True)) == ["shown/2", "v2/1", "x/3"]
+    everything = sorted(glob.glob(f"{root}/**/[0-9]", recursive=True))
+    assert list(FileLister(root, recursive=True, follow_symlinks=True)) == everything
 
 
 def test_masks_apply_to_the_files_in_a_chained_archive(tmp_path):

@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 from datapipes._core.base import unknown_length
@@ -15,14 +16,13 @@ from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, require
-from datapipes._errors.errors import Failure, warn
-from datapipes._formats import tar
+from datapipes._errors.errors import Failure
 from datapipes._formats import zip as zip_format
 from datapipes._formats.limits import MAX_MEMBER_BYTES
-from datapipes._formats.tar_sparse import SparseMap
+from datapipes._formats.tar_stream import tar_members
 from datapipes._store.errors import unreadable
 from datapipes._store.items import binary, named_stream
-from datapipes._store.members import Members
+from datapipes._store.members import Members, losing
 from datapipes._store.reading import close, unwrapped
 from datapipes._store.streams import StreamWrapper
 from datapipes._store.whole import seekable
@@ -37,10 +37,6 @@ def naming(archive: str, what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise unreadable(archive, f"{what} ({type(error).__name__}: {error})") from error
-
-
-def _warn_of_links(archive: str, name: str, command: str) -> None:
-    warn(f"The links in {archive!r}, such as {name!r}, are left out. To keep them, pack it with {command}.")
 
 
 class ArchiveLoader(ExpandStage[tuple[str, StreamWrapper]]):
@@ -68,8 +64,12 @@ class ArchiveLoader(ExpandStage[tuple[str, StreamWrapper]]):
 
     def expand(self, item: Any) -> Iterator[Any]:
         path, stream = named_stream(item)
+        members = Members(str(path), self.max_member_bytes)
         try:
-            yield from self._members(Members(str(path), self.max_member_bytes), stream)
+            yield from self._members(members, stream)
+        except Exception as error:
+            losing(members.prefix, error)
+            raise
         finally:
             close(stream)
 
@@ -80,8 +80,9 @@ class ArchiveLoader(ExpandStage[tuple[str, StreamWrapper]]):
 class TarArchiveLoader(ArchiveLoader):
     """Yield `(path/member, stream)` for each file in each tar archive, plain or in gzip, bzip2, xz or zstd.
 
-    A member stays readable after the reader has moved on. One that is larger than `max_member_bytes`, or
-    whose name climbs out of the archive, is an error, and so is an archive without its end marker.
+    A member stays readable after the reader has moved on. A link gives the file that it points to. A member
+    that is larger than `max_member_bytes`, or whose name climbs out of the archive, is an error, and so is an
+    archive without its end marker.
 
     >>> import io, tarfile
     >>> with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as tar:
@@ -111,36 +112,27 @@ class TarArchiveLoader(ArchiveLoader):
         if isinstance(opened := unwrapped(stream), tarfile.TarFile):  # from decompress()
             stream, codec = opened.fileobj, ""
             stream.seek(0)
-        read = tar.open_tar(archive, binary(archive, stream), codec)
-        warned = False
-        for kind, name, stored in tar.headers(archive, read, sparse=True):
-            if kind is tar.FILE or isinstance(kind, SparseMap):
-                size, whole = (stored, read) if isinstance(kind, str) else (kind.size, kind.expanding(read))
-                try:
-                    path = members.path(name, size)
-                except ValueError as error:
-                    yield Failure(error)
-                else:
-                    yield path, members.contents(path, name, size, whole)
-                    continue
-            elif kind is tar.LINK and not warned:
-                warned = True
-                _warn_of_links(archive, name, "tar --dereference --hard-dereference")
-            members.copy(name, stored, read, len)
+        return tar_members(members, binary(archive, stream), codec)
 
 
-def _listed(members: Members, infos: list[Any], open_member: Callable[[Any], Any]) -> Iterator[Any]:
+def _listed(
+    members: Members, infos: list[Any], open_member: Callable[[Any], Any], is_link: Callable[[Any], bool]
+) -> Iterator[Any]:
     """The members of an archive with a directory, where one bad member does not harm the next."""
     for info in infos:
         name, size = info.filename, info.file_size
+        path = members.prefix + name
         try:
             path = members.path(name, size)
+            if is_link(info):
+                fix = 'Pack the files themselves, or leave links out with on_error="skip"'
+                raise members.refusal(name, f"is a link. {fix}")
             with naming(members.archive, f"the member {name!r} failed"), open_member(info) as member:
                 contents = members.contents(path, name, size, member.read)
                 if member.read(1):  # the checksum is compared at the end
                     raise ValueError("it is longer than the archive says")
         except (OSError, ValueError) as error:
-            yield Failure(error)
+            yield Failure(losing(path, error))
         else:
             yield path, contents
 
@@ -166,10 +158,8 @@ class ZipArchiveLoader(ArchiveLoader):
                 stream = seekable(members.archive, binary(members.archive, stream))
                 with naming(members.archive, "it is not a zip archive, or is cut short"):
                     archive = zipfile.ZipFile(stream)
-            if link := next(filter(zip_format.is_link, archive.infolist()), None):
-                _warn_of_links(members.archive, link.filename, "zip, without --symlinks")
-            files = list(filter(zip_format.is_file, archive.infolist()))
-            yield from _listed(members, files, partial(zip_format.open_member, archive))
+            files = list(filterfalse(zip_format.is_folder, archive.infolist()))
+            yield from _listed(members, files, partial(zip_format.open_member, archive), zip_format.is_link)
         finally:
             close(stream)
 
@@ -203,9 +193,8 @@ class RarArchiveLoader(ArchiveLoader):
         try:
             with naming(name, "it is not a rar archive, or is cut short"):
                 archive = rarfile.RarFile(stream, info_callback=blocks.append, errors="strict")
-            if link := next((info for info in archive.infolist() if info.is_symlink()), None):
-                _warn_of_links(name, link.filename, "rar, without -ol")
-            yield from _listed(members, [info for info in archive.infolist() if info.is_file()], archive.open)
+            files = [info for info in archive.infolist() if not info.is_dir()]
+            yield from _listed(members, files, archive.open, lambda info: info.is_symlink())
             if not any(block.type == rarfile.RAR_BLOCK_ENDARC for block in blocks):
                 raise unreadable(name, "it is cut short or encrypted; its end marker is missing")
         finally:

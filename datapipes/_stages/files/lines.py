@@ -74,10 +74,11 @@ class RecordStage(TextStage[T_co]):
 
 
 class LineReader(TextStage[Any]):
-    r"""Yield `(name, line)` for each line of each `(name, stream)`. LF, CRLF and CR all end a line.
+    r"""Yield `(name, line)` for each line of each `(name, stream)`. LF and CRLF end a line.
 
-    A binary stream gives bytes unless `decode` is set. Blank lines are kept. A line that cannot be decoded
-    or is longer than `max_size` is an error, which `on_error` can skip.
+    A lone CR does so only in a file without LF, so the lines are those that `wc -l` counts. Blank lines are
+    kept. A binary stream gives bytes unless `decode` is set. A line that cannot be decoded or is
+    longer than `max_size` is an error, which `on_error` can skip.
 
     >>> list(LineReader([("a.txt", b"one\r\ntwo")], decode=True))
     [('a.txt', 'one'), ('a.txt', 'two')]
@@ -105,7 +106,7 @@ class LineReader(TextStage[Any]):
     def _blocks(self, item: Any) -> Iterator[list[Any] | Failure]:
         name, stream = named_stream(item)
         with opened(stream) as source:
-            text = Text(name, source, self.encoding, self.errors, self._decodes)
+            text = Text(name, source, self.encoding, self.errors, self._decodes, lone_cr=False)
             for block in text.lines(self.skip_lines, self.max_size, not self.strip_newline):
                 named = self.return_path and not isinstance(block, Failure)
                 yield list(zip(repeat(name), block)) if named else block

@@ -18,6 +18,7 @@ from datapipes._errors.masking import revealed
 from datapipes._formats.limits import MAX_CONTENTS
 from datapipes._formats.text import check_text_options
 from datapipes._sources.listing import as_path
+from datapipes._stages import old_behaviour
 from datapipes._store.errors import too_large
 from datapipes._store.items import named_stream, opened
 from datapipes._store.local_file import LocalFile
@@ -76,7 +77,7 @@ class FileOpener(ItemStage[tuple[str, StreamWrapper]]):
 class StreamReader(ExpandStage[tuple[str, Any]]):
     """Turn each `(name, stream)` into `(name, contents)`, or into pieces of at most `chunk`.
 
-    An empty file gives nothing. Without `chunk`, a file that is longer than `max_size` is an error.
+    Without `chunk` each file gives one item, and one that is longer than `max_size` is an error.
 
     >>> import io
     >>> list(StreamReader([("a", io.BytesIO(b"abc"))], 2))
@@ -96,6 +97,7 @@ class StreamReader(ExpandStage[tuple[str, Any]]):
         on_error: OnError = "raise",
     ) -> None:
         super().__init__(datapipe, on_error=on_error)
+        self._keeps_empty = not old_behaviour.applies()
         self.chunk = None if chunk in (None, -1) else at_least(1, "chunk", chunk)
         self.max_size = at_least(1, "max_size", max_size)
 
@@ -113,7 +115,7 @@ class StreamReader(ExpandStage[tuple[str, Any]]):
                     yield name, data
             elif (data := read_whole(stream, self.max_size)) is None:
                 raise ValueError(f"{too_large(str(name), self.max_size)} To read it in pieces, pass chunk=.")
-            elif data:
+            elif data or self._keeps_empty:
                 yield name, data
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -15,22 +17,24 @@ from datapipes._core.seeded import Shuffling
 from datapipes._core.skips import OnError
 from datapipes._core.stage import FallibleStage
 from datapipes._core.traits import Kind, Traits
-from datapipes._errors.errors import Origin, warn
+from datapipes._errors.errors import Origin
+from datapipes._formats.tar_samples import repeated_member, split_name
 from datapipes._stages.files.archives import ArchiveLoader
 from datapipes._store.items import pair
+from datapipes._store.members import prefix_of
 from datapipes._torch_shim import IterPipe
 
 _ONE_BY_ONE = (Kind.ITEM, Kind.TRANSPARENT, Kind.COUNT, Kind.DEVICE)
-_KEYS_REMEMBERED = 8192  # about a megabyte for each lane
+_KEYS_REMEMBERED = 2**16  # some 5 MB for each lane
 
 
-def _warn_if_apart(pipe: IterPipe) -> None:
+def _check_order(pipe: IterPipe) -> None:
     """Look back to the stage that makes the members, for one that would separate those of a sample."""
     while kind_of(pipe) in _ONE_BY_ONE:
         pipe = inputs(pipe)[0]
     if (isinstance(pipe, Shuffling) and stage_name(pipe) == "shuffle") or kind_of(pipe) is Kind.SHARD:
         name = stage_name(pipe)
-        warn(
+        raise ValueError(
             f"{name}() comes before webdataset() and separates the files of a sample, which gives half "
             f"samples. Put {name}() after webdataset(), or apply it to the shards, before open_files()."
         )
@@ -40,19 +44,31 @@ class _SeenKeys:
     """Notices a key that comes back with other files than it first had."""
 
     def __init__(self) -> None:
-        self._first_extension: dict[str, str] = {}
-        self._warned = False
+        self._first_extension: dict[int, str] = {}
 
     def begin(self, key: str, extension: str) -> None:
         seen = self._first_extension
-        if seen.setdefault(key, extension) != extension and not self._warned:
-            self._warned = True
-            warn(
-                f"The files of {key!r} are not next to each other, so that sample comes in parts. "
-                "Pack the shard again in order of name, as tar --sort=name does."
+        if seen.setdefault(hash(key), sys.intern(extension)) != extension:
+            raise ValueError(
+                f"The files of {key!r} are not next to each other, so that sample would come in parts. Read "
+                "the shards with TarSource, or pack them again in order of name, as tar --sort=name does."
             )
         if len(seen) > _KEYS_REMEMBERED:  # every other one goes, so that some of every age stay
             self._first_extension = dict(islice(seen.items(), 0, None, 2))
+
+
+def _inner_name(path: str, origin: Origin) -> str:
+    """The name that a member has inside its archive."""
+    if origin is None or origin[1] != ArchiveLoader._unit:
+        return ""
+    return path[len(prefix_of(origin[0])) - 1 :].partition("/")[2]
+
+
+def _lost_path(ctx: ReadContext) -> str | None:
+    """The file that an earlier stage has just skipped, or the prefix of an archive whose rest it has."""
+    error, item = getattr(ctx.meters.skips, "last", None) or (None, None)
+    name = getattr(error, "member", item[0] if isinstance(item, tuple | list) and item else item)
+    return str(name) if isinstance(name, str | os.PathLike) else None
 
 
 def _read_again(now: Origin, first: Origin) -> bool:
@@ -66,8 +82,9 @@ class WebDataset(FallibleStage[dict[str, Any]]):
     """Group consecutive `(path, data)` pairs whose names agree up to the first dot into one dict.
 
     The keys are `__key__` and the extensions with their dot, as they are spelled unless `lowercase` is set.
-    Hidden files and files without an extension are left out. A sample in which an extension repeats is an
-    error, and `on_error` skips all its files. A sample whose files are not consecutive gets a warning.
+    Hidden files, files without an extension and a shard's `__meta__` folder are left out. A sample in which
+    an extension repeats is an error, which `on_error` can skip. A sample of which an earlier stage skipped a
+    file is dropped. Files of one sample that are not consecutive are always an error.
 
     >>> list(WebDataset([("a.txt", "x"), ("a.seg.png", "y"), ("b.txt", "z")]))
     [{'__key__': 'a', '.txt': 'x', '.seg.png': 'y'}, {'__key__': 'b', '.txt': 'z'}]
@@ -79,52 +96,54 @@ class WebDataset(FallibleStage[dict[str, Any]]):
     def __init__(self, source_datapipe: Any, *, lowercase: bool = False, on_error: OnError = "raise") -> None:
         super().__init__(source_datapipe, on_error=on_error)
         self.lowercase = lowercase
-        _warn_if_apart(self.datapipe)
+        _check_order(self.datapipe)
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         """A group is one sample, so the position is the input's, just before the next sample's first file."""
-        source, lowercase = ctx.open(self.datapipe, at), self.lowercase
+        source, lowercase = ctx.open(self.datapipe, at, holes=True), self.lowercase
         meter, skips, keys = ctx.meter(self), self.on_error != "raise", _SeenKeys()
         mark = at
 
-        def outcome(sample: dict[str, Any], repeated: str | None) -> Any:
+        def finished(sample: dict[str, Any], repeated: str | None, whole: bool) -> list[Any]:
             if repeated is not None:
-                error = ValueError(
-                    f"{repeated!r} comes twice in a row. Give each sample its own name, or leave this one "
-                    'out with webdataset(on_error="skip").'
-                )
-                meter.failed(self.on_error, error, None, sample)
-                return HOLE
+                meter.failed(self.on_error, repeated_member(repeated), None, sample)
+                return [HOLE]
+            if not whole:
+                meter.count.dropped += len(sample) > 1
+                return []
             if skips:
                 meter.passed()
-            return sample
+            return [sample] if sample else []
 
         def items() -> Iterator[Any]:
             nonlocal mark
             sample: dict[str, Any] = {}
-            current, repeated, began = None, None, None
+            current, repeated, began, whole = None, None, None, True
             before, position, origin = at, source.position, source.origin
             for item in source.items:
-                path, data = pair(item, "(path, data) pairs, as load_from_tar() gives")
-                path = str(path).replace("\\", "/")
-                start = path.rfind("/") + 1
-                dot = path.find(".", start)
-                if dot > start:
-                    key, extension = path[:dot], path[dot:].lower() if lowercase else path[dot:]
+                if item is not HOLE:
+                    path, data = pair(item, "(path, data) pairs, as load_from_tar() gives")
+                    path = str(path)
+                elif (path := _lost_path(ctx) or "").endswith("/") or not path:
+                    whole = whole and not (current or "").startswith(path.replace("\\", "/"))
+                if parts := split_name(path, _inner_name(path, origin()) if "/__" in path else ""):
+                    key, extension = parts[0], parts[1].lower() if lowercase else parts[1]
                     if key != current or (extension in sample and _read_again(origin(), began)):
-                        if sample:
-                            done, mark = outcome(sample, repeated), before
-                            yield done
-                        current, sample, repeated, began = key, {"__key__": key}, None, origin()
                         keys.begin(key, extension)
+                        for done in finished(sample, repeated, whole):
+                            mark = before
+                            yield done
+                        current, sample, repeated, began, whole = key, {"__key__": key}, None, origin(), True
                     elif extension in sample:
                         repeated = path
                         if not skips:  # at once, since the repeats may never end
-                            outcome(sample, repeated)
-                    sample[extension] = data
+                            finished(sample, repeated, whole)
+                    if item is HOLE:
+                        whole = False
+                    else:
+                        sample[extension] = data
                 before = position()
-            last = [outcome(sample, repeated)] if sample else []
-            mark = before
+            last, mark = finished(sample, repeated, whole), before
             yield from last
 
         return Cursor(items(), lambda: mark, holes=holes_of(self))

@@ -7,16 +7,19 @@ import os
 import posixpath
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
+from datapipes._core.context import ReadContext
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least, check_callable
-from datapipes._errors.errors import add_note, warn
+from datapipes._errors.errors import add_note
 from datapipes._errors.masking import mask, revealed
 from datapipes._formats.extensions import encode
-from datapipes._store.atomic import atomic, local_path, numbered_pattern
+from datapipes._sources.indexed.tar import TarSource
+from datapipes._store.atomic import atomic, local_path, numbered_pattern, remove_numbered
 from datapipes._store.codecs import CODECS, codec_by_name
 from datapipes._store.items import pair
 from datapipes._store.reading import chunks
@@ -41,8 +44,8 @@ def path_for(name: Any, filepath_fn: Callable[[Any], Any] | None) -> str:
     """The local path for `name`. The function sees the real URL, so that stored files keep their names."""
     real = revealed(name)
     path = local_path(real if filepath_fn is None else filepath_fn(real))
-    if isinstance(real, str) and "://" in real and mask(path) != path:
-        warn(
+    if isinstance(real, str) and "://" in real and mask(path) != path and not os.path.exists(path):
+        raise ValueError(
             "filepath_fn puts the signature or token of a URL into a file's path, where it cannot be masked. "
             "Leave out the query, as url.partition('?')[0] does."
         )
@@ -52,7 +55,8 @@ def path_for(name: Any, filepath_fn: Callable[[Any], Any] | None) -> str:
 class Saver(ItemStage[str]):
     """Write each `(name, data)` to `filepath_fn(name)`, and yield that path. The data may be a stream.
 
-    A file appears whole or not at all. Missing folders are made, and text is written as UTF-8.
+    A file appears whole or not at all. Missing folders are made, and text is written as UTF-8. Two names
+    that get one path in the same pass are an error.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -75,9 +79,24 @@ class Saver(ItemStage[str]):
         self.mode = check_write_mode(mode)
         self.fn = None if filepath_fn is None else check_callable("filepath_fn", filepath_fn)
 
+    def _function(self, ctx: ReadContext) -> Callable[..., Any]:
+        if type(self).process is not Saver.process:
+            return self.process
+        return partial(self._save, ctx.links.shared.setdefault(("saved", id(self)), {}))
+
     def process(self, item: Any) -> str:
+        return self._save({}, item)
+
+    def _save(self, names: dict[str, Any], item: Any) -> str:
         name, data = pair(item, "(name, data) pairs")
         path = path_for(name, self.fn)
+        if self.fn is not None and (first := names.setdefault(os.path.abspath(path), repr(name))) != repr(
+            name
+        ):
+            raise ValueError(
+                f"{first} and {name!r} would both be saved as {path!r}. Give save_to_disk() a filepath_fn "
+                "that tells them apart."
+            )
         with atomic(path) as file:
             for piece in pieces_for(self.mode, data):
                 file.write(piece.encode() if isinstance(piece, str) else piece)
@@ -132,7 +151,8 @@ def write_tar_shards(
 
     A sample is a dict by extension, encoded as `decode` reads it; without a `__key__` it gets its number.
     A shard holds at least one sample, and appears whole or not at all. A name that ends in `.gz`,
-    `.zst`, `.xz` or `.bz2` is compressed.
+    `.zst`, `.xz` or `.bz2` is compressed. Each shard gets an index for `TarSource`, in the folder
+    `.datapipes`. The shards of an earlier run with this pattern are all replaced once the new ones are whole.
 
     >>> import os, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -147,21 +167,31 @@ def write_tar_shards(
     paths: list[str] = []
     remaining = _files(samples)
     files = next(remaining, None)
-    while files is not None:
-        paths.append(pattern % len(paths))
-        with (
-            atomic(paths[-1]) as file,
-            compressing(file) as plain,
-            tarfile.open(fileobj=plain, mode="w", encoding="utf-8") as tar,
-        ):
-            for _ in range(max_samples):
-                for name, data in files.items():
-                    header = tarfile.TarInfo(name)
-                    header.size = len(data)
-                    tar.addfile(header, io.BytesIO(data))
-                files = next(remaining, None)
-                if files is None or tar.offset + _stored_size(files) > max_bytes:
-                    break
-    if os.path.exists(stale := pattern % len(paths)):
-        warn(f"{stale!r} is left from an earlier run, and would be read with the new shards. Delete it.")
+    replaces = os.path.exists(pattern % 0)
+    with ExitStack() as renames:
+        while files is not None:
+            paths.append(pattern % len(paths))
+            with (
+                renames.enter_context(atomic(paths[-1])) as file,
+                compressing(file) as plain,
+                tarfile.open(fileobj=plain, mode="w", encoding="utf-8") as tar,
+            ):
+                for _ in range(max_samples):
+                    for name, data in files.items():
+                        header = tarfile.TarInfo(name)
+                        header.size = len(data)
+                        tar.addfile(header, io.BytesIO(data))
+                    files = next(remaining, None)
+                    if files is None or tar.offset + _stored_size(files) > max_bytes:
+                        break
+            if not replaces:  # there are no old shards to mix with, so this one can be used at once
+                renames.close()
+        if replaces and not paths:
+            raise ValueError(
+                f"write_tar_shards() was given no samples, so {pattern % 0!r} is still the old one."
+            )
+        if replaces:
+            remove_numbered(pattern)
+    if paths:
+        TarSource(paths).build_index()
     return paths

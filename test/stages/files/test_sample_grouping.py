@@ -17,12 +17,11 @@ def keys(samples):
     return [sample["__key__"].removeprefix("s/") for sample in samples]
 
 
-@pytest.mark.parametrize("count", [2, 50_000])
-def test_files_of_a_sample_that_are_apart_get_one_warning(count):
+@pytest.mark.parametrize("count", [2, 40_000])
+def test_files_of_a_sample_that_are_apart_are_an_error(count):
     members = [(f"{n}.{extension}", b"") for extension in ("jpg", "cls") for n in range(count)]
-    with pytest.warns(UserWarning, match="--sort=name") as caught:
-        assert len(list(IterableWrapper(members, deepcopy=False).webdataset())) == 2 * count
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match=r"TarSource.*--sort=name"):
+        list(IterableWrapper(members, deepcopy=False).webdataset(on_error="skip"))
 
 
 @pytest.mark.filterwarnings("error")
