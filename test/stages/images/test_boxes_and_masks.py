@@ -92,11 +92,11 @@ def test_boxes_and_masks_are_those_of_torchvision(size, crop):
     v2 = pytest.importorskip("torchvision.transforms.v2", exc_type=(ImportError, RuntimeError))
     from torchvision import tv_tensors
 
-    # This mask's values tell which box and flip were drawn.
+    # Enlarged, this mask's values tell which box and flip were drawn.
     places = np.stack(np.mgrid[:HEIGHT, :WIDTH])
     for seed in range(25):
         ours = followed(sample(), size, crop, seed)
-        rows, columns = decoded({"a": PNG, "b": places}, size, crop, True, "a", seed=seed, masks="b")["b"]
+        rows, columns = decoded({"a": PNG, "b": places}, 400, crop, True, "a", seed=seed, masks="b")["b"]
         flipped = bool(columns[0, 0] > columns[0, -1])
         target = {
             "boxes": tv_tensors.BoundingBoxes(
@@ -108,10 +108,7 @@ def test_boxes_and_masks_are_those_of_torchvision(size, crop):
         if crop == "random_resized":
             sides = [size] * 2 if isinstance(size, int) else size
             top, left = int(rows.min()), int(columns.min())
-            height, width = (
-                next(n for n in range(1, 200) if torch.equal(nearest(n, side), taken.sort().values - first))
-                for side, taken, first in zip(sides, (rows[:, 0], columns[0]), (top, left))
-            )
+            height, width = int(rows.max()) + 1 - top, int(columns.max()) + 1 - left
             target = {
                 k: v2.functional.resized_crop(v, top, left, height, width, sides) for k, v in target.items()
             }
@@ -123,10 +120,6 @@ def test_boxes_and_masks_are_those_of_torchvision(size, crop):
         assert ours["labels"] == target["labels"].tolist()
         assert torch.allclose(ours["boxes"], target["boxes"], atol=1e-3)
         assert torch.equal(ours["masks"], target["masks"]) and torch.equal(ours["seg"], seg)
-
-
-def nearest(length, size):
-    return torch.nn.functional.interpolate(torch.arange(length * 1.0)[None, None], size)[0, 0].long()
 
 
 @pytest.mark.parametrize("size", [(48, 64), (241, 333), (119, 171)])
