@@ -2,7 +2,6 @@ import gzip
 import io
 import os
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -67,12 +66,19 @@ def test_shards_can_be_rewritten_decoded_or_not(tmp_path):
         assert same(bare(read(write_tar_shards(pipe, tmp_path / name)).decode("array")), bare(samples(3)))
 
 
-def test_shards_are_cut_by_size_and_stale_ones_are_named(tmp_path):
+def test_shards_are_cut_by_size_and_replace_all_of_an_earlier_run(tmp_path):
     big = [{"bin": bytes(size)} for size in (1000, 1000, 9000, 1000)]
     paths = write_tar_shards(big, tmp_path / "%d.tar", max_bytes=4000)
     assert [len(list(read([path]))) for path in paths] == [2, 1, 1]
-    with pytest.warns(UserWarning, match=r"1\.tar"):
-        write_tar_shards(big, tmp_path / "%d.tar")
+    with pytest.raises(ValueError, match="no field"):
+        write_tar_shards([{"cls": 1}, {"cls": 2}, {}], tmp_path / "%d.tar", max_samples=1)
+    with pytest.raises(ValueError, match="no samples"):
+        write_tar_shards([], tmp_path / "%d.tar")
+    assert [len(list(read([path]))) for path in paths] == [2, 1, 1]
+    write_tar_shards(read(paths), tmp_path / "%d.tar")
+    assert sorted(os.listdir(tmp_path)) == [".datapipes", "0.tar"]
+    assert [name[:6] for name in os.listdir(tmp_path / ".datapipes")] == ["0.tar."]
+    assert len(list(read(paths[:1]))) == 4
 
 
 @pytest.mark.parametrize(
@@ -107,13 +113,11 @@ def test_grouping():
 
 
 @pytest.mark.parametrize("stage", ["shuffle", "sharding_filter"])
-def test_separating_the_members_warns(stage):
+def test_separating_the_members_is_refused(stage):
     members = IterableWrapper([]).load_from_tar()
-    with pytest.warns(UserWarning, match=rf"{stage}\(\) comes before webdataset\(\)"):
+    with pytest.raises(ValueError, match=rf"{stage}\(\) comes before webdataset\(\)"):
         getattr(members, stage)().map(tuple).webdataset()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        getattr(IterableWrapper([]), stage)().load_from_tar().webdataset().shuffle()
+    assert not list(getattr(IterableWrapper([]), stage)().load_from_tar().webdataset().shuffle())
 
 
 @pytest.mark.parametrize(
