@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain
 from typing import IO, Any
 
@@ -17,6 +15,7 @@ from datapipes._errors.errors import Failure
 from datapipes._formats import tar
 from datapipes._formats.index_file import Arrays
 from datapipes._formats.limits import MAX_MEMBER_BYTES
+from datapipes._formats.tar_samples import group_members, repeated_member, split_name
 from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog, bounds_of
 from datapipes._sources.indexed.open_chunks import OpenChunks
@@ -26,9 +25,6 @@ from datapipes._store.data_file import DataFile
 from datapipes._store.members import Members
 from datapipes._store.progress import Report
 from datapipes._store.reading import CHUNK
-
-_LINK = -1  # in the index, the size of a member that is a link
-_REPORT_EVERY = 1024  # members
 
 
 class TarSource(UnpackedSource[dict[str, Any]]):
@@ -77,28 +73,16 @@ class TarSource(UnpackedSource[dict[str, Any]]):
 
     def _scan_plain(self, file: DataFile, stream: IO[bytes], report: Report) -> Arrays:
         """Each member's offset and size, in the order of the samples, and each sample's members' names."""
-        members, end = Members(file.name, 0), os.fstat(stream.fileno()).st_size
-        samples: dict[str, list[tuple[str, int, int]]] = {}
-        for number, (kind, name, size) in enumerate(tar.headers(file.name, stream.read)):
-            start = stream.tell()
-            if stream.seek(size, os.SEEK_CUR) > end:
-                raise members.cut_short(name)
-            path = name
-            with suppress(ValueError):  # a name that is refused fails when its sample is read
-                path = members.path(name, 0)
-            if kind is not tar.OTHER and (parts := _split(path)) is not None:
-                samples.setdefault(parts[0], []).append((name, start, _LINK if kind is tar.LINK else size))
-            if not number % _REPORT_EVERY:
-                report(start)
-        names = ["\0".join(each[0] for each in sample) for sample in samples.values()]
+        samples = group_members(file.name, tar.scan(file.name, stream, report))
+        names = ["\0".join(each.name for each in sample) for sample in samples]
         texts = [text.encode(errors="surrogateescape") for text in names]
         return {
             COUNTS: np.array([len(samples)], np.int64),
             "names": np.frombuffer(b"".join(texts), np.uint8),
             "name bounds": bounds_of(list(map(len, texts))),
-            "member bounds": bounds_of(list(map(len, samples.values()))),
-            "starts": np.array([start for _, start, _ in chain(*samples.values())], np.int64),
-            "sizes": np.array([size for _, _, size in chain(*samples.values())], np.int64),
+            "member bounds": bounds_of(list(map(len, samples))),
+            "starts": np.array([each.start for each in chain(*samples)], np.int64),
+            "sizes": np.array([each.size for each in chain(*samples)], np.int64),
         }
 
     def _select(self, chunks: OpenChunks, places: Places) -> Fetch:
@@ -140,29 +124,15 @@ class TarSource(UnpackedSource[dict[str, Any]]):
         """A sample's key and extensions. Raises `ValueError` for one that cannot be given whole."""
         sample: dict[str, Any] = {}
         for name, size in zip(names, sizes):
-            parts = _split(archive.path(name, size))
+            parts = split_name(archive.path(name, size))
             assert parts is not None
             sample["__key__"], extension = parts[0], parts[1].lower() if self._lowercase else parts[1]
-            if size == _LINK:
-                raise ValueError(
-                    f"The member {name!r} of {archive.archive!r} is a link. Pack the archive with tar "
-                    '--dereference --hard-dereference, or leave such samples out with on_error="skip".'
-                )
+            if size == tar.MISSING:
+                raise archive.refusal(name, tar.DANGLING)
             if extension in sample:
-                raise ValueError(
-                    f"The member {name!r} comes twice in {archive.archive!r}. Give each sample its own name, "
-                    'or leave this one out with on_error="skip".'
-                )
+                raise repeated_member(name, archive.archive)
             sample[extension] = None
         return sample
-
-
-def _split(path: str) -> tuple[str, str] | None:
-    """A member's key and extension, by the rule of `webdataset()`. None if it belongs to no sample."""
-    path = path.replace("\\", "/")
-    start = path.rfind("/") + 1
-    dot = path.find(".", start)
-    return (path[:dot], path[dot:]) if dot > start else None
 
 
 def _spans(catalog: Catalog, places: Places, numbers: Places, bounds: str, array: str) -> list[list[int]]:
