@@ -7,7 +7,6 @@ import itertools
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
@@ -63,16 +62,16 @@ def remove_numbered(pattern: str, companion: Callable[[str], str] | None = None)
 
 
 @contextmanager
-def atomic(path: str, tag: str | None = None) -> Iterator[IO[bytes]]:
+def atomic(path: str, tag: str | None = None, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """Write beside `path`, then rename. A writer that holds a lock passes a `tag`, to reuse what a killed
-    one left."""
+    one left. The file gets no permission that `mode` lacks."""
     folder = os.path.dirname(path)
     os.makedirs(folder or ".", exist_ok=True)
     partial = os.path.join(folder, partial_name(tag))
     try:
-        with open(partial, "wb") as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             with suppress(OSError):  # a private file stays private
-                shutil.copymode(path, partial)
+                os.chmod(partial, os.stat(path).st_mode & (mode | 0o111))
             yield file
         os.replace(partial, path)
     except BaseException:

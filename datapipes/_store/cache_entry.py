@@ -1,4 +1,4 @@
-"""One entry of the disk cache. Users keep these files, so docs/storage.md describes the layout.
+"""One entry of the disk cache. Users keep these files, so docs/formats.md describes the layout.
 
 Invariants: only the holder of the lock writes; every file appears whole; and a record that says "begun" is
 in place before the first file is, so that a reader never takes a part of an entry for all of it.
@@ -9,11 +9,12 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from datapipes._errors.checks import require
+import filelock
+
 from datapipes._store.atomic import FOLDER as FOLDER
 from datapipes._store.atomic import atomic
 
@@ -27,6 +28,7 @@ class Entry:
         self.path = path
         self._folder, name = os.path.split(path.rstrip(os.sep))
         self._record = os.path.join(self._folder, FOLDER, name + ".json")
+        self._input = os.path.join(self._folder, FOLDER, name + ".input")
         self._lock = os.path.join(self._folder, FOLDER, name + ".lock")
 
     @property
@@ -59,10 +61,31 @@ class Entry:
         paths = [os.path.join(self._folder, name) for name in names]
         return paths if all(map(os.path.isfile, paths)) else None
 
+    def made_from(self) -> dict[str, Any] | None:
+        """The note on the entry's input. One that was copied in, or is from an earlier release, has none."""
+        with suppress(OSError, ValueError), open(self._input, "rb") as file:
+            note = json.load(file)
+            if isinstance(note, dict) and note.keys() >= {"item", "resolved", "files"}:
+                return note
+        return None
+
+    def note_input(self, note: dict[str, Any], tag: str | None = None) -> None:
+        with atomic(self._input, tag) as file:
+            file.write(json.dumps(note).encode() + b"\n")
+
+    def is_new(self) -> bool:
+        """Whether no writer has begun this entry before."""
+        return not any(map(os.path.exists, (self._record, self._input, self.path + ".torchdata_list")))
+
+    def forget(self, written: Iterable[str]) -> None:
+        """Make an entry that was begun new again. A file at its own path would pass for all of it."""
+        for path in (*{self.path} & {*written}, self._input, self._record):
+            with suppress(OSError):
+                os.unlink(path)
+
     @contextmanager
     def locked(self, timeout: float) -> Iterator[None]:
         """The system frees the lock of a process that dies, so none is ever stale."""
-        filelock = require("filelock", "cache")
         os.makedirs(os.path.dirname(self._lock), exist_ok=True)
         lock = filelock.FileLock(self._lock)
         try:

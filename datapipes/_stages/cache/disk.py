@@ -6,9 +6,11 @@ expanding stage over the cache's input, which keeps the order and shards and res
 
 from __future__ import annotations
 
+import filecmp
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,15 +24,19 @@ from datapipes._core.position import Position
 from datapipes._core.skips import OnError
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
-from datapipes._errors.checks import check_callable, require
+from datapipes._errors.checks import check_callable
 from datapipes._samples.copying import shallow_copy
 from datapipes._sources.wrappers import IterableWrapper
+from datapipes._stages.cache.inputs import OWNER, Input
+from datapipes._stages.files.http import HttpReader
 from datapipes._stages.files.saving import check_write_mode, path_for
 from datapipes._store.atomic import atomic
 from datapipes._store.cache_entry import Entry
 from datapipes._store.items import pair
 from datapipes._store.reading import chunks
 from datapipes._torch_shim import IterPipe
+
+_WITH_SECRETS = ("auth", "cert", "cookies", "headers", "params")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +56,22 @@ class _Rules:
             raise ValueError(f"hash_dict has no entry for {path!r}. Its keys are the cached files' paths.")
         return self.hashes[wanted]
 
-    def hit(self, entry: Entry) -> list[str] | None:
-        paths = entry.files()
-        if paths is None or (self.hashes is not None and not all(map(self._intact, paths))):
+    def hit(self, entry: Entry, made_from: Input) -> list[str] | None:
+        """The entry's files, if they are whole and right for the item. A hash outranks their origin."""
+        if (paths := entry.files()) is None:
+            return None
+        if self.hashes is not None:
+            if not all(map(self._intact, paths)):
+                return None
+        elif (note := entry.made_from()) is None:
+            with suppress(OSError):  # a full cache may be read-only
+                entry.note_input(made_from.note)
+        elif made_from.is_another_than(note):
+            raise ValueError(
+                f"The cache entry {entry.path!r} was made from another input. Give on_disk_cache() a "
+                "filepath_fn that tells the two apart, or delete the entry's file if it is old."
+            )
+        elif made_from.has_changed_since(note):
             return None
         if self.extra_check_fn is not None and os.path.exists(entry.path):
             return paths if self.extra_check_fn(entry.path) else None
@@ -69,8 +88,9 @@ class _Rules:
 class OnDiskCacheHolder(Stage[Any]):
     """Start a cached section, which `end_caching` ends. It is skipped for items whose entry is on disk.
 
-    `filepath_fn(item)` is the entry's path. An entry is made again if a file's digest is not the one that
-    `hash_dict` has for its path, or if `extra_check_fn(path)` is false.
+    `filepath_fn(item)` is the entry's path, and two items with one path are an error. An entry is made again
+    if a local file that the item names has changed, if a file's digest is not the one that `hash_dict` has
+    for its path, or if `extra_check_fn(path)` is false.
 
     >>> import os, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -91,7 +111,6 @@ class OnDiskCacheHolder(Stage[Any]):
         hash_type: str = "sha256",
         extra_check_fn: Callable[[str], bool] | None = None,
     ) -> None:
-        require("filelock", "cache")
         super().__init__(source_datapipe)
         if hash_dict is not None and hash_type not in ("sha256", "md5"):
             raise ValueError(f"hash_type must be 'sha256' or 'md5', got {hash_type!r}.")
@@ -138,6 +157,11 @@ class _Section:
                     "see one item at a time. Move it before or after them."
                 )
         return cls(template)
+
+    def logs_in(self) -> bool:
+        """Whether a download in it sends something that may be a secret."""
+        readers = [pipe for pipe in walk(self.template) if isinstance(pipe, HttpReader)]
+        return any(each._options.get(name) for each in readers for name in _WITH_SECRETS)
 
     def over(self, item: Any) -> IterPipe:
         return clone(
@@ -205,29 +229,34 @@ class EndOnDiskCacheHolder(ExpandStage[str]):
     def expand(self, item: Any) -> Iterator[str]:
         rules = self._entries
         entry = Entry(path_for(item, rules.filepath_fn))
-        paths = rules.hit(entry)
+        made_from = Input(item, entry.path)
+        paths = rules.hit(entry, made_from)
         if paths is None:
             # Nothing is yielded under the lock, so a slow consumer never keeps others waiting.
             with entry.locked(self.timeout):
-                paths = rules.hit(entry) or self._fill(entry, item)
+                paths = rules.hit(entry, made_from) or self._fill(entry, item, made_from)
         return iter(paths)
 
-    def _fill(self, entry: Entry, item: Any) -> list[str]:
+    def _fill(self, entry: Entry, item: Any, made_from: Input) -> list[str]:
         paths: dict[str, Any] = {}
-        ctx = ReadContext()
+        ctx, is_new = ReadContext(), entry.is_new()
+        mode = OWNER if self._section.logs_in() else made_from.mode()
         try:
             for output in ctx.open(self._section.over(item)):
                 name, data = pair(output, "(name, data) pairs before end_caching()")
                 path = path_for(name, self.filepath_fn)
                 if path in paths:
-                    raise ValueError(
-                        f"{paths[path]!r} and {name!r} would both be cached as {path!r}. Filter one out, or "
-                        "give end_caching() a filepath_fn that tells them apart."
-                    )
-                with atomic(path, entry.tag) as file:
+                    raise _shared_output(f"{paths[path]!r} and {name!r} would both be cached as {path!r}")
+                foreign = is_new and path != entry.path and self._entries.hashes is None
+                with atomic(path, entry.tag, mode) as file:
                     self._copy(path, data, file.write)
+                    file.flush()
+                    if foreign and os.path.isfile(path) and not filecmp.cmp(path, file.name, shallow=False):
+                        entry.forget(paths)
+                        raise _shared_output(f"{name!r} would replace {path!r}, which has other contents")
                     if not paths:
                         entry.begin()
+                        entry.note_input(made_from.note, entry.tag)
                 paths[path] = name
         finally:
             ctx.close()
@@ -248,6 +277,10 @@ class EndOnDiskCacheHolder(ExpandStage[str]):
                 f"The {digest.name} of the data for {path!r} is {digest.hexdigest()}, not {expected}, so it "
                 "was not cached. Check the source and hash_dict."
             )
+
+
+def _shared_output(problem: str) -> ValueError:
+    return ValueError(f"{problem}. Leave one out, or give end_caching() a filepath_fn that tells them apart.")
 
 
 def _seconds(timeout: Any) -> float:

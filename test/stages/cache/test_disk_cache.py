@@ -21,7 +21,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 def tree():
-    files = (path for path in Path().rglob("*") if path.is_file() and path.suffix != ".lock")
+    files = (path for path in Path().rglob("*") if path.is_file() and path.suffix not in (".lock", ".input"))
     return {str(path): path.read_bytes() for path in files}
 
 
@@ -61,7 +61,7 @@ def test_the_layout_is_written():
     assert tree() == LAYOUT
 
 
-def test_the_layout_is_read_without_writing():
+def test_the_layout_is_read_without_a_lock():
     list(IterableWrapper(list(LAYOUT.items())).save_to_disk("wb"))
     assert list(cached(["one"], never)) == ["c/one"]
     assert assert_resumes(lambda: unpacked(never)) == ["c/a/z", "c/a/sub/y"]
@@ -147,6 +147,101 @@ def test_hashes_and_extra_checks():
         assert list(cached("a", never, **options)) == ["c/a"]
     with pytest.raises(ValueError, match="no entry for 'c/b'"):
         list(cached("b", hash_dict=hashes))
+
+
+def copied(*items, place=lambda item: "c/" + os.path.basename(item).partition("?")[0], **options):
+    def read(item):
+        return item, Path(item).read_bytes() if os.path.exists(item) else item.encode()
+
+    pipe = IterableWrapper(items).on_disk_cache(place, **options).map(read).end_caching(same_filepath_fn=True)
+    return [Path(path).read_text() for path in pipe]
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+
+
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        ("http://h/train/a", "http://h/test/a"),
+        ("http://h/a?id=1", "http://h/a?id=2"),
+        ("http://h/a?id=1&sig=x", "http://h/a?id=2&sig=y"),
+        ("train/a", "test/a"),
+    ],
+)
+def test_two_inputs_never_share_an_entry(first, second):
+    write("train/a", "1"), write("test/a", "2")
+    kept = copied(first)
+    with pytest.raises(ValueError, match=r"'c/a' was made from another input.*filepath_fn"):
+        copied(second)
+    assert copied(first) == kept
+    os.unlink("c/a")
+    assert copied(second) != kept
+
+
+def test_an_entry_without_a_note_belongs_to_the_first_input_that_reads_it():
+    write("c/a", "old")
+    assert copied("http://h/train/a") == ["old"]
+    with pytest.raises(ValueError, match="another input"):
+        copied("http://h/test/a")
+    assert copied("http://mirror/a", hash_dict={"c/a": hashlib.sha256(b"old").hexdigest()}) == ["old"]
+
+
+def test_a_url_that_is_signed_anew_is_the_same_input():
+    first, second = (f"https://h/a?v=1&X-Amz-Date={n}&X-Amz-Signature=secret{n}" for n in (1, 2))
+    assert copied(first) == copied(second) == [first]
+    assert b"secret" not in Path("c/.datapipes/a.input").read_bytes()
+
+
+def test_an_entry_follows_its_local_file():
+    write("data/a", "one")
+    assert copied("data/a") == ["one"]
+    write("data/a", "three")
+    assert copied("data/a") == ["three"]
+    write("c/a", "a hit")
+    assert copied(os.path.abspath("data/a")) == ["a hit"]
+    os.rename("data", "moved")
+    assert copied("data/a") == ["a hit"]
+    assert copied("moved/a") == ["three"]
+
+
+def test_two_archives_do_not_overwrite_each_others_files():
+    def unpack(name, files):
+        members = IterableWrapper([name]).on_disk_cache(lambda name: f"c/{name}")
+        members = members.map(lambda name: (name, tar_bytes(files))).load_from_tar()
+        return list(members.end_caching(filepath_fn=lambda path: "c/" + os.path.basename(path)))
+
+    unpack("train", {"LICENSE": b"same", "rows": b"train"})
+    assert unpack("valid", {"LICENSE": b"same", "other": b"valid"}) == ["c/LICENSE", "c/other"]
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"'test/rows' would replace 'c/rows'"):
+            unpack("test", {"LICENSE": b"same", "rows": b"test"})
+    assert Path("c/rows").read_bytes() == b"train"
+
+
+def test_a_copy_is_as_private_as_its_original():
+    for name in ("open/a", "open/b", "closed/d"):
+        write(name, "x")
+    os.chmod("open/b", 0o640), os.chmod("closed", 0o700)
+    old = os.umask(0o022)
+    try:
+        copied("open/a", "open/b", "closed/d", "https://h/e", "https://h/f?sig=1", "s3://bucket/g")
+    finally:
+        os.umask(old)
+    modes = [os.stat(f"c/{name}").st_mode & 0o777 for name in "abdefg"]
+    assert modes == [0o644, 0o640, 0o600, 0o644, 0o600, 0o600]
+    holder = IterableWrapper(["https://h/a"]).on_disk_cache()
+    assert holder.read_from_http(headers={"Authorization": "x"}).end_caching()._section.logs_in()
+    assert not holder.read_from_http().end_caching()._section.logs_in()
+
+
+def test_two_names_are_never_saved_as_one_file():
+    files = IterableWrapper([("train/a", "1"), ("test/a", "2")])
+    with pytest.raises(ValueError, match=r"'train/a' and 'test/a' would both be saved as 'a'"):
+        list(files.save_to_disk(filepath_fn=os.path.basename))
+    assert list(files.header(1).cycle(2).save_to_disk(filepath_fn=os.path.basename)) == ["a", "a"]
 
 
 def test_mistakes_are_named():
