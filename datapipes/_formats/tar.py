@@ -20,7 +20,7 @@ from datapipes._store.codecs import StrayBytesError, codec_by_magic, decompresse
 from datapipes._store.errors import unreadable
 from datapipes._store.reading import CHUNK, Prefixed, read_up_to
 
-FILE, LINK, OTHER = "file", "link", "other"
+FILE, OTHER = "file", "other"
 MISSING = -1  # the size of a link whose target is not in the archive
 DANGLING = (
     "is a link to a file that the archive does not have. Pack it with tar --dereference --hard-dereference, "
