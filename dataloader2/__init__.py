@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dataloader2 import adapter, graph, utils
     from dataloader2 import random as random
+    from dataloader2._describing import StateSummary, describe_state
     from dataloader2._drop_in.loader import DataLoader
     from dataloader2.adapter import ShuffleSpec
     from dataloader2.dataloader2 import DataLoader2, DataLoader2Iterator, PauseIteration
@@ -37,7 +38,9 @@ __all__ = [
     "SequentialReadingService",
     "ShuffleSpec",
     "ThreadedReadingService",
+    "StateSummary",
     "adapter",
+    "describe_state",
     "graph",
     "utils",
 ]
@@ -48,6 +51,8 @@ _HOMES = {
     "DataLoader2Iterator": "dataloader2.dataloader2",
     "PauseIteration": "dataloader2.dataloader2",
     "ShuffleSpec": "dataloader2.adapter",
+    "StateSummary": "dataloader2._describing",
+    "describe_state": "dataloader2._describing",
 }
 
 if not TYPE_CHECKING:  # which would let misspelt names pass

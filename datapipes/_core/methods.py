@@ -92,6 +92,43 @@ class IterMethods(Generic[T_co]):
         """Yield the items of each pipe in turn. See `Concater`."""
         return stages.Concater(self, *datapipes)
 
+    def crop_image(
+        self,
+        size: int | Sequence[int] | None,
+        crop: Literal["random_resized", "center"] | None = None,
+        flip: bool = False,
+        input_col: Any = None,
+        *,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        resize: int | None = None,
+        max_side: int | None = None,
+        multiple_of: int = 1,
+        boxes: Any = None,
+        masks: Any = None,
+        labels: Any = None,
+        on_error: OnError = "raise",
+    ) -> IterDataPipe[Any]:
+        """Crop, resize and flip an image that is decoded already, as `decode_image` does with a file. See
+        `ImageCropper`.
+        """
+        return stages.ImageCropper(
+            self,
+            size,
+            crop,
+            flip,
+            input_col,
+            scale=scale,
+            ratio=ratio,
+            resize=resize,
+            max_side=max_side,
+            multiple_of=multiple_of,
+            boxes=boxes,
+            masks=masks,
+            labels=labels,
+            on_error=on_error,
+        )
+
     def cycle(self, count: int | None = None) -> IterDataPipe[T_co]:
         """Read the pipe `count` times, or for ever. See `Cycler`."""
         return stages.Cycler(self, count)

@@ -46,7 +46,7 @@ from datapipes._stages.files.remote import (
 from datapipes._stages.files.samples import WebDataset
 from datapipes._stages.files.saving import Saver, write_tar_shards
 from datapipes._stages.files.tfrecord import TFRecordExample, TFRecordExampleSpec, TFRecordLoader
-from datapipes._stages.images.decoding import ImageDecoder
+from datapipes._stages.images.decoding import ImageCropper, ImageDecoder
 from datapipes._stages.images.normalizing import ImageNormalizer
 from datapipes._stages.order.counting import Enumerator, Header, LengthSetter
 from datapipes._stages.order.shuffling import Shuffler
@@ -109,6 +109,7 @@ __all__ = [
     "Header",
     "HttpReader",
     "HuggingFaceHubReader",
+    "ImageCropper",
     "ImageDecoder",
     "ImageFolderSource",
     "ImageNormalizer",
