@@ -30,7 +30,11 @@ def _contents(path: str) -> Any:
 
 
 def _states(value: Any, path: str) -> Iterator[tuple[str, StateSummary]]:
-    if isinstance(value, Mapping) and {"format_version", "position"} <= value.keys():
+    if (
+        isinstance(value, Mapping)
+        and "format_version" in value
+        and value.keys() & {"position", "data_loader"}
+    ):
         yield path, describe_state(value)
     elif isinstance(value, Mapping | list | tuple):
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
