@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,6 +61,20 @@ def parse_lines(text: Text, decode: Decode, skip: int, max_size: int) -> Iterato
             number += 1
             if (value := parse_line(line, decode, name, number)) is not BLANK:
                 yield value
+
+
+def check_is_lines(name: str, first: bytes, count: int) -> None:
+    """Refuse a file that is one JSON document, given the first of its `count` lines that are not blank."""
+    first = first.removeprefix(codecs.BOM_UTF8).strip()
+    # A single list is an item only if the file's name says that it is JSON Lines.
+    is_array = first.startswith(b"[") and (
+        first.endswith((b"[", b"{", b",")) if count > 1 else not re.search(r"\.(jsonl|ndjson)", name, re.I)
+    )
+    if is_array or (first == b"{" and count > 1):
+        raise ValueError(
+            f"{name} holds one JSON {'array' if is_array else 'object'}, and not a value on each line. Read "
+            "it with IterableWrapper(json.load(file)) or parse_json_files(), or save it as JSON Lines."
+        )
 
 
 def _bad_line(error: Exception, name: Any, number: int, line: str) -> ValueError:

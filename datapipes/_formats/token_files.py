@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,38 @@ IDX_DTYPES: dict[int, np.dtype[Any]] = {
 }
 # NumPy itself refuses a header of more than 10,000 bytes.
 NPY_HEADER_SIZE = 10_240
+# llm.c's files begin with 256 int32 values: a magic number, a version and the number of tokens.
+_LLM_C_HEADER_SIZE = 1024
+_LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_NO_TOKENS = {
+    b"PK\3\4": "a zip archive, as torch.save() writes",
+    b"version https://git-lfs": "a pointer of Git LFS, so fetch it with 'git lfs pull'",
+}
 
 
-def npy_layout(name: str, start: bytes, size: int) -> tuple[np.dtype[Any], int] | None:
-    """The dtype and the first token's offset in a file of `size` bytes, or None if it is no `.npy` file."""
-    if not start.startswith(npy.MAGIC_PREFIX):
+def header_layout(name: str, start: bytes, size: int) -> tuple[np.dtype[Any], int] | None:
+    """The dtype and the first token's offset in a file of `size` bytes, or None if it has no header."""
+    if start.startswith(npy.MAGIC_PREFIX):
+        return _npy_layout(name, start, size)
+    for magic, what in _NO_TOKENS.items():
+        if start.startswith(magic):
+            raise unreadable(name, f"it holds no tokens: it is {what}")
+    magic_number, version, count = struct.unpack_from("<iiI", start.ljust(12, b"\0"))
+    if (code := _LLM_C_DTYPES.get((magic_number, version))) is None:
         return None
+    _check_size(name, _LLM_C_HEADER_SIZE + count * np.dtype(code).itemsize, size)
+    return np.dtype(code), _LLM_C_HEADER_SIZE
+
+
+npy_layout = header_layout
+
+
+def _check_size(name: str, promised: int, size: int) -> None:
+    if promised != size:
+        raise unreadable(name, f"its header promises {promised:,} bytes, and it has {size:,}")
+
+
+def _npy_layout(name: str, start: bytes, size: int) -> tuple[np.dtype[Any], int]:
     stream = io.BytesIO(start)
     try:
         read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
@@ -39,8 +66,7 @@ def npy_layout(name: str, start: bytes, size: int) -> tuple[np.dtype[Any], int] 
         )
     if by_column and len(shape) > 1:
         raise ValueError(f"{name} is stored column by column. Save numpy.ascontiguousarray() of it.")
-    if (expected := stream.tell() + int(np.prod(shape)) * dtype.itemsize) != size:
-        raise unreadable(name, f"its header promises {expected:,} bytes, and it has {size:,}")
+    _check_size(name, stream.tell() + int(np.prod(shape)) * dtype.itemsize, size)
     return dtype, stream.tell()
 
 
@@ -56,6 +82,34 @@ def idx_dtype(name: str, start: bytes) -> np.dtype[Any]:
     return IDX_DTYPES[code]
 
 
+def checked_idx_dtype(
+    name: str, read: Callable[[int, int], bytes], size: int, bin_size: int
+) -> np.dtype[Any]:
+    """As `idx_dtype`, for an `.idx` file that is whole and fits its `.bin` file. It reads little of it."""
+    dtype = idx_dtype(name, start := read(0, IDX_HEADER.size))
+    sequences, count = IDX_HEADER.unpack_from(start)[3:]
+    promised = IDX_HEADER.size + 12 * sequences + 8 * count
+    if size != promised + sequences:
+        _check_size(name, promised, size)
+    elif any(read(promised, size)):  # a multimodal index ends in each sequence's mode, which is 0 for text
+        raise ValueError(
+            f"{name} marks some sequences as other than text, such as images, which are no tokens."
+        )
+    described = 0
+    if sequences:
+        lengths_end, offsets_end = IDX_HEADER.size + 4 * sequences, IDX_HEADER.size + 12 * sequences
+        length, offset = struct.unpack(
+            "<iq", read(lengths_end - 4, lengths_end) + read(offsets_end - 8, offsets_end)
+        )
+        described = offset + length * dtype.itemsize
+    if described != bin_size:
+        raise ValueError(
+            f"{name} does not match its .bin file: it describes {described:,} bytes of tokens, and that file "
+            f"has {bin_size:,}. Fetch or write both again."
+        )
+    return dtype
+
+
 def idx_pieces(lengths: NDArray[Any], dtype: np.dtype[Any]) -> list[bytes]:
     """The `.idx` file of documents with these lengths, each of which is one sequence."""
     code = next(code for code, each in IDX_DTYPES.items() if each == dtype)
@@ -69,11 +123,8 @@ def idx_pieces(lengths: NDArray[Any], dtype: np.dtype[Any]) -> list[bytes]:
 
 def document_bounds(name: str, data: bytes, bin_size: int) -> Places:
     """The number of each document's first token, and last the number of tokens, from a whole `.idx` file."""
-    width = idx_dtype(name, data).itemsize
+    width = checked_idx_dtype(name, lambda start, stop: data[start:stop], len(data), bin_size).itemsize
     sequences, count = IDX_HEADER.unpack_from(data)[3:]
-    size = IDX_HEADER.size + 12 * sequences + 8 * count
-    if len(data) not in (size, size + sequences):  # a multimodal index ends in one byte for each sequence
-        raise unreadable(name, f"its header promises {size:,} bytes, and it has {len(data):,}")
     lengths = np.frombuffer(data, "<i4", sequences, IDX_HEADER.size)
     offsets = np.frombuffer(data, "<i8", sequences, IDX_HEADER.size + 4 * sequences)
     marks = np.frombuffer(data, "<i8", count, IDX_HEADER.size + 12 * sequences)
@@ -83,9 +134,4 @@ def document_bounds(name: str, data: bytes, bin_size: int) -> Places:
         raise unreadable(name, "its offsets do not follow from its lengths")
     if not count or marks[0] != 0 or marks[-1] != sequences or (marks[1:] < marks[:-1]).any():
         raise unreadable(name, f"its document marks do not rise from 0 to its {sequences:,} sequences")
-    if bounds[-1] * width != bin_size:
-        raise ValueError(
-            f"{name} does not match its .bin file: it describes {bounds[-1] * width:,} bytes of tokens, and "
-            f"that file has {bin_size:,}. Fetch or write both again."
-        )
     return bounds[marks]

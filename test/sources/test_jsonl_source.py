@@ -110,5 +110,5 @@ def test_a_cut_compressed_file_is_an_error_even_when_skipping(data):
     with pytest.raises(OSError, match=r"a\.jsonl\.gz.*cut short"):
         list(JsonlSource(data, on_error="skip"))
     (data / "a.jsonl.gz").write_bytes(b"")
-    with pytest.warns(UserWarning, match="no bytes|no item"):
-        assert list(JsonlSource(data)) == []
+    with pytest.raises(ValueError, match=r"no bytes.*a\.jsonl\.gz"):
+        list(JsonlSource(data))

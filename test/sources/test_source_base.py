@@ -50,25 +50,19 @@ def test_a_source_keeps_the_promises(data):
         ("**/*.txt", "a b d"),
         ("**", "a b c d"),
         ("s*", "c d"),
-        ("_*.txt", "underscore"),
+        ("_*/*.txt", "unfinished"),
         ("_temporary", "unfinished"),
         (".hidden.txt", "hidden"),
         ("{1..2}.txt", "a"),
-        (["sub", "b.txt", "b.txt"], "c d b b"),
+        (["sub", "b.txt"], "c d b"),
         ("sub/_k=1/d[0].txt", "d"),
     ],
 )
 def test_which_files_are_read(data, monkeypatch, paths, expected):
     files = {"b.txt": "b", "1.txt": "a", "2.txt": " ", "sub/C.TXT": "c", "sub/_k=1/d[0].txt": "d"}
-    others = {"_SUCCESS": "", ".hidden.txt": "hidden", "_x.txt": "underscore", "README.md": "readme"}
+    others = {"_SUCCESS": "", ".hidden.txt": "hidden", "README.md": "readme"}
     monkeypatch.chdir(write(data, {**files, **others, "_temporary/0.txt": "unfinished", ".git/e.txt": "git"}))
     assert list(Words(paths)) == expected.split()
-
-
-def test_files_of_another_kind_are_left_out_with_a_warning(data):
-    write(data, {"a.txt": "a", "b.text": "b"})
-    with pytest.warns(UserWarning, match=r"only those ending in .txt are read, and not 1 more.*b\.text"):
-        assert list(Words(data)) == ["a"]
 
 
 def test_paths_that_name_no_data_are_refused(data):

@@ -28,10 +28,9 @@ def any_chunks(request, monkeypatch):
     monkeypatch.setattr(tokens, "CHUNK_TOKENS", request.param)
 
 
-@pytest.mark.filterwarnings("ignore:.*finds no item")
-@pytest.mark.parametrize("length, stride", [(4, None), (4, 3), (2, 11), (1, 1), (23, 1), (24, 1)])
+@pytest.mark.parametrize("length, stride", [(4, None), (4, 3), (2, 11), (1, 1), (10, 1)])
 def test_windows_never_cross_files(data, any_chunks, length, stride):
-    arrays = [np.arange(size, dtype="uint16") + 40_000 + 100 * size for size in (23, 0, 3, 10)]
+    arrays = [np.arange(size, dtype="uint16") + 40_000 + 100 * size for size in (23, 0, 10, 3)]
     for number, array in enumerate(arrays):
         array.tofile(data / f"{number}.bin")
     expected = [window for array in arrays for window in windows(array, length, stride or length)]
@@ -40,12 +39,6 @@ def test_windows_never_cross_files(data, any_chunks, length, stride):
     assert source.document_lengths().tolist() == [length] * len(expected)
     with serving(data) as server:
         assert values(TokenSource(server.url + "/{0..3}.bin", torch.uint16, length, stride)) == expected
-
-
-def test_files_that_are_shorter_than_a_window_get_a_warning(data):
-    np.save(data / "a.npy", np.arange(3))
-    with pytest.warns(UserWarning, match="finds no item"):
-        assert list(TokenSource(data, length=4).shuffle(chunks=2)) == []
 
 
 def test_npy_files_state_their_own_dtypes(data):
@@ -108,7 +101,7 @@ def test_a_new_idx_for_the_same_bin_is_noticed(data):
     [
         ("a.bin", lambda b: b[:-2], "does not match its .bin file"),
         ("a.bin", lambda b: b"", "does not match its .bin file"),
-        ("a.bin", lambda b: b + b"\0", "no whole number of uint16"),
+        ("a.bin", lambda b: b + b"\0", "does not match its .bin file"),
         ("a.idx", lambda b: b[:-1], "its header promises"),
         ("a.idx", lambda b: b"", "not Megatron's index"),
         ("a.idx", lambda b: b[:9] + b"\2" + b[10:], "version 2"),

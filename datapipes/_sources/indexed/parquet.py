@@ -59,12 +59,13 @@ class ParquetSource(BuiltInSource[dict[str, Any]]):
         paths: Any,
         columns: Sequence[str] | None = None,
         *,
+        split: str | None = None,
         max_size: int = MAX_ROW_GROUP,
         on_error: OnError = "raise",
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         require("pyarrow.parquet", "parquet")
-        super().__init__(paths, on_error=on_error, storage_options=storage_options)
+        super().__init__(paths, split=split, on_error=on_error, storage_options=storage_options)
         self._columns = None if columns is None else list(dict.fromkeys(columns))
         if isinstance(columns, str) or self._columns == []:
             raise ValueError(f"columns must be a list of names, or None for all, got {columns!r}.")

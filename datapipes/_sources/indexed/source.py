@@ -14,14 +14,15 @@ from datapipes._core.index import Fetch
 from datapipes._core.position import Position
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._errors.errors import ChangedDataError, Failure, blame, warn
+from datapipes._errors.errors import ChangedDataError, Failure, blame
 from datapipes._formats.index_file import Arrays
 from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog, groups
 from datapipes._sources.indexed.chunked import ChunkedSource, copy_of
-from datapipes._sources.indexed.finding import Found, check_paths, find_files
+from datapipes._sources.indexed.finding import Found, check_paths, find_files, list_paths
 from datapipes._sources.indexed.indexing import Indexer
 from datapipes._sources.indexed.open_chunks import OpenChunks
+from datapipes._sources.indexed.splits import check_split
 from datapipes._sources.selection.selectable import Selectable
 from datapipes._state.identity import Identity
 from datapipes._store.chunk_cache import ChunkCache, entry_name
@@ -40,6 +41,8 @@ class Source(ChunkedSource[T_co], Selectable[T_co]):
 
     Args:
         paths: a file, a folder, a pattern, a URL, or a list of them. `{000..127}` stands for those numbers.
+        split: one of the splits that the files' or folders' names state, such as `"train"`, or `"all"`.
+            A folder that holds several is refused without it.
         on_error: what to do about an item that cannot be read, as for `map`.
         storage_options: for `requests.get` with an HTTP URL, and for fsspec's file system with any other.
 
@@ -56,15 +59,21 @@ class Source(ChunkedSource[T_co], Selectable[T_co]):
     [5, 6, 7]
     """
 
-    #: Which files of a folder are read: those with the first of these that any has. Empty takes all.
+    #: Which files of a folder are read: those with one of these extensions. Empty takes all.
     extensions: ClassVar[Sequence[str]] = ()
 
     _traits = Traits(Kind.SOURCE, user_code=True)
 
     def __init__(
-        self, paths: Any, *, on_error: OnError = "raise", storage_options: dict[str, Any] | None = None
+        self,
+        paths: Any,
+        *,
+        split: str | None = None,
+        on_error: OnError = "raise",
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
         self._paths = check_paths(paths)
+        self._split = check_split(split)
         self._options = dict(storage_options or {})
         super().__init__(on_error)
 
@@ -87,18 +96,23 @@ class Source(ChunkedSource[T_co], Selectable[T_co]):
 
     def _find(self) -> Found:
         extensions = [self.extensions] if isinstance(self.extensions, str) else self.extensions
-        found = find_files(self._paths, extensions, self._options)
+        found = find_files(list_paths(self._paths, self._options), extensions, self._split)
         if empty := [file.name for file in found.files if not file.size and not self._may_be_empty(file)]:
-            warn(f"{len(empty):,} of the files have no bytes and so give no items, such as {empty[0]!r}.")
+            raise ValueError(
+                f"{len(empty):,} of the files have no bytes, as after a failed copy, such as {empty[0]}. "
+                "Fetch them again or remove them, or pass a list of the other files."
+            )
         return found
 
     def _may_be_empty(self, file: DataFile) -> bool:
-        """Whether a file of no bytes is well-formed, and not the sign of a failed copy."""
-        return False
+        """Whether a file of no bytes is well-formed, and has no items."""
+        return self._traits.user_code and not self._scan(file, lambda fraction: None)[COUNTS].any()
 
     def _indexer(self) -> Indexer:
         """A user's `count` may change with its code, so it is asked again unless that takes a download."""
-        arguments = {name: value for name, value in self._arguments().items() if name != "on_error"}
+        arguments = {
+            name: value for name, value in self._arguments().items() if name not in ("on_error", "_split")
+        }
         name = f"{type(self).__name__}-{entry_name(arguments, dict(self.state_settings()))[:8]}"
         remote = any(file.is_remote for file in self._found().files)
         return Indexer(name, self._scan, self._known.cache, cached=remote, threads=False)

@@ -49,6 +49,9 @@ class Chosen:
         self.ascending = bool((places[1:] > places[:-1]).all())
         self.by_chunk: tuple[Places, Places | None] | None = None  # what `shuffle(chunks=)` has worked out
 
+    def __getstate__(self) -> Any:
+        return {**vars(self), "by_chunk": None}
+
 
 class Selectable(IterDataPipe[T_co]):
     """A subclass defines `_whole_index`, and gives its length and identity to the `_chosen_` methods."""
