@@ -5,11 +5,17 @@ from __future__ import annotations
 import functools
 import os
 from multiprocessing.util import Finalize
+from typing import Any
+
+import torch.distributed as dist
 
 from datapipes._core.graph import clone
 from datapipes._core.meters import Tally
+from datapipes._plan.memories import Memories
 from datapipes._plan.outline import Outline
+from datapipes._plan.sources import epoch_takers
 from datapipes._plan.stage_plans import pinned_copy
+from datapipes._plan.telling import note_numbers
 from datapipes._threads.watchdog import Watchdog
 from datapipes._torch_shim import IterPipe
 from reading_service import (
@@ -18,7 +24,8 @@ from reading_service import (
     RayReadingService,
     ThreadedReadingService,
 )
-from reading_service._engine.engine import Engine, EpochPass
+from reading_service._engine.engine import Engine
+from reading_service._engine.epoch_pass import EpochPass
 from reading_service._engine.opening import epoch_seed
 from reading_service._hooks import call_hook, engine_class
 from reading_service._ranks.lockstep import UnevenStats
@@ -46,8 +53,9 @@ def _may_change(service: ReadingServiceInterface) -> bool:
 class Passes:
     """Holds all that needs ending. It knows nothing of the loader, so it can end when that is collected."""
 
-    def __init__(self, pipe: IterPipe, service: ReadingServiceInterface) -> None:
-        self._users_pipe, self._service = pipe, service
+    def __init__(self, pipe: IterPipe, service: ReadingServiceInterface, local: bool = False) -> None:
+        self._users_pipe, self._service, self._local = pipe, service, local
+        self._memories: Memories | None = None
         self.service_state: bytes | None = None  # loaded, and not yet given to the service
         self.finished = self.any_begun = False
         self._tally, self._uneven = Tally(), UnevenStats()
@@ -72,13 +80,39 @@ class Passes:
 
     @functools.cached_property
     def _pipe(self) -> IterPipe:
-        return pinned_copy(self._users_pipe)
+        pipe = pinned_copy(self._users_pipe)
+        self._memories = Memories(pipe)
+        return pipe
+
+    @property
+    def _own_data(self) -> bool:
+        services = members_of(self._service)
+        return any(isinstance(each, DistributedReadingService) and not each.shard for each in services)
+
+    def _own_rank(self) -> int | None:
+        return dist.get_rank() if self._own_data and dist.is_available() and dist.is_initialized() else None
+
+    def memory(self) -> dict[str, Any] | None:
+        """For a state: what the wrapped iterables remembered when the epoch began, or else remember now."""
+        return self._memories and self._memories.stored(self._own_rank())
+
+    def check_memory(self, stored: dict[str, Any] | None) -> None:
+        assert self._memories is not None
+        self._memories.check(stored, self._own_rank())
+
+    def load_memory(self, stored: dict[str, Any] | None) -> None:
+        assert self._memories is not None
+        self._memories.load(stored)
+        if stored is not None:
+            note_numbers(epoch_takers(self._pipe))
+
+    def leave_epoch(self) -> None:
+        if self._memories is not None:
+            self._memories.leave_epoch()
 
     def take_outline(self) -> Outline:
         """The pipeline as it is now. This asks the sources for their lengths."""
-        services = members_of(self._service)
-        own_data = any(isinstance(each, DistributedReadingService) and not each.shard for each in services)
-        return self.watchdog.call(Outline, self._pipe, not own_data)
+        return self.watchdog.call(Outline, self._pipe, not self._own_data)
 
     def latest_outline(self, in_epoch: bool) -> Outline:
         """The pipeline as the latest pass or load found it. Between epochs, a list may have grown since."""
@@ -95,7 +129,9 @@ class Passes:
             self.service_state = None
         if self._engine is None:
             make = engine_class(self._placed)
-            self._engine = self.watchdog.call(make, self._placed, self._tally, self._uneven)
+            self._engine = self.watchdog.call(
+                make, self._placed, self._tally, self._uneven, False, self._local
+            )
         return self._engine
 
     def knows_its_plan(self) -> bool:
@@ -115,8 +151,12 @@ class Passes:
             assert self._placed is not None
             engine.close()
             pipe, self._per_pass = call_hook(change, clone(self._placed)), change is not None
-            self._engine = engine = engine_class(pipe)(pipe, self._tally, self._uneven, self._per_pass)
+            self._engine = engine = engine_class(pipe)(
+                pipe, self._tally, self._uneven, self._per_pass, self._local
+            )
         self._open = engine.begin(seed, seed_given, epoch, saved)
+        assert self._memories is not None
+        self._memories.begin_pass()
         self.outline, self.any_begun = self.take_outline(), True
         return self._open
 

@@ -15,7 +15,7 @@ from datapipes._core.cursor import END
 from datapipes._core.position import Position
 from datapipes._errors.errors import LEAVE
 from datapipes._random.seeds import draw_seed
-from reading_service._engine.engine import EpochPass
+from reading_service._engine.epoch_pass import EpochPass
 from reading_service._ranks.progress import Progress
 from reading_service.interface import ReadingServiceInterface, checkpoint_of
 
@@ -87,6 +87,8 @@ class PipeDriver(Driver[PipePass, Progress]):
         if (running := self.running) is not None:
             self.iterator_id += 1
             running.close()
+        if start.epoch != self.epoch:
+            self.passes.leave_epoch()
         super().move_to(start)
         self.loaded, self.sought = None, False
 
@@ -104,6 +106,7 @@ class PipeDriver(Driver[PipePass, Progress]):
     def reseed(self, seed: int) -> None:
         if seed != self.seed or self.loaded is not self.coming:
             self.move_to(Start(0))
+            self.passes.leave_epoch()
         self.seed, self.seed_given = seed, True
 
     def begin(self) -> int:
@@ -124,7 +127,8 @@ class PipeDriver(Driver[PipePass, Progress]):
         positions = None if progress is None else progress.positions
         if self.current is not None and self.current.positions is not None:
             positions = self.current.positions()
-        parts = self.passes.latest_outline(progress is not None).stages, self.seed, self.epoch, progress
+        stages = self.passes.latest_outline(progress is not None).stages
+        parts = stages, self.seed, self.epoch, self.passes.memory(), progress
         if self._encoder is None or not all(map(operator.is_, parts, self._encoder.made_from)):
             self._encoder = _state.Encoder(*parts)
         service = checkpoint_of(self._service) if service is None else service
@@ -135,6 +139,7 @@ class PipeDriver(Driver[PipePass, Progress]):
         outline = passes.take_outline()
         try:
             outline.check(saved.pipeline)
+            passes.check_memory(saved.memory)
             if saved.progress is not None and saved.service is None:
                 passes.watchdog.call(passes.engine().check, saved.progress, saved.seed, saved.epoch)
         except ValueError as error:
@@ -147,4 +152,5 @@ class PipeDriver(Driver[PipePass, Progress]):
         self.move_to(Start(saved.epoch, saved.step, saved.progress))
         self.seed, self.seed_given, self.loaded = saved.seed, True, self.coming
         passes.outline = outline
+        passes.load_memory(saved.memory)
         passes.restore_service(saved.service)

@@ -17,7 +17,7 @@ READING_SERVICE_STATE_KEY_NAME = "reading_service_state"
 RANDOMNESS_STATE_KEY_NAME = "randomness_state"
 ENVELOPE = Envelope(
     "DataLoader2",
-    2,
+    3,
     (SERIALIZED_DATAPIPE_KEY_NAME, READING_SERVICE_STATE_KEY_NAME, RANDOMNESS_STATE_KEY_NAME, "position"),
 )
 # The fields of `Progress` that stay the same through a pass, and their stored names.
@@ -37,6 +37,7 @@ class State:
     pipeline: Stages
     seed: int
     epoch: int
+    memory: dict[str, Any] | None  # of the users' objects; see `Passes.memory`
     progress: Progress | None  # None before the epoch's first batch
     service: bytes | None
     step: int  # batches received in the epoch; 0 in format 1
@@ -45,9 +46,11 @@ class State:
 class Encoder:
     """Writes the states of one pass. All but the positions is turned into text once."""
 
-    def __init__(self, pipeline: Stages, seed: int, epoch: int, start: Progress | None) -> None:
-        self.made_from = pipeline, seed, epoch, start
-        randomness = {"seed": seed, "epoch": epoch}
+    def __init__(
+        self, pipeline: Stages, seed: int, epoch: int, memory: dict[str, Any] | None, start: Progress | None
+    ) -> None:
+        self.made_from = pipeline, seed, epoch, memory, start
+        randomness = {"seed": seed, "epoch": epoch, **({"memory": memory} if memory else {})}
         self._pipeline, self._randomness = seal(pipeline), seal(randomness)
         self._rest = ""  # of the position, after its positions
         if start is not None:
@@ -90,4 +93,4 @@ def decode(state: Any) -> State:
         step = 0 if position is None else position.pop("step", 0)
         progress = None if position is None else _progress(position)
         service = None if service is None else base64.b64decode(service)
-        return State(pipeline, seed, epoch, progress, service, step)
+        return State(pipeline, seed, epoch, randomness.get("memory"), progress, service, step)

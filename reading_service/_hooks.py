@@ -28,6 +28,7 @@ from datapipes._core.pipe import as_pipe
 from datapipes._core.position import Position
 from datapipes._core.traits import UNPLANNED, Kind, Level
 from datapipes._errors.errors import warn
+from datapipes._plan.plan import Plan
 from datapipes._plan.sources import contents, forward_epoch
 from datapipes._plan.stage_plans import replan_stages
 from datapipes._random.global_rng import seed_all
@@ -35,7 +36,6 @@ from datapipes._random.seeds import derive
 from datapipes._state.digest import digest
 from datapipes._torch_shim import IterPipe, TorchIterDataPipe, TorchMapDataPipe
 from reading_service._engine.engine import Engine, workers_of
-from reading_service._engine.workforce import Workforce
 from reading_service._protocol.messages import Job, Setup
 from reading_service._protocol.placement import RankInfo
 from reading_service._ranks.consistency import ConsistencyCheck
@@ -247,17 +247,16 @@ class _HookedEngine(Engine):
         return _FirstOutputs(shared, self.worker_count)
 
     def _start_workers(
-        self, job: Job, ctx: ReadContext, rank_info: RankInfo, saved: Progress | None
-    ) -> Workforce:
+        self, plan: Plan, job: Job, ctx: ReadContext, rank_info: RankInfo, saved: Progress | None
+    ) -> Plan:
         assert self.workers is not None
-        usual = self._plan_for(rank_info) if self.plan.per_worker else self.plan
-        own = self.plan if self.plan.per_worker else self._plan_for(rank_info, per_worker=True)
+        usual = self._plan_for(rank_info) if plan.per_worker else plan
+        own = plan if plan.per_worker else self._plan_for(rank_info, per_worker=True)
         make_reader = functools.partial(_HookedReader, self.workers.init_fn, self.workers.reset_fn)
-        workforce = self._workforce_for([usual, own], make_reader=make_reader, whole=own.body.root)
-        answers = list(workforce.probe(job, ctx))
+        self._staff().start([usual, own], make_reader=make_reader, whole=own.body.root)
+        answers = list(self._staff().probe(job, ctx))
         changed = any(its_changed for its_changed, _ in answers)
         _warn_of_seeds([name for _, seeded in answers for name in seeded])
-        self.plan = own if changed else usual
         if saved and (
             saved.per_worker != changed or (changed and saved.lanes != self._lanes(own, rank_info))
         ):
@@ -265,7 +264,7 @@ class _HookedEngine(Engine):
                 "A worker hook gives each worker its own pipeline, so inside an epoch the state needs the "
                 "hooks and the number of workers that it was saved with. Restore them, or call set_epoch."
             )
-        return workforce
+        return own if changed else usual
 
 
 def engine_class(pipe: IterPipe) -> type[Engine]:

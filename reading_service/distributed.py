@@ -23,6 +23,7 @@ class DistributedReadingService(ReadingServiceInterface):
         timeout: seconds that a rank waits for the others.
         uneven: what happens when ranks have different numbers of batches. "drop" ends with the shortest,
             "pad" repeats a batch and sets `loader.is_padding`, and "keep" lets each rank end by itself.
+            By default a shuffled pass drops, and any other raises if it would lose a sample.
         shard: False if each rank's pipeline already has its own data. Ranks still end together.
         group: the ranks that share the data; by default all.
         ranks_per_replica: so many ranks in a row, or those of a "node", get the same batches.
@@ -40,7 +41,7 @@ class DistributedReadingService(ReadingServiceInterface):
         self,
         timeout: float = 1800,
         *,
-        uneven: Literal["drop", "pad", "keep"] = "drop",
+        uneven: Literal["drop", "pad", "keep"] | None = None,
         shard: bool = True,
         group: Any = None,
         ranks_per_replica: int | Literal["node"] = 1,
@@ -48,13 +49,13 @@ class DistributedReadingService(ReadingServiceInterface):
         mesh: Any = None,
         data_dims: Sequence[str | int] | str | int | None = None,
     ) -> None:
-        if uneven not in ("drop", "pad", "keep"):
+        if uneven not in (None, "drop", "pad", "keep"):
             raise ValueError(f"uneven must be 'drop', 'pad' or 'keep', got {uneven!r}.")
         if (mesh is None) != (data_dims is None):
             raise ValueError("mesh and data_dims go together, as in mesh=mesh, data_dims=('dp',).")
         if mesh is not None and (group is not None or ranks_per_replica != 1):
             raise ValueError("mesh already says who shares the data. Leave group and ranks_per_replica out.")
-        if split and uneven != "drop":
+        if split and uneven not in (None, "drop"):
             raise ValueError(
                 f"split=True drops a last batch with fewer samples than ranks, so it cannot be "
                 f"uneven={uneven!r}. Evaluate without split."
@@ -84,7 +85,8 @@ class DistributedReadingService(ReadingServiceInterface):
                     len(replica),
                     self.split and len(replica) > 1,
                     self.shard,
-                    self.uneven,
+                    self.uneven or "drop",
+                    self.uneven is not None,
                     self.timeout,
                     members=tuple(row[peer] for row in table),
                     everyone=tuple(member for row in table for member in row),

@@ -25,7 +25,7 @@ from reading_service.seed_generator import SeedGenerator
 
 
 class MultiProcessingReadingService(ReadingServiceInterface):
-    """Runs the body in worker processes, which live on from epoch to epoch. A dead one is replaced.
+    """Runs the body in worker processes, which start afresh in each epoch. A dead one is replaced.
 
     Args:
         num_workers: how many processes, or "auto". With 0 the work stays in the training process.
@@ -33,13 +33,15 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         worker_prefetch_cnt: the most batches that a worker may run ahead. By default that follows from
             their cost and size.
         main_prefetch_cnt: accepted for old programs. Finished batches already wait in shared memory.
-        worker_init_fn: `worker_init_fn(datapipe, worker_info)` returns the worker's pipe; called once.
+        worker_init_fn: `worker_init_fn(datapipe, worker_info)` returns the worker's pipe, when it starts.
         worker_reset_fn: the same with a third argument, a `SeedGenerator`; called for each epoch.
         timeout: seconds that a worker, or your code in this process, may give nothing; None for no limit.
         max_restarts: how often a worker is replaced at one position before the loader raises.
         prefetch_bytes: how far each worker may run ahead. It may by one batch, or two if the loop waits.
-        prefetch_next_epoch: from the second pass on, idle workers start the next epoch. Switch it off if
-            you change files or shared values between epochs.
+        prefetch_next_epoch: from the second pass on, idle workers start the next epoch, which then misses
+            what you change in between. It implies `persistent_workers`. By default they do so only for
+            indexed sources that none of your code follows.
+        persistent_workers: keep the workers from epoch to epoch, with what they hold then.
     """
 
     def __init__(
@@ -54,7 +56,8 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         timeout: float | None = DEFAULT_TIMEOUT,
         max_restarts: int = 3,
         prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
-        prefetch_next_epoch: bool = True,
+        prefetch_next_epoch: bool | None = None,
+        persistent_workers: bool = False,
     ) -> None:
         methods = multiprocessing.get_all_start_methods()
         if (
@@ -74,7 +77,7 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         self.timeout = check_timeout(timeout)
         self.max_restarts = at_least(0, "max_restarts", max_restarts)
         self.prefetch_bytes = at_least(1, "prefetch_bytes", prefetch_bytes)
-        self.prefetch_next_epoch = prefetch_next_epoch
+        self.prefetch_next_epoch, self.persistent_workers = prefetch_next_epoch, persistent_workers
 
     def _without_workers(self) -> InProcessReadingService:
         return InProcessReadingService(0, self.worker_init_fn, self.worker_reset_fn)
@@ -89,6 +92,7 @@ class MultiProcessingReadingService(ReadingServiceInterface):
             max_restarts=self.max_restarts,
             prefetch_count=None if self.worker_prefetch_cnt is None else max(1, self.worker_prefetch_cnt),
             prefetch_bytes=self.prefetch_bytes,
+            persistent=self.persistent_workers,
             next_epoch=self.prefetch_next_epoch,
             init_fn=self.worker_init_fn,
             reset_fn=self.worker_reset_fn,

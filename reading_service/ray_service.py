@@ -38,8 +38,10 @@ class RayReadingService(ReadingServiceInterface):
         max_restarts: how often a worker is replaced at one position before the loader raises.
         start_timeout: seconds that Ray may take to place an actor and load the pipeline; None for no limit.
         prefetch_bytes: how far each worker may run ahead. It may by one batch, or two if the loop waits.
-        prefetch_next_epoch: from the second pass on, idle workers start the next epoch. Switch it off if
-            you change files between epochs.
+        prefetch_next_epoch: from the second pass on, idle workers start the next epoch, which then misses
+            what you change in between. It implies `persistent_workers`. By default they do so only for
+            indexed sources that none of your code follows.
+        persistent_workers: keep the workers from epoch to epoch, with what they hold then.
 
     Nothing connects or starts before the first batch is asked for:
 
@@ -57,7 +59,8 @@ class RayReadingService(ReadingServiceInterface):
         max_restarts: int = 3,
         start_timeout: float | None = 300.0,
         prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
-        prefetch_next_epoch: bool = True,
+        prefetch_next_epoch: bool | None = None,
+        persistent_workers: bool = False,
     ) -> None:
         self.num_workers = at_least(0, "num_workers", num_workers)
         if not isinstance(address, str | None):
@@ -70,7 +73,7 @@ class RayReadingService(ReadingServiceInterface):
         except ValueError as error:
             raise ValueError(f"start_{error}") from None
         self.prefetch_bytes = at_least(1, "prefetch_bytes", prefetch_bytes)
-        self.prefetch_next_epoch = prefetch_next_epoch
+        self.prefetch_next_epoch, self.persistent_workers = prefetch_next_epoch, persistent_workers
         if not isinstance(actor_options, Mapping | None):
             raise TypeError(f'actor_options must be a dict such as {{"num_cpus": 1}}, got {actor_options!r}.')
         self.actor_options = dict(actor_options or {})
@@ -98,6 +101,7 @@ class RayReadingService(ReadingServiceInterface):
             max_restarts=self.max_restarts,
             prefetch_bytes=self.prefetch_bytes,
             request_scale=_REQUEST_SCALE,
+            persistent=self.persistent_workers,
             next_epoch=self.prefetch_next_epoch,
         )
         return WorkerPlacement(datapipe, workers)

@@ -26,8 +26,10 @@ class ThreadedReadingService(ReadingServiceInterface):
         num_workers: how many threads, or "auto".
         timeout: seconds that a worker, or your code in this process, may give nothing; None for no limit.
         prefetch_bytes: how far each worker may run ahead. It may by one batch, or two if the loop waits.
-        prefetch_next_epoch: from the second pass on, idle threads start the next epoch. Switch it on unless
-            you change the dataset between epochs.
+        prefetch_next_epoch: from the second pass on, idle workers start the next epoch, which then misses
+            what you change in between. It implies `persistent_workers`. By default they do so only for
+            indexed sources that none of your code follows.
+        persistent_workers: keep the workers from epoch to epoch, with what they hold then.
     """
 
     def __init__(
@@ -36,12 +38,13 @@ class ThreadedReadingService(ReadingServiceInterface):
         *,
         timeout: float | None = DEFAULT_TIMEOUT,
         prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
-        prefetch_next_epoch: bool = False,
+        prefetch_next_epoch: bool | None = None,
+        persistent_workers: bool = False,
     ) -> None:
         self.num_workers = worker_count(num_workers)
         self.timeout = check_timeout(timeout)
         self.prefetch_bytes = at_least(1, "prefetch_bytes", prefetch_bytes)
-        self.prefetch_next_epoch = prefetch_next_epoch
+        self.prefetch_next_epoch, self.persistent_workers = prefetch_next_epoch, persistent_workers
 
     def initialize(self, datapipe: Any) -> Any:
         if not self.num_workers:
@@ -52,6 +55,7 @@ class ThreadedReadingService(ReadingServiceInterface):
             threads=True,
             timeout=self.timeout,
             prefetch_bytes=self.prefetch_bytes,
+            persistent=self.persistent_workers,
             next_epoch=self.prefetch_next_epoch,
         )
         return WorkerPlacement(datapipe, workers)

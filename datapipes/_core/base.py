@@ -19,6 +19,7 @@ from datapipes._core.traits import UNPLANNED, Kind, Level, StagePlan, Traits
 from datapipes._errors.errors import LEAVE, ChangedDataError
 from datapipes._errors.masking import mask
 from datapipes._state.identity import Identity
+from datapipes._state.pass_starts import PassStarts
 from datapipes._torch_shim import (
     SHARDING_PRIORITIES,
     AnyPipe,
@@ -94,6 +95,17 @@ class Pipe(TorchIterDataPipe[T_co]):
 
     def _pin(self) -> None:
         """Called once on a loader's private copy, to fix what the source holds, such as a folder's files."""
+
+    def _remember(self) -> PassStarts | None:
+        """Called once on a loader's private copy. Keeps what a wrapped iterable carries from pass to pass."""
+        return None
+
+    def _proposal(self) -> str | None:
+        """A value that all ranks take from the first, through `_adopt`. It is no part of a state."""
+        return None
+
+    def _adopt(self, value: str) -> None:
+        raise NotImplementedError
 
     def _contents(self) -> tuple[int, int] | None:
         """The length and a digest of some items, for readers to compare. None if only reading can tell."""

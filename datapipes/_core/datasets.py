@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
@@ -12,10 +11,8 @@ from zlib import crc32
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Sampler, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
-from datapipes._samples.attributes import own_attributes
-from datapipes._samples.bytecode import updated_outside_loops
 from datapipes._state.digest import digest
 from datapipes._state.identity import COLUMN, Identity, names_digest, sizes_identity, spread
 from datapipes._state.rows import is_table, row_digests
@@ -54,18 +51,8 @@ def has_index(source: object) -> bool:
     return hasattr(kind, "__getitem__") and not hasattr(kind, "__iter__")
 
 
-def counts_its_passes(source: object) -> str | None:
-    """The name of a number that an iterable's `__iter__` raises once, as in `self.epoch += 1`, if any."""
-    code = getattr(inspect.unwrap(getattr(type(source), "__iter__", iter)), "__code__", None)
-    if code is None:
-        return None
-    own = own_attributes(source)
-    return next((name for name in updated_outside_loops(code) if type(own.get(name)) is int), None)
-
-
-def remembers_passes(source: object) -> bool:
-    """Whether a pass may depend on those before it, which a worker need not have read to their end."""
-    return not has_index(source) and (isinstance(source, Sampler) or bool(counts_its_passes(source)))
+def counts_its_passes(source: object) -> None:
+    return None
 
 
 def sample_digest(source: object) -> int:

@@ -9,7 +9,7 @@ from datapipes._core.base import Pipe, changed_data, label, plan_of, traits_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END, HOLE
 from datapipes._core.graph import walk
-from datapipes._core.position import Position, checksum, split_check, with_check
+from datapipes._core.position import Position, checksum, seen_in, split_check, with_check
 from datapipes._core.traits import Level
 from datapipes._state.digest import digest, next_sample
 from datapipes._torch_shim import IterPipe
@@ -50,12 +50,13 @@ class HeadReader:
     """Reads a stream that many readers divide by item number, and reports samples of it for comparison."""
 
     def __init__(self, ctx: ReadContext, pipe: IterPipe, mark: Position, compare: bool = True) -> None:
+        seen = seen_in(mark)
         mark, check = split_check(mark)
         self.count: int = mark[0] if mark else 0
         self.cursor = ctx.open(pipe, mark[1] if mark else None, holes=True)
         self._pipe = pipe
         self._check_at: int = check[0] if check else -1
-        self._check: int = check[1] if check else 0
+        self._check, self._seen = check[1] if check else 0, seen
         self._report = ctx.links.report if compare else None
         place = f"{plan_of(pipe).number}/{ctx.seeds.salt}/{ctx.seeds.laps}"
         self._name = f"{label(pipe)} [{place}]" if self._report else ""
@@ -68,7 +69,8 @@ class HeadReader:
     @staticmethod
     def checked(mark: Position, later: Position) -> Position:
         """`mark`, for a new reader that must find the head as it was at a `later` mark."""
-        return with_check(mark, (later[0], checksum(later[1])))
+        check, seen = checksum(later[1]), checksum(later[1], seen=True)
+        return with_check(mark, (later[0], check), None if seen == check else seen)
 
     def take(self, number: int) -> Any:
         """Move on to item `number` and return it, or END."""
@@ -77,8 +79,8 @@ class HeadReader:
         for item in self.cursor.items:
             count = self.count
             self.count += 1
-            if self.count == self._check_at and checksum(self.cursor.position()) != self._check:
-                raise changed_data(self._pipe)
+            if self.count == self._check_at:
+                self._verify()
             if count == self._sample and self._report:
                 self._sample = next_sample(count)
                 if item is not HOLE:
@@ -91,14 +93,19 @@ class HeadReader:
             self._report(f"the length of {self._name}", self.count)
         return END
 
+    def _verify(self) -> None:
+        position = self.cursor.position()
+        if checksum(position) != self._check or self._seen not in (None, checksum(position, seen=True)):
+            raise changed_data(self._pipe)
+
     def _pass_over(self, skip: Callable[[], bool], number: int) -> None:
         """Such a head reads its sources by index, so readers compare those, and only its very first item."""
         if self.count == self._sample == 0 < number:
             self.take(0)
         while self.count < number and skip():
             self.count += 1
-            if self.count == self._check_at and checksum(self.cursor.position()) != self._check:
-                raise changed_data(self._pipe)
+            if self.count == self._check_at:
+                self._verify()
 
     def __iter__(self) -> Iterator[Any]:
         while (item := self.take(self.count)) is not END:

@@ -49,7 +49,8 @@ def open_copy(ctx: ReadContext, pipe: IterPipe, at: Position) -> Cursor:
         return items
 
     # Its inputs start again too, so only its outputs can show that one of them has changed.
-    return replay(pipe, start, rng, at, digests=not earlier or any(map(may_differ_on_replay, earlier)))
+    digests = not earlier or any(map(may_differ_on_replay, earlier))
+    return replay(pipe, start, rng, at, digests, checked=True)
 
 
 def may_differ_on_replay(pipe: IterPipe) -> bool:

@@ -21,7 +21,6 @@ from datapipes._core.base import (
 )
 from datapipes._core.context import ReadContext, Seeds, is_indexed
 from datapipes._core.cursor import Cursor, Holes
-from datapipes._core.datasets import remembers_passes
 from datapipes._core.graph import clone, inputs, replace_inputs, walk, walk_scope
 from datapipes._core.item_stage import ItemStage, fused_with
 from datapipes._core.pipe import IterDataPipe
@@ -169,8 +168,9 @@ class Plan(Partition):
         return Body(root)
 
     def _read_once(self, head: IterPipe) -> bool:
-        """Copies of a head would disagree if it counts its passes, or draws on threads."""
-        if any(remembers_passes(wrapped_by(stage)) for stage in walk(head) if traits_of(stage).replayed):
+        """A wrapped iterable is read on the user's own object. On threads, copies would draw differently."""
+        iterables = [stage for stage in walk(head) if wrapped_by(stage) is not None and not level_of(stage)]
+        if any(kind_of(stage) is Kind.SOURCE and traits_of(stage).replayed for stage in iterables):
             return True
         return must_be_read_once(head) or (self.setting.threads and runs_user_code(head))
 

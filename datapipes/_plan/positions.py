@@ -7,9 +7,10 @@ Each loop of item stages in the tail, and each counting stage, wraps what is bef
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from datapipes._core.base import affects_data, batching_of, kind_of, label, plan_of, traits_of
-from datapipes._core.position import Position
+from datapipes._core.position import Position, find_tagged
 from datapipes._core.traits import Kind
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.plan import Plan
@@ -19,9 +20,32 @@ from datapipes._torch_shim import IterPipe
 ITEMS, LANES = "items", "lanes"
 
 
+class ItemsAt(NamedTuple):
+    """Where a rank is in an item pipeline."""
+
+    count: int  # type: ignore[assignment]  # of the rank's items that are done
+    task_start: int  # the count at which the present task began
+    mark: Position  # in a head that has no index, at or before that task
+
+
+class LaneAt(NamedTuple):
+    lane: int
+    position: Position  # of its last stage
+
+
 def item_position(count: int, task_start: int | None = None, mark: Position = None) -> Position:
     """After `count` of a rank's items. A resume runs the task at `task_start` again, for the same draws."""
     return {ITEMS: (count, count if task_start is None else task_start, mark)}
+
+
+def items_at(position: Position) -> ItemsAt:
+    """The place of an item pipeline's body, from its position or that of a tail over it."""
+    return ItemsAt(*next(find_tagged(position, ITEMS))[ITEMS]) if position else ItemsAt(0, 0, None)
+
+
+def lanes_at(position: Position) -> list[LaneAt]:
+    """The lanes that are left, the next one first, from a body's position or that of a tail over it."""
+    return [LaneAt(*each) for each in next(find_tagged(position, LANES))[LANES]]
 
 
 def body_tag(plan: Plan) -> str:
@@ -81,7 +105,7 @@ def translator(kept: Decisions, plan: Plan) -> Callable[[Position], Position]:
                 lanes = [(lane, inner and inner[0]) for lane, inner in lanes]
             position = {LANES: lanes}
         else:
-            taken, start, mark = position[ITEMS]
+            taken, start, mark = items_at(position)
             # To run the task again would now raise on a sample that it skipped.
             position = item_position(taken, taken if stopped_skipping else start, mark)
         for number in moved:

@@ -14,7 +14,6 @@ from weakref import WeakKeyDictionary
 from zlib import crc32
 
 from datapipes._core.base import (
-    Pipe,
     affects_data,
     is_stage,
     label,
@@ -33,8 +32,7 @@ from datapipes._errors.errors import LEAVE
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.outline import Outline, Stages, name_and_settings
 from datapipes._plan.plan import Plan
-from datapipes._plan.snapshot import Snapshot
-from datapipes._plan.sources import datasets_with, epoch_takers, sources_of
+from datapipes._plan.sources import datasets_with, sources_of
 from datapipes._state.identity import Identity, difference
 from datapipes._torch_shim import IterPipe
 
@@ -67,35 +65,6 @@ class Signature:
             rest.pop("head", None), rest.pop("body"), numbers[0], numbers[1], rest.pop("first_ranks", 0)
         )
         return cls(decisions, rest.pop("stages", 0), **rest)
-
-
-class Identities:
-    """The identities of a pipeline's sources. Taking one may be slow, so each is kept while it holds."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[Snapshot, Identity | None]] = {}
-        self._plan: Plan | None = None
-        self._sources: list[Pipe[Any]] = []  # of that plan, but those that only name folders to list
-
-    def of(self, plan: Plan, with_epoch: bool) -> dict[str, Identity]:
-        """Without `with_epoch`, sources that `set_epoch` may change are left out."""
-        if plan is not self._plan:
-            listers = [stage for stage in plan.pipes if traits_of(stage).lists_files]
-            listed = {id(each) for stage in listers for each in walk(stage)}
-            self._plan, self._sources = (
-                plan,
-                [each for each in sources_of(plan.output) if id(each) not in listed],
-            )
-        found = {}
-        for source in self._sources:
-            number = plan_of(source).number
-            if not with_epoch and epoch_takers(source):
-                continue
-            if number not in self._known or self._known[number][0].out_of_date():
-                self._known[number] = Snapshot(source), source._identity()
-            if identity := self._known[number][1]:
-                found[str(number)] = identity
-        return found
 
 
 def sign(plan: Plan, data: dict[str, Identity], per_pass: bool = False) -> Signature:
@@ -241,9 +210,10 @@ def _check(saved: Signature, now: Signature, plan: Plan, lanes: int | None, give
             raise refusal(f"{name} read the stages {was}, and now reads {present}")
         if changed := _changed(saved.settings, now.settings, key):
             raise refusal(f"{name} {changed}")
-        if (changed := _changed(saved.tunables, now.tunables, key)) and (
-            why := _read_twice(plan, stage, lanes)
-        ):
+        # A later release may give a stage other tunables.
+        both = saved.tunables.get(key, {}).keys() & now.tunables.get(key, {}).keys()
+        changed = _changed(saved.tunables, now.tunables, key, both)
+        if changed and (why := _read_twice(plan, stage, lanes)):
             raise refusal(f"{name} {changed}, and {why}")
         if words := difference(saved.data.get(key, {}), now.data.get(key, {})):
             raise refusal(f"{name} has other data: {words}", "Restore the data")
@@ -261,9 +231,11 @@ def _check(saved: Signature, now: Signature, plan: Plan, lanes: int | None, give
         raise refusal(f"the sources were {saved.classes}, and are now {now.classes}", "Restore their order")
 
 
-def _changed(saved: dict[str, dict[str, Any]], now: dict[str, dict[str, Any]], key: str) -> str | None:
+def _changed(
+    saved: dict[str, dict[str, Any]], now: dict[str, dict[str, Any]], key: str, names: set[str] | None = None
+) -> str | None:
     was, present = saved.get(key, {}), now.get(key, {})
-    for name in sorted(was.keys() | present.keys()):
+    for name in sorted(was.keys() | present.keys() if names is None else names):
         if was.get(name) != present.get(name):
             before, after = (
                 f"{name}={each[name]!r:.200}" if name in each else f"no {name}" for each in (was, present)

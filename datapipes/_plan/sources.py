@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,9 +28,13 @@ def sources_of(root: IterPipe) -> list[Pipe[Any]]:
 def forward_epoch(root: IterPipe, epoch: int) -> None:
     """Call `set_epoch` on the wrapped objects and map-style pipes that have it."""
     for target in epoch_takers(root):
-        access = state_access()
-        restore = functools.partial(access.load, access.save())
-        surely_followed(functools.partial(_set_epoch, target, epoch), restore)
+        tell_epoch(target, epoch)
+
+
+def tell_epoch(target: Any, epoch: int) -> None:
+    access = state_access()
+    restore = functools.partial(access.load, access.save())
+    surely_followed(functools.partial(_set_epoch, target, epoch), restore)
 
 
 def can_be_read_early(root: IterPipe) -> bool:
@@ -45,19 +48,16 @@ def can_be_read_early(root: IterPipe) -> bool:
     return not iterates and not epoch_takers(root)
 
 
-def check_not_divided(root: IterPipe, ranks: int) -> None:
-    """Refuse to divide among ranks what a `DistributedSampler` has divided already."""
+def divided_by_sampler(root: IterPipe, ranks: int) -> IterPipe | None:
+    """The source, if any, whose `DistributedSampler` gives each of so many ranks its share."""
     for pipe in walk(root):
         found = wrapped_by(pipe)
         for _ in range(3):  # a loader holds a batch sampler, and that a sampler
             if isinstance(found, DistributedSampler) and found.num_replicas == ranks:
-                raise ValueError(
-                    f"{label(pipe)} has a DistributedSampler, which already gives each rank its share. Pass "
-                    "DistributedReadingService(shard=False), or replace the sampler with "
-                    "IterableWrapper(dataset).shuffle().sharding_filter()."
-                )
+                return pipe
             held = getattr(found, "__dict__", {})
             found = held["batch_sampler"] if held.get("batch_sampler") is not None else held.get("sampler")
+    return None
 
 
 def epoch_takers(root: IterPipe) -> list[Any]:
@@ -119,24 +119,20 @@ def _orders(source: Any) -> dict[tuple[str, int], int]:
 
 def contents(root: IterPipe) -> list[list[Any]]:
     """The name, length and a digest of each indexed source. Readers that divide them must agree on these."""
-    return contents_reader(root)()
-
-
-def contents_reader(root: IterPipe) -> Callable[[], list[list[Any]]]:
-    """`contents`, to be called in each epoch without walking the graph again."""
-    sources = sources_of(root)
-    return lambda: [[label(pipe), *found] for pipe in sources if (found := pipe._contents()) is not None]
+    return [[label(pipe), *found] for pipe in sources_of(root) if (found := pipe._contents()) is not None]
 
 
 def disagreement(who: str, ours: list[list[Any]], theirs: list[list[Any]]) -> RuntimeError:
+    """For two results of `contents` that differ."""
     ours_, theirs_ = next(((a, b) for a, b in zip(ours, theirs) if a != b), (["a source", -1], ["", -1]))
-    how = (
-        f"{ours_[1]} items against {theirs_[1]}"
-        if ours_[1] != theirs_[1]
-        else "other items, or another order"
-    )
+    same_length = ours_[1] == theirs_[1]
+    how = "other items, or another order" if same_length else f"{ours_[1]} items against {theirs_[1]}"
+    return other_data(who, ours_[0], how)
+
+
+def other_data(who: str, source: str, how: str) -> RuntimeError:
     return RuntimeError(
-        f"{who} disagree about {ours_[0]}: {how}. Dividing it would repeat some samples and lose others. "
+        f"{who} disagree about {source}: {how}. Dividing it would repeat some samples and lose others. "
         "Build it the same way everywhere, with sorted(...) and a pipe's shuffle(). If each rank has its own "
         "data, use DistributedReadingService(shard=False)."
     )

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from datapipes._core.base import changed_data, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.position import Position
-from datapipes._errors.errors import warn
 from datapipes._samples import copying
+from datapipes._samples.holdings import Walk
 from datapipes._state import plain_data
 from datapipes._threads.worker_info import iterate_as
 from datapipes._torch_shim import make_worker_info
@@ -20,12 +22,27 @@ if TYPE_CHECKING:
 
 # Items between two calls of a source's `state_dict`. A resume reads at most so many again.
 _MARK_EVERY = 64
+_STREAMS = (io.IOBase, GeneratorType)
 
 
-def lane_copy(source: Any) -> Any:
-    """For one of several lanes in a process: a copy that shares only what cannot be copied."""
-    twin = copying.everything(source)
-    return copying.copy_object(source, copying.everything, always=True) if twin is source else twin
+def lane_copy(source: Any, name: str | None) -> Any:
+    """A copy that shares only what cannot be copied. With the `name` of its stage, that must be no stream."""
+    if (twin := copying.everything(source)) is not source:
+        return twin
+    twin = copying.copy_object(source, copying.everything, always=True)
+    theirs = set(map(id, Walk(_STREAMS).through(source).values())) if name else set()
+    for path, stream in Walk(_STREAMS).through(twin).items() if theirs else ():
+        if id(stream) in theirs and (not isinstance(stream, io.IOBase) or _has_position(stream)):
+            raise TypeError(
+                f"The lanes in one process would share {path} of {name}, which cannot be copied, and so lose "
+                "or repeat samples. Open it in __iter__, give the class a __deepcopy__, or use "
+                "MultiProcessingReadingService with one lane for each worker."
+            )
+    return twin
+
+
+def _has_position(file: io.IOBase) -> bool:
+    return not file.closed and file.readable()
 
 
 def split_by_itself(ctx: ReadContext, pipe: IterableWrapper[Any], source: Any) -> Iterator[Any]:
@@ -51,12 +68,7 @@ def open_stateful(ctx: ReadContext, pipe: IterableWrapper[Any], at: Position, is
             # A copy, because a source may keep a loaded state and start its later passes there too.
             source = pipe.iterable if pipe._read_once else copying.everything(pipe.iterable)
             if ctx.reader.lanes_share_process and source is pipe.iterable and not pipe._read_once:
-                warn(
-                    f"{name} cannot be copied whole, so the lanes in one process share a part of it. If its "
-                    "position is in that part, as in an open file, samples are lost or repeated. Give it a "
-                    "__deepcopy__, or use MultiProcessingReadingService with one lane per worker."
-                )
-                source = lane_copy(source)
+                source = lane_copy(source, name)
             if state is not None:
                 source.load_state_dict(plain_data.loads(state))
         made = split_by_itself(ctx, pipe, source) if pipe._sharded else iter(source)

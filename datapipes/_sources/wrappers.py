@@ -21,17 +21,19 @@ from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.traits import Kind, Level, Traits
 from datapipes._errors.errors import add_note, blame
+from datapipes._plan.sources import datasets_with
+from datapipes._plan.telling import note_numbers
 from datapipes._random.permutation import Places
 from datapipes._random.rng_streams import NO_STREAM, RngStream
 from datapipes._samples import copying
 from datapipes._samples.copying import copy_item, copy_items
 from datapipes._sources.gatherers import gatherer_of
-from datapipes._sources.one_shot import OneShot
-from datapipes._sources.pass_state import handing_back
+from datapipes._sources.one_shot import OneShot, may_start_over
 from datapipes._sources.selection.wrapped import SelectableWrapper
 from datapipes._sources.self_managed import lane_copy, open_stateful, split_by_itself
 from datapipes._sources.tables import TableRows, as_rows, is_instance
 from datapipes._state.identity import Identity
+from datapipes._state.pass_starts import PassStarts, Remembering
 from datapipes._torch_shim import TorchIterDataPipe, derives
 
 T_co = TypeVar("T_co", covariant=True)
@@ -55,13 +57,13 @@ class IterableWrapper(SelectableWrapper[T_co]):
     """A pipe over a container, a map-style dataset, the rows of a table, or any iterable.
 
     Containers and map-style datasets are read by index, so shuffling, sharding and resuming them is
-    arithmetic. Other iterables are replayed on a resume, and a one-shot iterator can be read only once.
+    arithmetic. A loader reads any other iterable once, in the training process, and replays it on a resume.
     A pandas DataFrame or an Arrow table gives each row as a dict.
 
     Args:
         deepcopy: copy what the source still holds of each item, so that neither can change the other.
-            Under a loader, an iterable object that holds lists also runs on a fresh copy in each pass.
         sharded: the source splits itself by `get_worker_info()`, and is the pipeline's sharding point.
+            A loader reads a fresh copy of it in each pass, and tells it the epoch through `set_epoch`.
         stateful: resume through the source's own `state_dict` and `load_state_dict`.
 
     >>> list(IterableWrapper(range(3)))
@@ -71,6 +73,7 @@ class IterableWrapper(SelectableWrapper[T_co]):
     _stage_name = "IterableWrapper"
     _input_names: ClassVar[tuple[str, ...]] = ("iterable",)
     _traits = Traits(Kind.SOURCE)
+    _starts: PassStarts | None = None  # on a loader's private copy
 
     @overload
     def __init__(
@@ -100,7 +103,10 @@ class IterableWrapper(SelectableWrapper[T_co]):
         self.deepcopy = deepcopy
         self._sharded = bool(sharded)
         self._stateful = stateful or _is_node(iterable)
-        self._one_shot = OneShot()  # shared with the copies that loaders make
+        # These two are shared with the copies that loaders make.
+        self._one_shot = OneShot()
+        self._remembering: list[Remembering] = []
+        note_numbers(datasets_with("set_epoch", [self.iterable]), only_new=True)
 
     @property
     def _by_index(self) -> bool:
@@ -148,7 +154,19 @@ class IterableWrapper(SelectableWrapper[T_co]):
         return (len(self.iterable), sample_digest(self.iterable)) if self._by_index else None
 
     def _identity(self) -> Identity | None:
-        return {"length": len(self.iterable), **identity_of(self.iterable)} if self._by_index else None
+        if not self._by_index:
+            return None
+        identity = identity_of(self.iterable)
+        identity["length"] = len(self.iterable)
+        return identity
+
+    def _remember(self) -> PassStarts | None:
+        if self._sharded or self._is_container or not self._declare().replayed:
+            return None
+        if not (self._remembering and self._remembering[0].source is self.iterable):
+            self._remembering[:] = [Remembering(self.iterable)]
+        self._starts = PassStarts(self._remembering[0])
+        return self._starts
 
     def __len__(self) -> int:
         if not isinstance(self.iterable, Sized):
@@ -206,21 +224,27 @@ class IterableWrapper(SelectableWrapper[T_co]):
         if _is_node(self.iterable) or (self._stateful and not ctx.plain):
             return open_stateful(ctx, self, at, _is_node(self.iterable))
         rng = NO_STREAM if self._is_container else ctx.rng_stream(self)
-        return replay(self, lambda: self._iterate(ctx, rng), rng, at, digests=True)
+        return replay(self, lambda: self._iterate(ctx, rng), rng, at, digests=True, checked=not ctx.plain)
 
     def _iterate(self, ctx: ReadContext, rng: RngStream) -> Iterator[Any]:
-        source = self.iterable
-        if self._read_once:
-            source = self._one_shot.open(source, label(self), rng, ctx.reader.previews)
-        elif ctx.reader.lanes_share_process:
-            source = lane_copy(source)
-        elif self.deepcopy and not (ctx.plain or self._is_container):
-            source = copying.copy_object(source, copying.orders)
-        items = split_by_itself(ctx, self, source) if self._sharded and not ctx.plain else source
-        only_copy = not (ctx.reader.lanes_share_process or ctx.reader.previews or self._read_once)
-        if only_copy and source is not self.iterable:
-            items = handing_back(self.iterable, source, items)
-        return self._own_items(source, iter(items))
+        source, reader = self.iterable, ctx.reader
+        if self._read_once and (not may_start_over(source) or reader.previews):
+            twin = lane_copy(source, None) if may_start_over(source) else source
+            source = (
+                self._one_shot.open(source, label(self), rng, reader.previews) if twin is source else twin
+            )
+        elif reader.lanes_share_process or reader.previews:
+            source = lane_copy(source, None if reader.previews else label(self))
+        elif not ctx.plain and (self._sharded or ctx.links.open_head is not None):  # a lane reads it
+            source = copying.copy_object(source, copying.orders, always=True) if self.deepcopy else source
+        elif self._starts is not None and not ctx.plain:
+            self._starts.begin(ctx.seeds.lap_key)
+        if self._sharded and not ctx.plain:
+            return self._own_items(source, split_by_itself(ctx, self, source))
+        if self._read_once and may_start_over(source):
+            one_shot = self._one_shot if source is self.iterable else OneShot()
+            return self._own_items(source, one_shot.again(source, label(self)))
+        return self._own_items(source, iter(source))
 
     def _own_items(self, source: object, items: Iterator[Any]) -> Iterator[Any]:
         if not self.deepcopy:

@@ -1,79 +1,71 @@
-"""Runs a pipeline that the reading services have marked: one set of workers, many passes."""
+"""Runs a pipeline that the reading services have marked: plans it, and starts each of its passes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from datapipes._core.base import label
+from datapipes._core.base import affects_data, is_stage, label
 from datapipes._core.context import Links, ReadContext, Reader, Seeds
-from datapipes._core.cursor import Cursor
 from datapipes._core.graph import walk
 from datapipes._core.meters import Meters, Tally
-from datapipes._core.sharding import shard_size
-from datapipes._core.traits import Level
 from datapipes._errors.errors import warn
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.explain import advice, explain
 from datapipes._plan.hazards import hazards
-from datapipes._plan.lengths import outputs_of, rank_length
+from datapipes._plan.identities import Identities
+from datapipes._plan.lengths import rank_length
 from datapipes._plan.plan import Plan, Setting
-from datapipes._plan.positions import ITEMS
-from datapipes._plan.signature import Identities, sign
-from datapipes._plan.snapshot import EpochSnapshot
-from datapipes._plan.sources import check_not_divided, forward_epoch
+from datapipes._plan.signature import sign
+from datapipes._plan.sources import epoch_takers
+from datapipes._plan.telling import note_numbers, tell
 from datapipes._random.rng_streams import GlobalRngOwner, surely_followed
 from datapipes._state.identity import Identity
 from datapipes._threads.watchdog import Stuck
 from datapipes._torch_shim import IterPipe
+from reading_service._engine.epoch_pass import EpochPass, open_steps
 from reading_service._engine.given import items_given
-from reading_service._engine.opening import epoch_seed, open_here, open_tail
-from reading_service._engine.padding import spare_batch
+from reading_service._engine.opening import BodyHere, BodySource, epoch_seed
 from reading_service._engine.steps import Steps
-from reading_service._engine.workforce import Workforce
-from reading_service._protocol.messages import Job, Setup
+from reading_service._engine.workforce import BodyOnWorkers, Workforce
+from reading_service._protocol.messages import Job
 from reading_service._protocol.placement import RankInfo, RankPlacement, WorkerPlacement, Workers
-from reading_service._ranks.agreement import agree
+from reading_service._ranks.agreement import Terms, agree, decline
 from reading_service._ranks.consistency import ConsistencyCheck
-from reading_service._ranks.control import Control, control_for
-from reading_service._ranks.lockstep import Counted, Delivery, Lockstep, UnevenStats, withdraw
+from reading_service._ranks.control import control_for
+from reading_service._ranks.dividing import check_dividable, check_undivided
+from reading_service._ranks.lockstep import UnevenStats, withdraw
 from reading_service._ranks.progress import Progress, continued
 from reading_service._transport.recycling import Recycler
-from reading_service._worker.rank_items import RankItems
 
 T = TypeVar("T")
 
 
-@dataclass
-class EpochPass:
-    """One rank's way through one epoch."""
-
-    seed: int  # the one that the ranks agreed on
-    steps: Iterator[Delivery]
-    start: Progress  # its `positions` are those before the first step
-    release: Callable[[], None]  # gives the global generators back; call it after every step
-    close: Callable[[], None]
-
-
 class Engine:
-    """`per_pass` says that a service has changed `pipe` for one pass."""
+    """`per_pass` says that a service has changed `pipe` for one pass, and `local` that it is one rank's."""
 
     hooked = False  # whether worker hooks may change the pipeline
 
-    def __init__(self, pipe: IterPipe, tally: Tally, uneven: UnevenStats, per_pass: bool = False) -> None:
-        self._pipe, self._per_pass = pipe, per_pass
+    def __init__(
+        self, pipe: IterPipe, tally: Tally, uneven: UnevenStats, per_pass: bool = False, local: bool = False
+    ) -> None:
+        self._pipe, self._per_pass, self._local = pipe, per_pass, local
         self.workers = workers_of(pipe)
         self._ranks = _at_most_one(
             [each for each in walk(pipe) if isinstance(each, RankPlacement)], "for ranks"
         )
+        if local and self._ranks is not None:
+            raise ValueError(
+                "local=True reads everything on this rank, and DistributedReadingService only a share. "
+                "Leave one of them out."
+            )
         self.tally, self.uneven = tally, uneven
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self.plan = self._plan_for(RankInfo())  # of the latest pass
-        self._identities, self._epochs = Identities(), EpochSnapshot(self.plan.output)
+        self._identities = Identities()
         self._workforce: Workforce | None = None
         self._recycler = Recycler()
         self._owner = GlobalRngOwner()  # of the latest pass
@@ -96,17 +88,12 @@ class Engine:
 
     @property
     def restarts(self) -> int:
-        return self._past_restarts + (self._workforce.pool.restarts if self._workforce else 0)
+        return self._past_restarts + (self._workforce.restarts if self._workforce else 0)
 
     def _rank_info(self) -> RankInfo:
         rank_info = RankInfo() if self._ranks is None else self._ranks.rank_info()
         if rank_info.ranks > 1:
-            check_not_divided(self.plan.output, rank_info.ranks)
-        if rank_info.ranks > 1 and Level.RANKS not in self.plan.level:
-            raise ValueError(
-                "DistributedReadingService needs a sharding point, and never splits ranks by guess. Add "
-                "sharding_filter() after shuffle(), or pass shard=False if each rank has its own data."
-            )
+            check_dividable(self.plan, rank_info.ranks)
         return rank_info
 
     def _lanes(self, plan: Plan, rank_info: RankInfo) -> int:
@@ -162,188 +149,157 @@ class Engine:
             rank_info = self._rank_info()
         else:  # the process group may be yet to come, so suppose that it will be as it was
             rank_info = RankInfo(saved.only or 0, len(saved.positions), shard=saved.own_data is None)
-        self._continued(saved, rank_info, seed, epoch, epoch_is_set=False)
+        self._continued(saved, Terms(rank_info, seed, epoch, self._data(rank_info, with_epoch=False)))
 
-    def _continued(
-        self, saved: Progress, rank_info: RankInfo, seed: int, epoch: int, epoch_is_set: bool
-    ) -> tuple[Plan, Progress]:
-        plan_with = functools.partial(
-            self._plan_for, rank_info, per_worker=self._may_continue_per_worker(saved)
-        )
-        given = functools.partial(items_given, epoch_seed(seed, epoch), epoch)
-        return continued(saved, plan_with, self._data(rank_info, epoch_is_set), rank_info, given)
+    def _continued(self, saved: Progress, terms: Terms) -> tuple[Plan, Progress]:
+        per_worker = self._may_continue_per_worker(saved)
+        plan_with = functools.partial(self._plan_for, terms.ranks, per_worker=per_worker)
+        given = functools.partial(items_given, epoch_seed(terms.seed, terms.epoch), terms.epoch)
+        return continued(saved, plan_with, terms.data, terms.ranks, given)
 
     def _may_continue_per_worker(self, saved: Progress) -> bool:
         return False
 
-    def _data(self, rank_info: RankInfo, epoch_is_set: bool) -> dict[str, Identity]:
+    def _data(self, rank_info: RankInfo, with_epoch: bool) -> dict[str, Identity]:
         """A state is the same on all ranks, so it cannot hold the identity of data that is one rank's own."""
-        return self._identities.of(self.plan, epoch_is_set) if rank_info.shard else {}
+        return self._identities.of(self.plan, with_epoch) if rank_info.shard else {}
+
+    def _own_terms(self, rank_info: RankInfo, seed: int, epoch: int) -> Terms:
+        """Tells the sources the epoch, since their data may follow from it."""
+        tell(self.plan.output, epoch)
+        return Terms(rank_info, seed, epoch, self._data(rank_info, with_epoch=True))
 
     def steps(self, seed: int, epoch: int, saved: Progress | None) -> Steps:
         """The arithmetic of an epoch that has come as far as `saved`. It disturbs no pass."""
         rank_info = self._rank_info()
         plan = self._plan_for(rank_info, per_worker=self.plan.per_worker)
-        forward_epoch(plan.output, epoch)
+        note_numbers(epoch_takers(plan.output))  # a pass that is running may have changed them
+        terms = self._own_terms(rank_info, seed, epoch)
         if saved is not None:
-            plan, saved = self._continued(saved, rank_info, seed, epoch, epoch_is_set=True)
+            plan, saved = self._continued(saved, terms)
         else:
             saved = Progress([None] * rank_info.count, batch_sizes=plan.fixed_batch_sizes())
-        signature = sign(plan, self._data(rank_info, True), self._per_pass)
+        signature = sign(plan, terms.data, self._per_pass)
         return Steps(plan, rank_info, epoch_seed(seed, epoch), epoch, replace(saved, signature=signature))
 
     def begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
+        """Agree with the other ranks, if there are any, and start a pass."""
         begin = functools.partial(self._begin, seed, seed_given, epoch, saved)
-        before = self._epochs.read()
-        this = surely_followed(begin, lambda: self._owner.release())  # opening a pass may run users' code
-        for message in self._epochs.overruled(before):
-            warn(message)
-        return this
+        return surely_followed(begin, lambda: self._owner.release())  # opening a pass may run users' code
 
     def _begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
         rank_info = self._rank_info()
         self.plan = self._plan_for(rank_info)
         self._passes += 1
-        if self._workforce is not None and self._workforce.attributes_changed():
-            self.close()
+        if self._ranks is None and not self._local:
+            check_undivided(self.plan, first_pass=self._passes == 1)
         if rank_info.count == rank_info.peers == 1:
-            forward_epoch(self.plan.output, epoch)
-            return self._start(rank_info, seed, epoch, saved, None, None)
+            return self._start(self._own_terms(rank_info, seed, epoch), saved)
         control = control_for(rank_info.members, rank_info.everyone, rank_info.timeout)
-        seed, own_data = agree(
-            control, rank_info, self.plan, self.worker_count, seed, seed_given, epoch, saved
-        )
         try:
-            return self._start(rank_info, seed, epoch, saved, control, own_data)
+            own = self._own_terms(rank_info, seed, epoch)
+        except (Exception, Stuck) as error:
+            decline(control, error)
+            raise
+        terms = agree(control, own, seed_given, self.plan, self.worker_count, saved)
+        try:
+            return self._start(terms, saved)
         except (Exception, Stuck) as error:
             withdraw(control, error)
             raise
 
-    def _start(
-        self,
-        rank_info: RankInfo,
-        seed: int,
-        epoch: int,
-        saved: Progress | None,
-        control: Control | None,
-        own_data: list[list[int]] | None,
-    ) -> EpochPass:
+    def _start(self, terms: Terms, saved: Progress | None) -> EpochPass:
+        """Settle the plan, start the workers, and open the tail over the body."""
+        ranks, plan = terms.ranks, self.plan
         if saved is not None:
-            self.plan, saved = self._continued(saved, rank_info, seed, epoch, epoch_is_set=True)
-        if self._passes == 1:
-            self._warn(rank_info, (saved and saved.lanes) or self._lanes(self.plan, rank_info))
-        salt = () if rank_info.shard else (rank_info.index,)
-        job = Job(epoch_seed(seed, epoch), epoch, rank_info.rank, rank_info.ranks, rank_info.ranks, salt)
-        consistency = self._consistency_check(shared=rank_info.ranks > 1 or rank_info.peers > 1)
+            plan, saved = self._continued(saved, terms)
+        for stage, value in zip(filter(affects_data, plan.pipes), terms.proposals):
+            if value is not None and is_stage(stage):
+                stage._adopt(value)
+        self._look_over(plan, ranks, (saved and saved.lanes) or self._lanes(plan, ranks))
+
+        salt = () if ranks.shard else (ranks.index,)
+        job = Job(
+            epoch_seed(terms.seed, terms.epoch), terms.epoch, ranks.rank, ranks.ranks, ranks.ranks, salt
+        )
+        consistency = self._consistency_check(shared=ranks.ranks > 1 or ranks.peers > 1)
         owner = self._owner = GlobalRngOwner()
-        links = Links(allocate=self._recycler.allocate, report=consistency)
-        ctx = ReadContext(
-            Seeds(job.seed, epoch, (rank_info.index,), owner=owner), Reader(), Meters(self.tally), links
-        )
-        workforce = self._start_workers(job, ctx, rank_info, saved) if self.worker_count else None
-        plan, start = self.plan, self._starting_point(saved, rank_info, own_data)
+        seeds = Seeds(job.seed, terms.epoch, (ranks.index,), owner=owner)
+        ctx = ReadContext(seeds, Reader(), Meters(self.tally), Links(self._recycler.allocate, consistency))
+        if self.worker_count:
+            plan = self._start_workers(plan, job, ctx, ranks, saved)
+            consistency.listeners = self._staff().listeners
+        self.plan = plan
+
+        start = self._starting_point(plan, terms, saved)
         job = replace(
-            job, lanes=start.lanes or rank_info.ranks, layouts=start.layouts, per_worker=plan.per_worker
+            job, lanes=start.lanes or ranks.ranks, layouts=start.layouts, per_worker=plan.per_worker
         )
-        if workforce is None:
-            links = replace(links, open_body=functools.partial(open_here, plan, job))
-        else:
-            # One pass may be all that the user wants, so only a second shows that more epochs will follow.
-            next_seed = epoch_seed(seed, epoch + 1) if workforce.may_work_ahead and self._passes > 1 else None
-            open_body = functools.partial(workforce.open, plan, job, next_seed)
-            links = replace(links, open_body=open_body, offloaded=not (plan.body.supplied or plan.supplied))
-        ctx = replace(ctx, links=links)
+        body = self._body(plan, job, terms)
+        takers = epoch_takers(plan.output)
 
         def close() -> None:
-            if workforce is not None:
-                workforce.close_pass()
+            body.close()
             ctx.close()
+            note_numbers(takers)
 
-        if control is None:
-            cursor = open_tail(plan, ctx, start.positions[rank_info.index])
-            return EpochPass(seed, _alone(cursor), start, owner.release, close)
-        spare = spare_batch(plan, job, ctx, now=saved is not None and rank_info.uneven == "pad")
-        cursor = open_tail(plan, ctx, start.positions[rank_info.index])
-        lockstep = Lockstep(control, rank_info, cursor, self.uneven, consistency, spare, fresh=saved is None)
-        return EpochPass(seed, self._together(lockstep, rank_info, job, start), start, owner.release, close)
+        steps = open_steps(body, ctx, terms, start, consistency, self.uneven)
+        return EpochPass(terms.seed, steps, start, owner.release, close)
 
     def _consistency_check(self, shared: bool) -> ConsistencyCheck:
         return ConsistencyCheck(shared)
 
-    def _warn(self, rank_info: RankInfo, all_lanes: int) -> None:
-        workers = self.workers
-        hooked = workers is not None and (workers.init_fn or workers.reset_fn) is not None
-        lanes = (self.plan.fixed_lanes or 0) // rank_info.ranks or self.worker_count
-        risks = hazards(self.plan, self.worker_count, lanes, hooked)
-        for message in advice(self.plan, workers.count if workers else 0, all_lanes) + risks:
-            warn(message)
-        several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        if several and self._ranks is None:
-            warn(
-                "This loader has no DistributedReadingService, so every rank that uses it reads the same "
-                "data. Add one, unless this loader is meant for one rank or its data is already divided."
-            )
+    def _look_over(self, plan: Plan, rank_info: RankInfo, all_lanes: int) -> None:
+        if self._passes == 1:
+            lanes = (plan.fixed_lanes or 0) // rank_info.ranks or self.worker_count
+            risks = hazards(plan, self.worker_count, lanes, self.hooked)
+            for message in advice(plan, self.workers.count if self.workers else 0, all_lanes) + risks:
+                warn(message)
 
-    def _start_workers(
-        self, job: Job, ctx: ReadContext, rank_info: RankInfo, saved: Progress | None
-    ) -> Workforce:
-        return self._workforce_for([self.plan])
-
-    def _workforce_for(self, plans: list[Plan], **more: Any) -> Workforce:
-        """Running workers for the body of the first plan. `more` goes into their `Setup`."""
+    def _staff(self) -> Workforce:
         assert self.workers is not None
-        # Workers hold a copy of the sources, which is out of date if the user has changed them since.
-        if self._workforce is not None and (self._workforce.plans != plans or self._workforce.out_of_date()):
-            self.close()
-        if self._workforce is None:
-            setup = Setup(plans[0].for_workers(), not self.workers.threads, **more)
-            self._workforce = Workforce(plans, setup, self.workers)
-        with self._workforce.pool.lock:
-            self._workforce.pool.start()
-        self._workforce.note_attributes()
+        self._workforce = self._workforce or Workforce(self.workers)
         return self._workforce
 
-    def _starting_point(
-        self, saved: Progress | None, rank_info: RankInfo, own_data: list[list[int]] | None
-    ) -> Progress:
-        plan = self.plan
+    def _start_workers(
+        self, plan: Plan, job: Job, ctx: ReadContext, rank_info: RankInfo, saved: Progress | None
+    ) -> Plan:
+        """Returns the plan that they run, which only worker hooks can make another."""
+        self._staff().start([plan])
+        return plan
+
+    def _body(self, plan: Plan, job: Job, terms: Terms) -> BodySource:
+        if not self.worker_count:
+            return BodyHere(plan, job)
+        # One pass may be all that the user wants, so only a second shows that more epochs will follow.
+        early = self._staff().may_work_ahead and self._passes > 1
+        return BodyOnWorkers(
+            plan, job, self._staff(), epoch_seed(terms.seed, terms.epoch + 1) if early else None
+        )
+
+    def _starting_point(self, plan: Plan, terms: Terms, saved: Progress | None) -> Progress:
+        ranks, own_data = terms.ranks, terms.own_data
         if saved is None:
-            lanes = self._lanes(plan, rank_info) if plan.body.lanes else None
+            lanes = self._lanes(plan, ranks) if plan.body.lanes else None
             saved = Progress(
-                [None] * rank_info.count, lanes, [], plan.fixed_batch_sizes(), None, own_data, plan.per_worker
+                [None] * ranks.count,
+                lanes,
+                batch_sizes=plan.fixed_batch_sizes(),
+                own_data=own_data,
+                per_worker=plan.per_worker,
             )
         if saved.own_data != own_data:
             raise ValueError(f"The ranks' sources had the lengths {saved.own_data}, and now have {own_data}.")
-        shares_positions = rank_info.uneven != "keep" or (plan.arithmetic and rank_info.shard)
-        only = None if rank_info.count == 1 or shares_positions else rank_info.index
-        return replace(saved, only=only, signature=sign(plan, self._data(rank_info, True), self._per_pass))
-
-    def _together(
-        self, lockstep: Lockstep, rank_info: RankInfo, job: Job, start: Progress
-    ) -> Iterator[Delivery]:
-        plan = self.plan
-        if not plan.arithmetic or not rank_info.shard:
-            return lockstep.kept() if rank_info.uneven == "keep" else lockstep.voted()
-        starts = [position[ITEMS][0] if position else 0 for position in start.positions]
-        total = RankItems(plan.body, job, ReadContext()).total
-        if total is None:
-            return lockstep.counted(Counted(starts, None, None, plan.body.task_size))
-        lengths = [shard_size(total, rank, rank_info.count) for rank in range(rank_info.count)]
-        steps = [outputs_of(plan, length - had) for length, had in zip(lengths, starts)]
-        return lockstep.counted(Counted(starts, lengths, steps, plan.body.task_size))
+        shares_positions = ranks.uneven != "keep" or (plan.arithmetic and ranks.shard)
+        only = None if ranks.count == 1 or shares_positions else ranks.index
+        return replace(saved, only=only, signature=sign(plan, terms.data, self._per_pass))
 
     def close(self) -> None:
         """End the workers. A later pass starts new ones."""
         workforce, self._workforce = self._workforce, None
         if workforce is not None:
-            self._past_restarts += workforce.pool.restarts
+            self._past_restarts += workforce.restarts
             workforce.close()
-
-
-def _alone(cursor: Cursor) -> Iterator[Delivery]:
-    position = cursor.position
-    for output in cursor.items:
-        yield output, [position()].copy, False
 
 
 def workers_of(pipe: IterPipe) -> Workers | None:

@@ -16,11 +16,11 @@ from datapipes._core.position import Position, find_tagged
 from datapipes._core.scheduled import Scheduled
 from datapipes._core.traits import Kind
 from datapipes._plan.plan import Plan
-from datapipes._plan.positions import ITEMS, LANES, body_tag
+from datapipes._plan.positions import LANES, body_tag, items_at
 from datapipes._plan.rank_layouts import RankLayouts
 from datapipes._random.rng_streams import GlobalRngOwner
 from datapipes._torch_shim import IterPipe
-from reading_service._engine.opening import open_here
+from reading_service._engine.opening import BodyHere
 from reading_service._protocol.messages import Job
 from reading_service._ranks.progress import Progress
 
@@ -34,7 +34,7 @@ def items_given(seed: int, epoch: int, plan: Plan, saved: Progress) -> int | Non
         return None
     bodies = [position and next(find_tagged(position, body_tag(plan))) for position in saved.positions]
     if plan.body.indexed and all(kind_of(stage) in _ONE_FOR_ONE for stage in _head_after_first(plan)):
-        counts = [body[ITEMS][0] if body else 0 for body in bodies]
+        counts = [items_at(body).count for body in bodies]
         return _furthest([*saved.layouts, counts]) if plan.body.shared_head else int(max(counts))
     with suppress(Exception):  # the pipeline has changed so much that it cannot be read as it was
         return _by_reading(seed, epoch, plan, saved, bodies)
@@ -95,7 +95,7 @@ def _reach(plan: Plan, job: Job, at: Position) -> int:
     owner = GlobalRngOwner()
     ctx = ReadContext(Seeds(job.seed, job.epoch, owner=owner), Reader(previews=True))
     try:
-        next(open_here(plan, job, ctx, at).items, None)
+        next(BodyHere(plan, job).open(ctx, at).items, None)
     finally:
         ctx.close()
         owner.release()

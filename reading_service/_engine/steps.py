@@ -8,13 +8,12 @@ from dataclasses import replace
 from datapipes._core.base import batching_of, kind_of, label, traits_of
 from datapipes._core.context import ReadContext, Seeds, is_indexed
 from datapipes._core.index import Location
-from datapipes._core.position import find_tagged
 from datapipes._core.sharding import shard_size
 from datapipes._core.traits import Kind
 from datapipes._plan.lengths import outputs_of
 from datapipes._plan.partition import drops
 from datapipes._plan.plan import Plan
-from datapipes._plan.positions import ITEMS, after_steps
+from datapipes._plan.positions import after_steps, items_at
 from reading_service._protocol.messages import Job
 from reading_service._protocol.placement import RankInfo
 from reading_service._ranks.progress import Progress
@@ -62,7 +61,7 @@ class Steps:
     @functools.cached_property
     def _had(self) -> list[int]:
         """Each rank's items before the first step."""
-        return [next(find_tagged(at, ITEMS))[ITEMS][0] if at else 0 for at in self._start.positions]
+        return [items_at(at).count for at in self._start.positions]
 
     def _length(self, rank: int) -> int | None:
         total = self._items.total

@@ -9,7 +9,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from reading_service._protocol.messages import Cancel, HeadItems, HeadRequest, Reply, WorkRequest
+from reading_service._protocol.messages import Cancel, HeadItems, HeadRequest, Reply, Setup, WorkRequest
 
 T = TypeVar("T")
 
@@ -40,6 +40,10 @@ class WorkerBackend(ABC):
     @abstractmethod
     def stack(self, worker: int) -> str:
         """What a worker is doing, as a Python stack."""
+
+    @abstractmethod
+    def renew(self, setup: Setup) -> None:
+        """All workers were killed. Those that start from now on get this setup."""
 
     def spare_buffers(self, worker: int) -> int:
         """How many replies this worker could write into memory that only it can reuse."""

@@ -27,7 +27,8 @@ class Workers:
     prefetch_count: int | None = None
     prefetch_bytes: int = 1 << 27
     request_scale: int = 1  # larger requests, where a message costs more than on a local pipe
-    next_epoch: bool = False
+    persistent: bool = False  # the workers live on, and keep their copies of users' objects
+    next_epoch: bool | None = False  # they start the next epoch early. None: if nothing can have changed
     init_fn: Callable[..., Any] | None = None
     reset_fn: Callable[..., Any] | None = None
 
@@ -43,6 +44,7 @@ class RankInfo:
     split: bool = False
     shard: bool = True
     uneven: str = "drop"
+    uneven_given: bool = False  # if not, only a pass that is known to be for training may drop samples
     timeout: float = 1800
     members: tuple[int, ...] = ()  # the global ranks with this peer index, by shard
     everyone: tuple[int, ...] = ()  # the global ranks of all peers too

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 from zlib import crc32
 
-from datapipes._core.base import affects_data, kind_of, label
+from datapipes._core.base import affects_data, is_stage, kind_of, label, plan_of
 from datapipes._core.scheduled import Scheduled
 from datapipes._core.traits import Kind
 from datapipes._plan.outline import name_and_settings
 from datapipes._plan.plan import Plan
-from datapipes._plan.sources import contents, disagreement, forward_epoch
+from datapipes._plan.sources import contents, disagreement, other_data
 from datapipes._ranks.voting import OtherRankFailed, failure_text
+from datapipes._state.identity import Identity, difference
 from datapipes._threads.watchdog import Stuck
 from datapipes._torch_shim import IterPipe
 from reading_service._protocol.placement import RankInfo
@@ -29,44 +32,57 @@ _FIXES = {
 }
 
 
+@dataclass(frozen=True)
+class Terms:
+    """What a pass starts from, once the ranks agree."""
+
+    ranks: RankInfo
+    seed: int
+    epoch: int
+    data: dict[str, Identity]  # of the sources, unless each rank has its own
+    control: Control | None = None  # None for a single rank
+    own_data: list[list[int]] | None = None  # each rank's source lengths, with shard=False
+    proposals: Sequence[str | None] = ()  # the first rank's `Pipe._proposal` for each stage
+
+
+def decline(control: Control, error: BaseException) -> None:
+    """In place of `agree`: tell the other ranks that this one cannot start."""
+    control.open({"error": failure_text(error)})
+    control.announce(control.serial, 0, failure_text(error))
+
+
 def agree(
-    control: Control,
-    rank_info: RankInfo,
-    plan: Plan,
-    workers: int,
-    seed: int,
-    seed_given: bool,
-    epoch: int,
-    saved: Progress | None,
-) -> tuple[int, list[list[int]] | None]:
-    """Open a pass. Returns the seed to use and, with `shard=False`, each rank's source lengths."""
+    control: Control, own: Terms, seed_given: bool, plan: Plan, workers: int, saved: Progress | None
+) -> Terms:
+    """Open a pass together, from each rank's `own` terms."""
+    ranks = own.ranks
     try:
-        forward_epoch(plan.output, epoch)
-        mine = {"seed": seed, "epoch": epoch, **_describe(rank_info, plan, workers, saved)}
+        mine = {"seed": own.seed, "epoch": own.epoch, **_describe(own, plan, workers, saved)}
     except (Exception, Stuck) as error:
-        control.open({"error": failure_text(error)})
-        control.announce(control.serial, 0, failure_text(error))
+        decline(control, error)
         raise
     records = control.open(mine)
     for record in records:
         if "error" in record:
             raise OtherRankFailed(record["error"])
     for rank, record in zip(control.members, records):
-        _compare(f"Ranks {control.members[0]} and {rank}", records[0], record, rank_info.shard)
-    if rank_info.peers > 1:
+        _compare(f"Ranks {control.members[0]} and {rank}", records[0], record, ranks.shard)
+    seed = records[0]["seed"]
+    if ranks.peers > 1:
         try:
-            seed = _seed_of_replicas(control, rank_info, records, seed_given)
+            seed = _seed_of_replicas(control, ranks, records, seed_given)
         except Exception as error:
             withdraw(control, error)
             raise
-    else:
-        seed = records[0]["seed"]
-    if rank_info.shard or rank_info.count == 1:
-        return seed, None
-    return seed, [[source[1] for source in record["contents"]] for record in records]
+    if ranks.shard or ranks.count == 1:
+        return replace(own, seed=seed, control=control, proposals=records[0]["proposals"])
+    lengths = [[source[1] for source in record["contents"]] for record in records]
+    return replace(own, seed=seed, control=control, own_data=lengths)
 
 
-def _describe(rank_info: RankInfo, plan: Plan, workers: int, saved: Progress | None) -> dict[str, Any]:
+def _describe(own: Terms, plan: Plan, workers: int, saved: Progress | None) -> dict[str, Any]:
+    rank_info, stages = own.ranks, list(filter(affects_data, plan.pipes))
+    labels = {str(plan_of(stage).number): label(stage) for stage in stages}
     restored: Any = saved and [saved.positions, saved.lanes, saved.layouts, saved.own_data]
     if saved and (
         saved.only is not None or (rank_info.uneven == "keep" and len(saved.positions) == rank_info.count)
@@ -75,8 +91,10 @@ def _describe(rank_info: RankInfo, plan: Plan, workers: int, saved: Progress | N
     lanes = (saved and saved.lanes) or plan.fixed_lanes or rank_info.ranks * max(1, workers)
     return {
         "contents": contents(plan.output),
+        "data": [[labels[number], identity] for number, identity in own.data.items()],
+        "proposals": [stage._proposal() if is_stage(stage) else None for stage in stages],
         "restored position": "none" if saved is None else f"{crc32(json.dumps(restored).encode()):08x}",
-        "pipeline": " -> ".join(map(_spell, filter(affects_data, plan.pipes))) if rank_info.shard else None,
+        "pipeline": " -> ".join(map(_spell, stages)) if rank_info.shard else None,
         "number of lanes": lanes if plan.body.lanes else None,
         "distributed settings": [rank_info.uneven, rank_info.shard, rank_info.peers, rank_info.split],
     }
@@ -111,3 +129,6 @@ def _compare(who: str, first: dict[str, Any], other: dict[str, Any], same_data: 
             raise RuntimeError(f"{who} disagree about the {name}: {first[name]} against {other[name]}. {fix}")
     if same_data and first["contents"] != other["contents"]:
         raise disagreement(who, first["contents"], other["contents"])
+    for (source, ours), (_, theirs) in zip(first["data"], other["data"]):
+        if words := difference(ours, theirs):
+            raise other_data(who, source, f"on the second, {words}")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 # An endless `cycle` reports anew in each lap. Old laps are forgotten once there are so many entries.
 _REMEMBERED = 50_000
@@ -12,11 +14,14 @@ class ConsistencyCheck:
     """`shared` says that other ranks read the same stream, and want to hear the `news`."""
 
     def __init__(self, shared: bool = False) -> None:
+        self.listeners: dict[str, Callable[[Any], None]] = {}  # for the reports that are no digests
         self._seen: dict[str, int] = {}
         self._news: deque[tuple[str, int]] = deque(maxlen=_REMEMBERED if shared else 0)
 
     def __call__(self, key: str, value: int) -> None:
         """Hear a reader of this rank."""
+        if key in self.listeners:
+            return self.listeners[key](value)
         if key not in self._seen:
             self._news.append((key, value))
         self.compare(key, value, "Two workers or lanes")

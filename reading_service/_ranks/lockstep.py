@@ -16,7 +16,6 @@ from typing import Any, NoReturn
 
 from datapipes._core.cursor import END, Cursor
 from datapipes._core.position import Position
-from datapipes._errors.errors import warn
 from datapipes._plan.positions import item_position
 from datapipes._ranks.voting import DONE, FAILED, MORE, OPEN, Ballot, OtherRankFailed, failure_text
 from datapipes._samples.copying import copy_item
@@ -71,10 +70,11 @@ class Lockstep:
         consistency: ConsistencyCheck,
         spare: Callable[[], Any],
         fresh: bool,
+        may_drop: bool,
     ) -> None:
         self._control, self._serial, self._rank_info = control, control.serial, rank_info
         self._cursor, self._uneven, self._consistency = cursor, uneven, consistency
-        self._spare, self._fresh = spare, fresh
+        self._spare, self._fresh, self._may_drop = spare, fresh, may_drop
         self._filler: Any = END
         self._has_first = False  # the filler is the epoch's first batch
         self._taken = 0  # steps
@@ -126,8 +126,7 @@ class Lockstep:
             if DONE in statuses and self._rank_info.uneven == "drop":
                 if self._fresh and not self._taken:
                     self._refuse_empty([rank for rank, status in enumerate(statuses) if status == DONE])
-                self._uneven.dropped += output is not END
-                _warn_dropped(f"at least {statuses.count(MORE)} batches")
+                self._drop(output is not END, f"at least {statuses.count(MORE)} of the batches")
                 return
             step = self._step(output, functools.partial(_positions, ballot))
             ballot = self._offer(output := self._read())
@@ -149,9 +148,17 @@ class Lockstep:
                 (length - start - limit * known.task_size) * (count > limit)
                 for start, length, count in zip(known.starts, known.lengths, steps)
             ]
-            self._uneven.dropped += lost[index]
-            _warn_dropped(f"{sum(lost)} samples")
+            self._drop(lost[index], f"{sum(lost)} of the samples")
         return limit
+
+    def _drop(self, own: int, of_all: str) -> None:
+        if not self._may_drop:
+            raise ValueError(
+                f"The ranks have different numbers of batches, and to end together would lose {of_all} of a "
+                "pass that is not shuffled. Pass DistributedReadingService(uneven='pad') or uneven='keep' to "
+                "get them all, as for an evaluation, or uneven='drop' to do without them."
+            )
+        self._uneven.dropped += own
 
     def _refuse_empty(self, empty: list[int]) -> NoReturn:
         raise ValueError(
@@ -250,13 +257,6 @@ class Lockstep:
             for key, value in ballot.payload(index)[1] if has_news else ():
                 self._consistency.compare(key, value, "Two ranks")
         return statuses
-
-
-def _warn_dropped(how_many: str) -> None:
-    warn(
-        f"To give every rank the same number of batches, {how_many} of this epoch are dropped. To keep them, "
-        "pass uneven='pad' or 'keep' to DistributedReadingService."
-    )
 
 
 def _positions(ballot: Ballot) -> list[Position]:

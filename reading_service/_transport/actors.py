@@ -1,12 +1,14 @@
 """The backend of Ray actors. Every wait blocks; nothing polls.
 
 Invariants: Ray runs an actor's calls on several threads in any order, so the messages of each direction are
-numbered. One call lasts as long as the actor, so a death is always noticed. While a worker owes an answer,
+numbered. One call lasts as long as the worker's run, so a death is always noticed. While a worker owes an answer,
 a call waits for its next message. Any failed call ends the worker, since its messages would have a gap.
+An actor takes seconds to start, so it outlives its run, and the next run gives it the pipeline again.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 import pickle
 import sys
@@ -42,11 +44,12 @@ def actor_class(options: Mapping[str, Any]) -> Any:
     return ray.remote(**{**spread, **options, **ours})(DataLoader2Worker)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Link:
     worker: int
     actor: Any
     deadline: float | None  # until it is ready
+    run: int  # tells the actor which of its runs a call is for
     running: Future[Any] = field(init=False)
     over: bool = False
     owed: int = 1  # its `Ready`, and a final reply for each request
@@ -79,6 +82,8 @@ class ActorBackend(WorkerBackend):
         self._class: Any = None
         self._pipeline: Any = None  # in the object store
         self._links: dict[int, _Link] = {}
+        self._resting: list[Any] = []  # actors whose run has ended well, and that can take another
+        self._runs = itertools.count()
         self._false_starts = [0] * count
         self._inbox: SimpleQueue[tuple[_Link, int | None, Future[Any]] | None] = SimpleQueue()
         self._recycler = Recycler()
@@ -88,16 +93,22 @@ class ActorBackend(WorkerBackend):
 
     def start(self, worker: int) -> None:
         self.kill([worker])  # one whose start was interrupted
-        if not self._connected():
+        if self._pipeline is None or not self._connected():
             pickled = dumps_pipeline(self._setup, self._setup.roots, spawning=False)
-            session = ray_cluster.connect(self._address)
-            ray_cluster.check_room(session, self._options, self._count)
-            self._class, self._pipeline, self._session = actor_class(self._options), ray.put(pickled), session
+            if not self._connected():
+                session = ray_cluster.connect(self._address)
+                ray_cluster.check_room(session, self._options, self._count)
+                self._class, self._session, self._resting = actor_class(self._options), session, []
+            self._pipeline = ray.put(pickled)
         deadline = None if self._start_timeout is None else time.monotonic() + self._start_timeout
-        self._links[worker] = link = _Link(worker, self._class.remote(), deadline)
-        call = link.actor.run.remote(self._pipeline, worker, self._count, os.getcwd(), sys.path)
+        actor = self._resting.pop() if self._resting else self._class.remote()
+        self._links[worker] = link = _Link(worker, actor, deadline, next(self._runs))
+        call = actor.run.remote(link.run, self._pipeline, worker, self._count, os.getcwd(), sys.path)
         link.running = self._watch(link, None, call)
         self._call_for_messages(link)
+
+    def renew(self, setup: Setup) -> None:
+        self._setup, self._pipeline = setup, None
 
     def _watch(self, link: _Link, wanted: int | None, call: Any) -> Future[Any]:
         """Ray fetches the result to this machine while the trainer computes."""
@@ -113,7 +124,7 @@ class ActorBackend(WorkerBackend):
 
     def _call_for_messages(self, link: _Link) -> None:
         while (wanted := link.next_wanted()) is not None:
-            self._watch(link, wanted, link.actor.exchange.remote(0, None, wanted))
+            self._watch(link, wanted, link.actor.exchange.remote(link.run, 0, None, wanted))
 
     def send(self, worker: int, message: Any) -> None:
         if not self._connected():
@@ -127,7 +138,7 @@ class ActorBackend(WorkerBackend):
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         link.owed += isinstance(message, WorkRequest)
         wanted = link.next_wanted()
-        self._watch(link, wanted, link.actor.exchange.remote(link.sent, data, wanted))
+        self._watch(link, wanted, link.actor.exchange.remote(link.run, link.sent, data, wanted))
         link.sent += 1
 
     def receive(self, timeout: float | None) -> list[tuple[int, Any]]:
@@ -220,7 +231,10 @@ class ActorBackend(WorkerBackend):
             wait([link.running for link in serving], _GRACE_SECONDS)
         finally:
             for link in links:
-                ray.kill(link.actor)
+                if link.running.done() and link.running.exception() is None and link in serving:
+                    self._resting.append(link.actor)
+                else:
+                    ray.kill(link.actor)
 
     def stack(self, worker: int) -> str:
         link = self._links[worker]
@@ -232,5 +246,7 @@ class ActorBackend(WorkerBackend):
             return "none; it does not answer. Its code may hold the GIL, or its node may be unreachable."
 
     def close(self) -> None:
+        while self._resting and self._connected():
+            ray.kill(self._resting.pop())
         self._pipeline = self._session = None
         self._inbox = SimpleQueue()  # late results would keep their place in the object store

@@ -6,16 +6,18 @@ and a spawned one would get a copy at once.
 
 from __future__ import annotations
 
+import operator
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from multiprocessing.reduction import DupFd
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from datapipes._core.datasets import View, sample_digest
+from datapipes._core.datasets import View, has_index, sample_digest
 from datapipes._core.map_stage import MapStage
 from datapipes._plan.sources import sources_of
 from datapipes._samples.buffers import IMMUTABLE
@@ -80,26 +82,48 @@ class PackedList(View, Sequence[Any]):
         return _attach, (self.segment.size, passed, self._length, self._name, self._digest)
 
 
-def pack_long_lists(root: IterPipe, anonymous: bool) -> list[PackedList]:
-    """Replace the long lists under the sources of `root`, a private copy of a graph, and return them."""
-    packed = []
+class LongLists:
+    """The packed lists of one loader. One whose items cannot have changed serves the next workers too."""
 
-    def replaced(data: Any) -> Any:
+    def __init__(self, anonymous: bool) -> None:
+        self._anonymous = anonymous
+        self._packed: list[tuple[PackedList, list[Any] | None]] = []  # with the items, if they are immutable
+
+    def pack(self, root: IterPipe) -> None:
+        """Replace the long lists under the sources of `root`, a private copy of a graph."""
+        earlier, self._packed = self._packed, []
+        for source in sources_of(root):
+            data = source._wrapped()
+            if has_index(data) and (shared := self._replaced(data, earlier)) is not data:
+                source._rewrap(shared)
+        for packed, _ in earlier:
+            packed.segment.drop_handle(unlink=True)
+
+    def _replaced(self, data: Any, earlier: list[tuple[PackedList, list[Any] | None]]) -> Any:
         if isinstance(data, MapStage):
-            if (inner := replaced(data.datapipe)) is not data.datapipe:
+            if (inner := self._replaced(data.datapipe, earlier)) is not data.datapipe:
                 data = shallow_copy(data)
                 data.datapipe = inner
         elif _worth_packing(data):
+            for place, (packed, items) in enumerate(earlier):
+                if items is not None and len(items) == len(data) and all(map(operator.is_, items, data)):
+                    self._packed.append(earlier.pop(place))
+                    return packed
             with suppress(pickle.PicklingError, TypeError, AttributeError):  # then it stays a list
-                data = PackedList.of(data, anonymous)
-                packed.append(data)
+                self._packed.append((PackedList.of(data, self._anonymous), _if_immutable(data)))
+                return self._packed[-1][0]
         return data
 
-    for source in sources_of(root):
-        data = source._wrapped()
-        if data is not None and source._contents() is not None and (shared := replaced(data)) is not data:
-            source._rewrap(shared)
-    return packed
+    def close(self) -> None:
+        while self._packed:
+            self._packed.pop()[0].segment.drop_handle(unlink=True)
+
+
+def _if_immutable(items: Sequence[Any]) -> list[Any] | None:
+    level = items
+    while (kinds := set(map(type, level))) == {tuple}:
+        level = list(chain.from_iterable(level))
+    return list(items) if all(kind in IMMUTABLE or issubclass(kind, PurePath) for kind in kinds) else None
 
 
 def _attach(size: int, handle: Any, *rest: Any) -> PackedList:

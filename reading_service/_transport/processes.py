@@ -26,7 +26,7 @@ from reading_service._protocol.messages import Died, Setup
 from reading_service._protocol.pickling import dumps_pipeline
 from reading_service._transport import pidfd, segments, worker_process
 from reading_service._transport.file_positions import own_file_positions
-from reading_service._transport.long_lists import pack_long_lists
+from reading_service._transport.long_lists import LongLists
 from reading_service._transport.segments import Segment
 from reading_service._transport.slots import SlotReader
 from reading_service._transport.waiting import wait_for_any
@@ -41,6 +41,7 @@ _workers: weakref.WeakSet[Any] = weakref.WeakSet()
 _starting = threading.RLock()
 # A worker that ends by one of these has crashed, and was not killed from outside.
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
+_KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, any signal ends a process at once
 
 
 def _disown_workers() -> None:
@@ -131,7 +132,12 @@ class ProcessBackend(WorkerBackend):
         self._wait: Callable[[float | None], list[Any]] | None = None
         if not self._linux and sys.platform != "win32":
             resource_tracker.ensure_running()  # one for all, or each worker's would remove names still in use
-        self._packed = pack_long_lists(setup.body.root, self._linux)
+        self._lists = LongLists(self._linux)
+        self._lists.pack(setup.body.root)
+
+    def renew(self, setup: Setup) -> None:
+        self._setup = setup
+        self._lists.pack(setup.body.root)
 
     def _reset(self) -> None:
         self._pid = os.getpid()
@@ -204,7 +210,7 @@ class ProcessBackend(WorkerBackend):
             self._send_setup(child)
             child.connection.send_bytes(data)
         except BlockingIOError:
-            child.signal(signal.SIGKILL)
+            child.signal(_KILL)
         except OSError:
             pass
 
@@ -278,7 +284,7 @@ class ProcessBackend(WorkerBackend):
 
     def _death(self, child: _Child) -> Died:
         if not child.ends_soon():  # its link closes a moment before it ends
-            child.signal(signal.SIGKILL)
+            child.signal(_KILL)
         code = child.reap()
         if code is not None and code < 0:
             name = {int(each): each.name for each in signal.Signals}.get(-code, f"signal {-code}")
@@ -293,7 +299,7 @@ class ProcessBackend(WorkerBackend):
     def kill(self, workers: list[int]) -> None:
         if self._pid != os.getpid():  # after a fork, the workers and the packed lists are the parent's
             self._reset()
-            self._packed = []
+            self._lists = LongLists(self._linux)
         children = [self._children.pop(worker) for worker in workers if worker in self._children]
         self._wait = None
         for child in children:
@@ -304,7 +310,7 @@ class ProcessBackend(WorkerBackend):
                 wait([child.ended], max(0, deadline - time.monotonic()))
         finally:
             for child in children:
-                child.signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+                child.signal(_KILL)
                 child.lifeline.close()
             for child in children:
                 child.reap()
@@ -336,5 +342,4 @@ class ProcessBackend(WorkerBackend):
         self.kill(list(self._children))
         self._woken.close()
         self._waker.close()
-        while self._packed:
-            self._packed.pop().segment.drop_handle(unlink=True)
+        self._lists.close()

@@ -78,6 +78,9 @@ class ThreadBackend(WorkerBackend):
         self._threads[worker] = (thread, channel)
         thread.start()
 
+    def renew(self, setup: Setup) -> None:
+        self._setup = setup
+
     def send(self, worker: int, message: Any) -> None:
         self._threads[worker][1].deliver(message)
 

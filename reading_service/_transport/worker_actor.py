@@ -56,7 +56,8 @@ class _ActorChannel(PackingChannel):
         self._early: dict[int, Any] = {}
         self._delivered = self._sent = 0
         self._singly: deque[bool] = deque()  # of each unanswered request
-        self._outbox: dict[int, SimpleQueue[Parcel]] = {}
+        self._outbox: dict[int, SimpleQueue[Parcel | None]] = {}
+        self._ended = False
 
     def accept(self, number: int, message: Any) -> None:
         with self._lock:
@@ -67,10 +68,23 @@ class _ActorChannel(PackingChannel):
                 self.deliver(message)
                 self._delivered += 1
 
-    def take(self, number: int) -> Parcel:
-        parcel = self._outbox.setdefault(number, SimpleQueue()).get()
-        del self._outbox[number]
+    def take(self, number: int) -> Parcel | None:
+        """None if the run ends first."""
+        with self._lock:
+            if self._ended and number not in self._outbox:
+                return None
+            box = self._outbox.setdefault(number, SimpleQueue())
+        parcel = box.get()
+        with self._lock:
+            del self._outbox[number]
         return parcel
+
+    def end(self) -> None:
+        """Free the threads of the calls that still wait."""
+        with self._lock:
+            self._ended = True
+            for box in self._outbox.values():
+                box.put(None)
 
     def send(self, message: Reply | HeadRequest | Ready) -> None:
         writer = self._writer
@@ -96,11 +110,20 @@ class DataLoader2Worker:
     """The actor. Ray's logs and tools show it under this name."""
 
     def __init__(self) -> None:
-        self._channel = _ActorChannel()
+        self._channel, self._run = _ActorChannel(), -1
+        self._lock = threading.Lock()
         self._thread = 0
 
-    def run(self, pickled: bytes, index: int, count: int, folder: str, path: list[str]) -> None:
-        self._thread = threading.get_ident()
+    def _channel_of(self, run: int) -> _ActorChannel | None:
+        """The calls of a run come in any order, so the first makes its channel. None for an earlier run."""
+        with self._lock:
+            if run > self._run:
+                self._channel, self._run = _ActorChannel(), run
+            return self._channel if run == self._run else None
+
+    def run(self, run: int, pickled: bytes, index: int, count: int, folder: str, path: list[str]) -> None:
+        self._thread, channel = threading.get_ident(), self._channel_of(run)
+        assert channel is not None
         torch.set_num_threads(1)
         sys.setswitchinterval(_SWITCH_SECONDS)
         # Where this machine has the trainer's folders, its modules and relative paths work here too.
@@ -111,16 +134,19 @@ class DataLoader2Worker:
         try:
             setup = pickle.loads(pickled)
         except BaseException as error:
-            self._channel.send(Ready(RemoteError(error)))
+            channel.send(Ready(RemoteError(error)))
             return
-        self._channel.send(Ready())
-        serve(setup, index, count, self._channel)
+        channel.send(Ready())
+        serve(setup, index, count, channel)
+        channel.end()
 
-    def exchange(self, number: int, data: bytes | None, wanted: int | None) -> Parcel | None:
+    def exchange(self, run: int, number: int, data: bytes | None, wanted: int | None) -> Parcel | None:
         """Deliver message `number`, if there is one, and then wait for the worker's message `wanted`."""
+        if (channel := self._channel_of(run)) is None:
+            return None
         if data is not None:
-            self._channel.accept(number, pickle.loads(data))
-        return None if wanted is None else self._channel.take(wanted)
+            channel.accept(number, pickle.loads(data))
+        return None if wanted is None else channel.take(wanted)
 
     def stack(self) -> str:
         frame = sys._current_frames().get(self._thread)

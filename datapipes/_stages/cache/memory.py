@@ -7,8 +7,10 @@ the epoch, and an input that is meant to depend on it is not cached.
 
 from __future__ import annotations
 
+import pickle
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -48,15 +50,20 @@ def _kept(item: Any) -> Any:
 
 
 class _Store:
-    """What one process has cached, for each share of the input. It is empty after pickling."""
+    """What one process has cached, for each share of the input.
+
+    Workers that end with the epoch `return` their new entries to the training process, from which the next
+    workers get them all. Any other store is empty after pickling.
+    """
 
     def __init__(self) -> None:
         self.by_position: dict[Any, dict[int, Any]] = {}
         self.passes: dict[Any, list[tuple[Any, Position, Origin]] | None] = {}  # None: too large
         self.used = 0
+        self.returns = False
 
     def __reduce__(self) -> Any:
-        return _Store, ()
+        return _Store, (), vars(self) if self.returns else None
 
 
 class InMemoryCacheHolder(Stage[T_co]):
@@ -134,13 +141,39 @@ class InMemoryCacheHolder(Stage[T_co]):
     def _fits(self, more: int) -> bool:
         return self.size is None or self._store.used + more <= self.size * 2**20
 
+    def _keep(self, ctx: ReadContext, *entry: Any) -> None:
+        self._put(*entry)
+        if self._store.returns and ctx.links.report is not None:
+            with suppress(Exception):  # what cannot be pickled is made again in the next epoch
+                report: Callable[[str, Any], None] = ctx.links.report
+                report(self._report_key, pickle.dumps(entry, pickle.HIGHEST_PROTOCOL))
+
+    def _put(self, share: Any, position: int | None, value: Any, size: int) -> None:
+        """Store an item at its position, or without one a whole pass."""
+        store, fits = self._store, self._fits(size)
+        entries: dict[Any, Any] = (
+            store.passes if position is None else store.by_position.setdefault(share, {})
+        )
+        if (key := share if position is None else position) not in entries and (fits or position is None):
+            entries[key] = value if fits else None
+            store.used += size if fits else 0
+
+    @property
+    def _report_key(self) -> str:
+        return f"cached by stage {self._stage_plan.node}"
+
+    def _returned_to(self, listeners: dict[str, Callable[[Any], None]]) -> None:
+        """In the training process: have workers report their new entries, and `listeners` store them."""
+        self._store.returns = True
+        listeners[self._report_key] = lambda data: self._put(*pickle.loads(data))
+
     def _indexed(self, ctx: ReadContext) -> Index | None:
         if self._obstacle() is not None:
             return ctx.index(self.datapipe)
         upstream, store = self._timeless(ctx), self._store
         if (source := upstream.index(self.datapipe)) is None:
             return None
-        cached = store.by_position.setdefault(self._reader_key(ctx), {})
+        cached = store.by_position.setdefault(share := self._reader_key(ctx), {})
         owner = ctx.seeds.owner if source.user_code else None
         key = upstream.key(self) if owner else 0
 
@@ -157,8 +190,7 @@ class InMemoryCacheHolder(Stage[T_co]):
                 finally:
                     owner.access.load(state)
             if self._fits(size := 0 if self.size is None else _bytes_in(item)):
-                cached[position] = _kept(item)
-                store.used += size
+                self._keep(ctx, share, position, _kept(item), size)
             return item
 
         def select(positions: Places) -> Fetch:
@@ -197,11 +229,11 @@ class InMemoryCacheHolder(Stage[T_co]):
                     entries.append((_kept(item), mark, origin))
                     if self.size is not None and not self._fits(size := size + _bytes_in(item)):
                         warn(f"in_memory_cache(size={self.size}) is too small for a pass, so it is not used.")
-                        entries = store.passes[key] = None
+                        entries = None
+                        self._keep(ctx, key, None, None, 0)
                 yield item
             if entries is not None and key not in store.passes:
-                store.passes[key] = entries if self._fits(size) else None
-                store.used += size if self._fits(size) else 0
+                self._keep(ctx, key, None, entries, size)
 
         if (entries := store.passes.get(key)) is not None and self._is_ready(ctx):
             items = from_memory(entries)

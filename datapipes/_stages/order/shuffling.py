@@ -20,7 +20,7 @@ from datapipes._core.context import ReadContext, Seeds
 from datapipes._core.cursor import Cursor
 from datapipes._core.graph import inputs
 from datapipes._core.index import Index
-from datapipes._core.position import Position, checksum, split_check, with_check
+from datapipes._core.position import Position, checksum, seen_in, split_check, with_check
 from datapipes._core.seeded import Shuffling
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
@@ -137,6 +137,7 @@ class Shuffler(Shuffling, Stage[T_co]):
 
     def _windows(self, ctx: ReadContext, at: Position) -> Cursor:
         """The position: the input's before the window, a checksum of it after, the window and its outputs."""
+        seen = seen_in(at)
         at, check = split_check(at)
         start, expected, number, given = at or (None, 0, 0, 0)
         source = ctx.open(self.datapipe, start, holes=True)
@@ -157,7 +158,7 @@ class Shuffler(Shuffling, Stage[T_co]):
                 places.append(where())
 
         def blocks() -> Iterator[Iterator[Any]]:
-            nonlocal start, expected, check, number, given, rest, order, origins
+            nonlocal start, expected, check, seen, number, given, rest, order, origins
             coming: list[Any] = []
             coming_from: list[Origin] = []
             read(size, coming, coming_from)
@@ -166,9 +167,10 @@ class Shuffler(Shuffling, Stage[T_co]):
                 if given > len(coming) or checksum(source.position(), checks=False) != expected:
                     raise changed_data(self)
                 confirmed(self, check, checksum(source.position()))
+                confirmed(self, seen, checksum(source.position(), seen=True))
             while coming:
                 end, more = source.position(), len(coming) == size
-                expected, check = checksum(end, checks=False), checksum(end)
+                expected, check, seen = checksum(end, checks=False), checksum(end), checksum(end, seen=True)
                 order, origins = shuffled(len(coming), derive(key, number)).tolist(), coming_from
                 window = [coming[place] for place in reversed(order[given:])]
                 coming, coming_from = [], []
@@ -186,7 +188,9 @@ class Shuffler(Shuffling, Stage[T_co]):
 
         def position() -> Position:
             place = start, expected if given else 0, number, given - length_hint(rest)
-            return with_check(place, check if given and check != expected else None)
+            if not given:
+                return place
+            return with_check(place, None if check == expected else check, None if seen == check else seen)
 
         def origin() -> Origin:
             return origins[order[given - length_hint(rest) - 1]] if order else None

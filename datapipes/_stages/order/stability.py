@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from datapipes._core.base import has_method
+from datapipes._core.base import has_method, kind_of
+from datapipes._core.graph import walk
+from datapipes._core.traits import Kind
 from datapipes._sources.wrappers import IterableWrapper
 from datapipes._stages.batch.grouping import MaxTokenBucketizer
 from datapipes._stages.combine.mixing import Mixer
@@ -24,3 +26,8 @@ def varies(pipe: IterPipe) -> bool:
     if has_method(pipe, "set_shuffle"):
         return bool(getattr(pipe, "_enabled", True))
     return has_method(pipe, "set_seed") or has_method(pipe, "set_epoch")
+
+
+def is_shuffled(root: IterPipe) -> bool:
+    """Whether the samples are known to come in another order in each epoch."""
+    return any(varies(stage) and kind_of(stage) is not Kind.ITEM for stage in walk(root))
