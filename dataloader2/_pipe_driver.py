@@ -128,7 +128,7 @@ class PipeDriver(Driver[PipePass, Progress]):
         if self.current is not None and self.current.positions is not None:
             positions = self.current.positions()
         stages = self.passes.latest_outline(progress is not None).stages
-        parts = stages, self.seed, self.epoch, self.passes.memory(), progress
+        parts = stages, self.seed, self.epoch, progress, self.passes.memory()
         if self._encoder is None or not all(map(operator.is_, parts, self._encoder.made_from)):
             self._encoder = _state.Encoder(*parts)
         service = checkpoint_of(self._service) if service is None else service

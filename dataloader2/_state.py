@@ -47,9 +47,14 @@ class Encoder:
     """Writes the states of one pass. All but the positions is turned into text once."""
 
     def __init__(
-        self, pipeline: Stages, seed: int, epoch: int, memory: dict[str, Any] | None, start: Progress | None
+        self,
+        pipeline: Stages,
+        seed: int,
+        epoch: int,
+        start: Progress | None,
+        memory: dict[str, Any] | None = None,
     ) -> None:
-        self.made_from = pipeline, seed, epoch, memory, start
+        self.made_from = pipeline, seed, epoch, start, memory
         randomness = {"seed": seed, "epoch": epoch, **({"memory": memory} if memory else {})}
         self._pipeline, self._randomness = seal(pipeline), seal(randomness)
         self._rest = ""  # of the position, after its positions
@@ -74,8 +79,10 @@ class Encoder:
         )
 
 
-def _progress(stored: dict[str, Any]) -> Progress:
-    """Format 1 differs only in having no plan."""
+def _progress(stored: dict[str, Any], version: int) -> Progress:
+    """Format 1 has no plan, and the epochs of formats 1 and 2 began under the defaults of their release."""
+    if "plan" in stored and version < 3:
+        stored["plan"]["old_defaults"] = True
     signature = Signature.from_json(stored.pop("plan")) if "plan" in stored else None
     fields = {name: stored.pop(key) for name, key in _PROGRESS_KEYS.items() if key in stored}
     if list(stored) != ["positions"]:
@@ -84,13 +91,13 @@ def _progress(stored: dict[str, Any]) -> Progress:
 
 
 def decode(state: Any) -> State:
-    with ENVELOPE.open(state) as (_, pipeline, service, randomness, position):
+    with ENVELOPE.open(state) as (version, pipeline, service, randomness, position):
         seed, epoch = randomness["seed"], randomness["epoch"]
         if type(seed) is not int or type(epoch) is not int or epoch < 0:
             raise damaged(f"its seed and epoch are {seed!r:.30} and {epoch!r:.30}")
         if position is not None and position.pop("of") != seal([randomness, pipeline])[:8]:
             raise damaged("its keys come from different states")
         step = 0 if position is None else position.pop("step", 0)
-        progress = None if position is None else _progress(position)
+        progress = None if position is None else _progress(position, version)
         service = None if service is None else base64.b64decode(service)
         return State(pipeline, seed, epoch, randomness.get("memory"), progress, service, step)

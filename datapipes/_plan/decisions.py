@@ -18,3 +18,4 @@ class Decisions:
     fused: tuple[int, ...] = ()  # the item stages that share a position with the one before
     # Where a point for ranks precedes one for workers, and the number of ranks has changed: its first value.
     first_ranks: int = 0
+    old_defaults: bool = False  # the epoch began in format 1 or 2, before some defaults were corrected

@@ -33,7 +33,7 @@ def decisions_behind(regular: Plan, positions: list[Position], batch_sizes: list
         if plan.fixed_batch_sizes() == batch_sizes and all(
             _fits(plan, position) for position in positions[:2]
         ):
-            return plan.decisions
+            return replace(plan.decisions, old_defaults=True)
     return None
 
 

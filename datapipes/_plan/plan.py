@@ -112,7 +112,7 @@ class Plan(Partition):
             plan_guards(self.body.root, sent, setting.threads)
         self.outlet = Outlet()
         self.reader = self.tail_over(self.outlet)
-        self.decisions = self._decisions()
+        self.decisions = self._decisions(kept is not None and kept.old_defaults)
 
     def _item_body(self, start: int, first_ranks: int) -> Body:
         base, between = self.trunk[start - 1], self.trunk[start : self.end]
@@ -200,7 +200,7 @@ class Plan(Partition):
                 last = twin
         return last
 
-    def _decisions(self) -> Decisions:
+    def _decisions(self, old_defaults: bool) -> Decisions:
         body = self.body
         read_in_order = walk(body.root) if body.head is None else [] if body.indexed else walk(body.head)
         items = [stage for stage in (*read_in_order, *walk(self.reader)) if kind_of(stage) is Kind.ITEM]
@@ -215,6 +215,7 @@ class Plan(Partition):
                 if fused_with(cast(ItemStage[Any], stage)) is not None
             ),
             first_ranks=body.first_ranks,
+            old_defaults=old_defaults,
         )
 
     def for_workers(self) -> Body:

@@ -60,10 +60,9 @@ class Signature:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Signature:
         rest = dict(stored)
-        numbers = [tuple(rest.pop(name, ())) for name in ("skips", "fused")]
-        decisions = Decisions(
-            rest.pop("head", None), rest.pop("body"), numbers[0], numbers[1], rest.pop("first_ranks", 0)
-        )
+        decided = {name: rest.pop(name) for name in Decisions.__dataclass_fields__ if name in rest}
+        lists = {name: tuple(decided.get(name, ())) for name in ("skips", "fused")}
+        decisions = Decisions(**{"head": None, **decided, **lists})
         return cls(decisions, rest.pop("stages", 0), **rest)
 
 

@@ -71,7 +71,7 @@ def _alone(cursor: Cursor) -> Iterator[Delivery]:
 
 
 def _is_for_training(plan: Plan) -> bool:
-    """Whether other samples are left over in each epoch, or the pipeline itself asks to end with the first."""
+    """Whether other samples are left over in each epoch, or the pipeline asks to end with the first rank."""
     asks = any(isinstance(stage, FullSync) for stage in plan.pipes)
     return asks or is_shuffled(plan.output) or never_ends(plan.body.root)
 

@@ -205,7 +205,7 @@ class BodyOnWorkers(BodySource):
 
 
 def _is_fixed(stage: IterPipe) -> bool:
-    """Whether this is an indexed source, whose files may not change, or a stage with nothing of the user's."""
+    """Whether it is an indexed source, whose files may not change, or a stage with nothing of the user's."""
     if not is_built_in(stage) or traits_of(stage).user_code:
         return False
     if kind_of(stage) is Kind.SOURCE and not isinstance(stage, ChunkedSource | ImageFolderSource):

@@ -42,6 +42,4 @@ def check_undivided(plan: Plan, first_pass: bool) -> None:
             f"each would get the same samples. {fix}"
         )
     if first_pass:
-        warn(
-            f"There are {ranks} ranks, and this pipeline has no sharding_filter(), so each reads it all. {fix}"
-        )
+        warn(f"There are {ranks} ranks, and each reads all of this pipeline. Add sharding_filter(). {fix}")

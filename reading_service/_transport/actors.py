@@ -1,9 +1,9 @@
 """The backend of Ray actors. Every wait blocks; nothing polls.
 
 Invariants: Ray runs an actor's calls on several threads in any order, so the messages of each direction are
-numbered. One call lasts as long as the worker's run, so a death is always noticed. While a worker owes an answer,
-a call waits for its next message. Any failed call ends the worker, since its messages would have a gap.
-An actor takes seconds to start, so it outlives its run, and the next run gives it the pipeline again.
+numbered. One call lasts as long as the worker's run, so a death is always noticed. While a worker owes an
+answer, a call waits for its next message. Any failed call ends the worker, since its messages would have a
+gap. An actor takes seconds to start, so it outlives its run, and the next gives it the pipeline again.
 """
 
 from __future__ import annotations

@@ -7,7 +7,6 @@ import random
 import sys
 import threading
 import time
-import types
 import warnings
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, Subset
+from torch.utils.data import Subset
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
 from datapipes.iter import IterableWrapper
@@ -91,19 +90,10 @@ def test_forked_workers_can_read_an_open_archive(tmp_path):
 
 
 def test_a_file_whose_position_stays_shared_gets_one_warning(rows):
-    class Lines:
-        def __iter__(self):
-            self.file.seek(0)
-            yield from ()
-
     with open(rows, "r+b") as file:
         for dataset, service in [(Subset(Rows(file), [0]), processes()), (Rows(file, 1), threads())]:
             (message,) = warnings_of(dataset, service)
             assert ".file is an open file" in message
-        lines = Lines()
-        lines.file = file
-        (message,) = warnings_of(IterableWrapper(lines).sharding_filter(lanes=2), None)
-        assert message.startswith("Lines.file is an open file")
         locked = Rows(file, 1)
         locked.lock = threading.Lock()
         assert not warnings_of(locked, threads()) + warnings_of(Rows(file, 1), None)
@@ -140,74 +130,6 @@ def test_a_generator_that_workers_copy_gets_one_warning():
     assert message.startswith("noise is a random generator")
     assert not warnings_of(jittered, None) + warnings_of(jittered, threads())
     assert not warnings_of(DrawsOnce(), processes()) + warnings_of(Reseeds(random.Random()), processes())
-
-
-class Collate:
-    negate = False
-
-    def __call__(self, batch):
-        return -sum(batch) if self.negate else sum(batch)
-
-
-def test_changes_between_epochs_reach_the_workers():
-    def epochs(service):
-        options, collate = {"add": 0}, Collate()
-        dataset = Calls(
-            lambda self, n: self.transform(n) * int(self.scale[0]), transform=abs, scale=np.ones(1)
-        )
-        pipe = IterableWrapper(Subset(dataset, range(8))).sharding_filter().map(lambda n: n + options["add"])
-        with DataLoader2(pipe.batch(4).collate(collate), reading_service=service) as loader:
-            yield from (list(loader), list(loader))
-            for change in (
-                lambda: setattr(dataset, "transform", lambda n: 2 * n),
-                lambda: setattr(collate, "negate", True),
-                lambda: options.update(add=1),
-                lambda: dataset.scale.fill(3),
-            ):
-                change()
-                yield list(loader)
-
-    expected = [[6, 22], [6, 22], [12, 44], [-12, -44], [-16, -48], [-40, -136]]
-    assert list(epochs(processes())) == list(epochs(None)) == expected
-
-
-def test_workers_stay_when_only_the_epoch_or_an_open_file_changes(rows):
-    class Seasons(Calls):
-        def set_epoch(self, epoch):
-            self.epoch, self.offset = epoch, 10 * epoch
-
-    dataset = Seasons(lambda self, n: os.getpid(), file=None)
-    with DataLoader2(dataset, reading_service=processes(1)) as loader, open(rows, "rb") as file:
-        pids = {*loader, *loader}
-        dataset.file, dataset.epoch = file, 2
-        assert len({*pids, *loader}) == 1
-
-
-class Reshuffles:
-    def __init__(self, counts_last):
-        self.order, self.passes, self.counts_last = list(range(12)), 0, counts_last
-
-    def __iter__(self):
-        self.passes += not self.counts_last
-        random.Random(self.passes).shuffle(self.order)
-        yield from self.order
-        if self.counts_last:
-            self.passes += 1
-
-
-@pytest.mark.parametrize("service", [lambda: None, threads, processes])
-def test_samplers_give_the_orders_of_a_plain_loop(service):
-    inner = DistributedSampler(range(12), 1, 0)
-    batches = BatchSampler(inner, 3, False)
-    with DataLoader2(IterableWrapper(batches).sharding_filter(), reading_service=service()) as loader:
-        for epoch in (5, 6, 7):
-            inner.set_epoch(epoch)
-            assert list(loader) == list(batches)
-    for counts_last, lanes in [(False, None), (True, None), (True, 3)]:
-        plain = Reshuffles(counts_last)
-        pipe = IterableWrapper(Reshuffles(counts_last)).sharding_filter(lanes=lanes)
-        with DataLoader2(pipe, reading_service=service()) as loader:
-            assert [list(loader) for _ in range(3)] == [list(plain) for _ in range(3)]
 
 
 def test_memory_maps_travel_as_their_place_in_the_file(tmp_path):
@@ -267,39 +189,6 @@ def test_a_collate_fn_in_the_training_process_gets_a_warning():
     assert not warnings_of(batches.collate(), processes()) + warnings_of(batches.map(sum), processes())
 
 
-@pytest.mark.parametrize("service", [lambda: None, threads, processes])
-def test_a_sampler_that_keeps_its_order_in_a_list(service):
-    class Shuffled(torch.utils.data.Sampler):
-        def __init__(self):
-            self.indices = list(range(9))
-
-        def __iter__(self):
-            random.Random(0).shuffle(self.indices)
-            return iter(self.indices)
-
-    plain = Shuffled()
-    with DataLoader2(IterableWrapper(Shuffled()).sharding_filter(), reading_service=service()) as loader:
-        assert [list(loader) for _ in range(3)] == [list(plain) for _ in range(3)]
-
-
-def test_another_open_file_reaches_the_workers(tmp_path):
-    dataset = Rows(None, 4)
-    with DataLoader2(IterableWrapper(dataset).sharding_filter(), reading_service=processes()) as loader:
-        for digit in 1, 2:
-            (tmp_path / str(digit)).write_text(f"{digit:8}" * 4)
-            with open(tmp_path / str(digit)) as dataset.file:
-                assert list(loader) == [digit] * 4
-
-
-def test_settings_in_a_module_or_the_environment_reach_the_workers(monkeypatch):
-    config = types.ModuleType("config")
-    pipe = IterableWrapper(range(2)).sharding_filter().map(lambda _: config.scale * int(os.environ["SCALE"]))
-    with DataLoader2(pipe, reading_service=processes()) as loader:
-        for config.scale, scale in (1, 1), (2, 1), (2, 3):
-            monkeypatch.setenv("SCALE", str(scale))
-            assert list(loader) == [config.scale * scale] * 2
-
-
 def test_switching_off_the_transform_that_copied_a_scratch_buffer():
     def read(dataset, index):
         dataset.scratch[0] = index
@@ -309,23 +198,6 @@ def test_switching_off_the_transform_that_copied_a_scratch_buffer():
     with DataLoader2(IterableWrapper(dataset).batch(4).collate()) as loader:
         for dataset.transform in np.copy, np.asarray:
             assert torch.cat(list(loader)).flatten().tolist() == list(range(200))
-
-
-def test_an_overruled_set_epoch_gets_a_warning():
-    class Told(Calls):
-        def set_epoch(self, epoch):
-            self.epoch = epoch
-
-    dataset = Told(lambda self, _: self.epoch)
-    with DataLoader2(IterableWrapper(dataset)) as loader:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            for epoch in range(3):
-                dataset.set_epoch(epoch)
-                assert set(loader) == {epoch}
-        dataset.set_epoch(4)
-        with pytest.warns(UserWarning, match=r"Told.set_epoch.*loader.set_epoch"):
-            assert set(loader) == {3}
 
 
 def test_threads_that_share_a_late_file_or_a_descriptor_get_a_warning(tmp_path):

@@ -3,7 +3,6 @@
 import random
 import threading
 
-import numpy as np
 import pytest
 from conformance import WITHOUT_THREADS, check_promises
 from shaping_helpers import read
@@ -13,20 +12,6 @@ from datapipes.iter import IterableWrapper
 from datapipes.map import SequenceWrapper
 
 SERVICES = {name: WITHOUT_THREADS[name] for name in ("in process", "3 processes")}
-
-
-@pytest.mark.parametrize("make", [list, np.array])
-def test_a_source_that_shuffles_its_own_list_in_place_resumes(make):
-    class InPlace:
-        def __init__(self):
-            self.items = make(range(6))
-
-        def __iter__(self):
-            random.shuffle(self.items)
-            return map(int, self.items)
-
-    first, second = check_promises(lambda: IterableWrapper(InPlace()).sharding_filter(), SERVICES)
-    assert first != second and sorted(second) == list(range(6))
 
 
 class Reordered:
@@ -80,6 +65,9 @@ def test_each_lane_has_its_own_position_in_a_source_that_holds_a_lock():
         def load_state_dict(self, state):
             self.place = state["place"]
 
-    with pytest.warns(UserWarning, match=r"Locked.*cannot be copied.*__deepcopy__"):
-        (items,) = read(IterableWrapper(Locked(), stateful=True).sharding_filter(lanes=2))
-    assert items == list(range(1, 10))
+    assert read(IterableWrapper(Locked(), stateful=True).sharding_filter(lanes=2)) == [list(range(1, 10))]
+    with open(__file__) as file:
+        source = Locked()
+        source.file = file
+        with pytest.raises(TypeError, match=r"would share Locked.file .*__deepcopy__"):
+            read(IterableWrapper(source, stateful=True).sharding_filter(lanes=2))

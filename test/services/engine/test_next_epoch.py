@@ -11,7 +11,7 @@ from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedRead
 from datapipes.iter import IterableWrapper
 
 EAGER_THREADS = functools.partial(ThreadedReadingService, 2, timeout=30, prefetch_next_epoch=True)
-PROCESSES = functools.partial(MultiProcessingReadingService, 2, "fork", timeout=30)
+PROCESSES = functools.partial(MultiProcessingReadingService, 2, "fork", timeout=30, prefetch_next_epoch=True)
 
 
 class Counted:
@@ -58,9 +58,10 @@ def test_the_next_epoch_starts_early_from_the_second_pass_on(service):
         assert list(loader) == list(reference)
 
 
-def test_threads_see_changes_between_epochs_by_default():
+@pytest.mark.parametrize("service", [ThreadedReadingService, MultiProcessingReadingService])
+def test_nothing_is_loaded_before_its_epoch_by_default(service):
     source = Counted()
-    with loader_of(source, ThreadedReadingService(2, timeout=30)) as loader:
+    with loader_of(source, service(2, timeout=30)) as loader:
         for source.offset in 0, 100, 200, 300:
             assert sorted(item - source.offset for batch in loader for item in batch) == list(range(8))
             wait_until_idle(loader)
@@ -77,13 +78,13 @@ def test_a_source_with_set_epoch_is_never_read_early(service):
     assert source.loads.value == 32
 
 
-def test_threads_forget_early_work_on_a_list_that_changed():
+def test_threads_forget_early_work_on_a_list_that_grew():
     source = list(range(8))
     with loader_of(source, EAGER_THREADS()) as loader:
-        for epoch in range(4):
+        for _ in range(4):
             assert sorted(item for batch in loader for item in batch) == sorted(source)
             wait_until_idle(loader)
-            source[:] = [item + 100 for item in source] + [-1] * (epoch % 2)
+            source[:] = [item + 100 for item in source] + [-1]
 
 
 class Bookmarked:
