@@ -13,7 +13,6 @@ from datapipes._core.base import Pipe, has_method
 from datapipes._core.context import ReadContext
 from datapipes._core.graph import input_fields, walk
 from datapipes._core.late import stages
-from datapipes._core.meters import unless_all_failed
 from datapipes._core.methods import IterMethods, MapMethods
 from datapipes._core.seeded import Seeded
 from datapipes._core.traits import Kind
@@ -103,7 +102,7 @@ def _plain_pass(pipe: IterDataPipe[Any]) -> Iterator[Any]:
                 stage._keep_seeded()
     ctx = ReadContext()
     try:
-        yield from unless_all_failed(pipe._cursor(ctx, None).without_holes(), pipe, ctx.meters)
+        yield from pipe._cursor(ctx, None).without_holes()
     finally:
         ctx.close()
 
