@@ -43,6 +43,6 @@ class Batching:
                 batch for start in starts for batch in self.batches(items[start : start + self.size], meter)
             ]
         if len(items) < self.smallest:
-            meter.count.dropped += len(items)
+            meter.drop(len(items))
             return []
         return [self.wrapper(items if self.parts == 1 else items[self.own_part(len(items))])]

@@ -19,12 +19,15 @@ from datapipes._core.base import is_stage, kind_of, plan_of, traits_of
 from datapipes._core.cursor import HOLE, Cursor
 from datapipes._core.declared import declared_names
 from datapipes._core.graph import inputs, walk
-from datapipes._core.index import BLOCK, Index
+from datapipes._core.index import BLOCK, Fetch, Index
+from datapipes._core.lazy_fetch import LazyFetch
+from datapipes._core.lookahead import Lookahead
 from datapipes._core.meters import Clock, Meter, Meters
 from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.seeded import Seeded
 from datapipes._core.traits import Kind
+from datapipes._random.permutation import Places
 from datapipes._random.rng_streams import NO_STREAM, DeclaredStream, GlobalRngOwner, RngStream
 from datapipes._random.seeds import derive, draw_seed, generator
 from datapipes._torch_shim import IterPipe
@@ -43,6 +46,7 @@ class Seeds:
     laps: tuple[int, ...] = ()  # how often each enclosing `cycle` has started again
     owner: GlobalRngOwner | None = None  # None leaves the global generators alone
     first_ranks: int = 0  # if set, each sample draws as on the one of so many ranks that first had it
+    endless: bool = False  # some enclosing stage starts its input again for ever
 
     @property
     def lap_key(self) -> tuple[int, ...]:
@@ -96,9 +100,12 @@ class ReadContext:
     def salted(self, salt: tuple[int, ...]) -> ReadContext:
         return replace(self, seeds=replace(self.seeds, salt=salt))
 
-    def lap(self, number: int) -> ReadContext:
+    def lap(self, number: int, endless: bool = False) -> ReadContext:
         """The context for reading an input again, with other shuffles and draws."""
-        return replace(self, seeds=replace(self.seeds, laps=(*self.seeds.laps, number)))
+        seeds = self.seeds
+        return replace(
+            self, seeds=replace(seeds, laps=(*seeds.laps, number), endless=seeds.endless or endless)
+        )
 
     def threaded(self) -> ReadContext:
         """The context for a background thread, which must not swap the process's generators."""
@@ -141,7 +148,7 @@ class ReadContext:
         """
         if (owner := self.seeds.owner) is None:
             return NO_STREAM
-        key, names = derive(self.key(pipe), purpose), declared_names(runs)
+        key, names = derive(self.key(pipe), purpose), "" if owner.held else declared_names(runs)
         return DeclaredStream(owner, key, names) if names else RngStream(owner, key, continues)
 
     def open(self, pipe: IterPipe, at: Position = None, holes: bool = False) -> Cursor:
@@ -174,9 +181,14 @@ class ReadContext:
             return index
         meter, select, gather = self.meter(pipe), index.select, index.gather
         size = (lambda items: sum(item is not HOLE for item in items)) if index.holes else len
+
+        def timed(places: Places) -> Fetch:
+            fetch = select(places)
+            return fetch.timed_by(meter) if type(fetch) is LazyFetch else meter.timed(fetch, size)
+
         return replace(
             index,
-            select=lambda places: meter.timed(select(places), size),
+            select=timed,
             gather=gather and (lambda places: meter.timed_batches(gather(places))),
         )
 
@@ -188,11 +200,13 @@ class ReadContext:
 
         def items() -> Iterator[Any]:
             nonlocal given
+            ahead = Lookahead(self, pipe, index, functools.partial(np.arange, dtype=np.int64), index.length)
             while index.length is None or given < index.length:
                 size = BLOCK if index.length is None else min(BLOCK, index.length - given)
                 fetch = index.select(np.arange(given, given + size, dtype=np.int64))
                 first = given
                 while (start := given - first) < size:
+                    ahead.reach(given, given + step)
                     rng.seed(given)
                     for item in fetch(start, min(start + step, size)):
                         given += 1

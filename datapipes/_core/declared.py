@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from datapipes._core.base import is_stage, label, traits_of
 from datapipes._core.graph import is_built_in
-from datapipes._samples.attributes import own_attributes
+from datapipes._samples.holdings import own_attributes
 from datapipes._torch_shim import IterPipe
 
 T = TypeVar("T")

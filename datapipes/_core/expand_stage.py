@@ -9,19 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
-from types import GeneratorType
 from typing import Any, TypeVar
 
 from datapipes._core.base import changed_data, confirmed, holes_of, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import HOLE, Cursor
-from datapipes._core.graph import is_built_in
-from datapipes._core.guard import Guard
+from datapipes._core.executor import lends
 from datapipes._core.position import Position, checksum, split_check, with_check
+from datapipes._core.skips import REST_SKIPPED
 from datapipes._core.stage import FallibleStage
 from datapipes._core.traits import Kind, Traits
-from datapipes._errors.errors import Failure, Origin, blame, name_of
+from datapipes._errors.errors import Failure, Origin, add_note, blame, name_of
 from datapipes._random.rng_streams import NO_STREAM
+from datapipes._samples.copying import copy_item
 from datapipes._state.identity import names_digest
 
 T_co = TypeVar("T_co", covariant=True)
@@ -29,11 +29,15 @@ T_co = TypeVar("T_co", covariant=True)
 
 def ending_in_failure(start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
     """The items of `start()`, and a `Failure` in place of the rest if they raise."""
+    begun = False
     try:
         # Not `yield from`: an error in closing the inner generator would be answered by a yield.
-        for item in start():  # noqa: UP028
+        for item in start():
+            begun = True
             yield item
     except Exception as error:
+        if begun:
+            add_note(error, REST_SKIPPED)
         yield Failure(error)
 
 
@@ -64,13 +68,13 @@ class ExpandStage(FallibleStage[T_co]):
         user_code, skips = traits.user_code, traits.skips
         rng = ctx.rng_stream(self, runs=[self]) if user_code else NO_STREAM
         lists = traits.lists_files and not ctx.plain
-        guard = Guard.of(self, self, exposed=False) if traits.lends or not is_built_in(self) else None
+        copies = lends(self)
         name: str | None = None
 
         def outputs(item: Any) -> Iterable[Any]:
             rng.seed(number)
             made = self.expand(item)
-            return guard.stream(made, item) if guard and isinstance(made, GeneratorType) else made
+            return map(copy_item, made) if copies else made
 
         def items() -> Iterator[Any]:
             nonlocal mark, number, given, name, check

@@ -15,12 +15,14 @@ import numpy as np
 from datapipes._core.base import changed_data, confirmed, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END, Cursor
+from datapipes._core.executor import lends
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.errors import blame
 from datapipes._random.rng_streams import NO_STREAM, RngStream
 from datapipes._random.seeds import derive, generator
+from datapipes._samples.copying import copy_item
 from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
@@ -60,6 +62,10 @@ class Feed:
             self._rng_stream.enter()
         item = self._ahead[0][0]
         return default if item is END else item
+
+    def drop(self, samples: int) -> None:
+        """Count samples that the stage leaves out, for `stats().dropped`."""
+        self._meter.drop(samples)
 
     @property
     def rng(self) -> np.random.Generator:
@@ -106,7 +112,7 @@ class GroupStage(Stage[T_co]):
         mark, number, given = at or (None, 0, 0)
         source = ctx.open(self.datapipe, mark)
         rng_stream = ctx.rng_stream(self) if self._declare().user_code else NO_STREAM
-        feed = Feed(ctx, self, source, rng_stream)
+        feed, copies = Feed(ctx, self, source, rng_stream), lends(self)
 
         def items() -> Iterator[Any]:
             nonlocal mark, number, given
@@ -115,7 +121,7 @@ class GroupStage(Stage[T_co]):
                 if feed.peek(END) is END:
                     break
                 try:
-                    group = iter(self.group(feed))
+                    group = map(copy_item, self.group(feed)) if copies else iter(self.group(feed))
                     if given:
                         if sum(1 for _ in islice(group, given)) < given:
                             raise changed_data(self)

@@ -12,6 +12,7 @@ from datapipes._core.context import ReadContext
 from datapipes._core.cursor import DROP, HOLE, Cursor, Holes
 from datapipes._core.executor import Executor
 from datapipes._core.index import Fetch, Index
+from datapipes._core.lazy_fetch import LazyFetch, is_lent, samples_of
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.skips import OnError
 from datapipes._core.stage import FallibleStage, Stage
@@ -20,6 +21,8 @@ from datapipes._errors.checks import at_least
 from datapipes._errors.errors import Origin
 from datapipes._random.permutation import Places
 from datapipes._random.rng_streams import NO_STREAM
+from datapipes._samples.copying import copy_item
+from datapipes._torch_shim import DataChunk, derives
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -38,6 +41,7 @@ class ItemStage(FallibleStage[T_co]):
 
     _traits = Traits(Kind.ITEM, user_code=True)
     retries = 0
+    _each = False  # it takes a batch sample by sample, each with a generator and an `on_error` of its own
 
     def __init__(self, datapipe: Any, *, on_error: OnError = "raise", retries: int = 0) -> None:
         super().__init__(datapipe, on_error=on_error)
@@ -56,21 +60,22 @@ class ItemStage(FallibleStage[T_co]):
             raise unknown_length(self)
         return length_of(self.datapipe)
 
+    def _is_batch(self, item: Any) -> bool:
+        """For a stage with `_each`: whether to take this item sample by sample."""
+        return isinstance(item, DataChunk)
+
     def _indexed(self, ctx: ReadContext) -> Index | None:
-        holes = holes_of(self)
-        if (
-            self._traits.filters
-            or holes is Holes.ALL
-            or (source := ctx.index(self.datapipe, holes=True)) is None
-        ):
+        stages: list[ItemStage[Any]] = [self]
+        while derives(earlier := stages[0].datapipe, ItemStage) and _indexed_alike(earlier):
+            stages.insert(0, earlier)
+        if any(stage._traits.filters or holes_of(stage) is Holes.ALL for stage in stages):
             return None
-        executor = Executor(ctx, [self], source.origin, source.holes)
+        source = ctx.index(stages[0].datapipe, holes=True)
+        return None if source is None else _index_over(ctx, stages, source)
 
-        def select(places: Places) -> Fetch:
-            fetch, numbers = source.select(places), places.tolist()
-            return lambda start, stop: executor.by_stage(fetch(start, stop), numbers[start:stop])
-
-        return Index(source.length, select, source.origin, True, executor.holes, trace=source.traced)
+    def _index_over(self, ctx: ReadContext, source: Index) -> Index:
+        """This stage alone, applied to the items of `source`."""
+        return _index_over(ctx, [self], source)
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         """Run this stage and those that are fused with it as one loop.
@@ -104,16 +109,16 @@ class ItemStage(FallibleStage[T_co]):
 
         def items() -> Iterator[Any]:
             nonlocal taken, ended
-            pads = executor.holes is Holes.ALL
+            pads, copies = executor.holes is Holes.ALL, executor.lends() and not self._stage_plan.sent
             numbers = iter(lambda: taken, None) if skips else itertools.count(taken)
-            for item in executor.by_item(source.items, numbers, rng, interval):
+            for item in executor.run(source.items, numbers, False, rng, interval):
                 taken += 1
                 if interval > 1 and (taken == resume_at or not taken % interval):
                     advance()
                 if taken <= resume_at:
                     continue
                 if item is not DROP:
-                    yield item
+                    yield copy_item(item) if copies else item
                 elif pads:
                     yield HOLE
             ended = True
@@ -135,7 +140,7 @@ class ItemStage(FallibleStage[T_co]):
                     rng.enter()
                 else:
                     rng.seed(taken)
-                results = executor.in_item_order(inputs, range(taken, taken + len(inputs)))
+                results = executor.kept(inputs, range(taken, taken + len(inputs)))
                 if executor.filters:
                     kept = [result is not DROP for result in results]
                     results, places = list(compress(results, kept)), list(compress(places, kept))
@@ -171,6 +176,24 @@ class ItemStage(FallibleStage[T_co]):
             take=take if in_bulk else None,
             skip=skip if skips else None,
         )
+
+
+def _indexed_alike(stage: ItemStage[Any]) -> bool:
+    return kind_of(stage) is Kind.ITEM and type(stage)._indexed is ItemStage._indexed
+
+
+def _index_over(ctx: ReadContext, stages: list[ItemStage[Any]], source: Index) -> Index:
+    executor = Executor(ctx, stages, source.origin, source.holes)
+
+    def select(places: Places) -> Fetch:
+        fetch, numbers = source.select(places), places.tolist()
+        lent = is_lent(fetch)
+        return LazyFetch(
+            lambda start, stop: executor.run(samples_of(fetch, start, stop), numbers[start:stop], lent),
+            executor.lends(lent),
+        )
+
+    return Index(source.length, select, source.origin, True, executor.holes, trace=source.traced)
 
 
 def fused_with(stage: ItemStage[Any]) -> ItemStage[Any] | None:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, TypeGuard, TypeVar
 
-from datapipes._core.dataset_reader import DatasetReader
-from datapipes._core.datasets import CONTAINERS, View
+from datapipes._core.dataset_reader import load_singly, load_together, loads_together
+from datapipes._core.datasets import View
 from datapipes._core.depth import Chained
-from datapipes._core.guard import Guard
 from datapipes._core.pipe import MapDataPipe
+from datapipes._samples.copying import copy_item
 from datapipes._samples.gathering import Gatherer
-from datapipes._samples.lending import Lending
+from datapipes._torch_shim import derives
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -24,17 +24,6 @@ def in_range(index: Any, length: int) -> int:
     return operator.index(index) % length
 
 
-class _Learnt:
-    """A stage's readers and guards, by the id of what each holds. A copy of the stage makes its own."""
-
-    def __init__(self) -> None:
-        self.readers: dict[int, DatasetReader] = {}
-        self.guards: dict[int, Guard] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Learnt, ()
-
-
 class MapStage(Chained, View, MapDataPipe[T_co]):
     """A built-in map-style stage: it defines `_items(indices)`."""
 
@@ -42,35 +31,25 @@ class MapStage(Chained, View, MapDataPipe[T_co]):
     datapipe: Any = None
     datapipes: tuple[Any, ...] = ()  # in its place, in a stage with several inputs
     deepcopy = True  # False takes the samples of a dataset as they come
-    _learnt: _Learnt
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        stage = super().__new__(cls)
-        stage._learnt = _Learnt()  # here, since a user's subclass need not call `__init__`
-        return stage
+    def _look_up(self, source: Any, indices: Sequence[Any]) -> Iterator[Any]:
+        """An input's items at `indices`, as this stage's own, and each made when it is asked for."""
+        if reads_lazily(source):
+            return iter(source._items(indices))
+        items = load_together(source, indices) if loads_together(source) else load_singly(source, indices)
+        return map(copy_item, items) if self.deepcopy else iter(items)
 
-    def _guard(self, function: object) -> Guard:
-        guards = self._learnt.guards
-        return guards.get(id(function)) or guards.setdefault(id(function), Guard(Lending(), function, False))
-
-    def _look_up(self, source: Any, indices: Sequence[Any], exposed: bool = False) -> list[Any]:
-        """An input's items at `indices`. Pass `exposed` if users' code gets them next."""
-        if (reader := self._learnt.readers.get(id(source))) is None:
-            plain = isinstance(source, (*CONTAINERS, Mapping)) or not self.deepcopy
-            reader = DatasetReader(source, None if plain else lambda _, part: Guard(Lending(), part, exposed))
-            self._learnt.readers[id(source)] = reader
-        return reader.all_at_once(indices) if reader.together else reader.one_by_one(iter(indices))
-
-    def _items(self, indices: Sequence[Any]) -> list[T_co]:
+    def _items(self, indices: Sequence[Any]) -> Iterable[T_co]:
         raise NotImplementedError
 
     def __getitem__(self, index: Any) -> T_co:
-        return self._items([index])[0]
+        (item,) = self._items([index])
+        return item
 
     def __getitems__(self, indices: Sequence[Any]) -> list[T_co]:
-        if type(self).__getitem__ is not MapStage.__getitem__:  # a user's subclass has its own
-            return [self[index] for index in indices]
-        return self._items(indices)
+        return (
+            list(self._items(indices)) if reads_lazily(self) else [copy_item(self[each]) for each in indices]
+        )
 
     def __len__(self) -> int:
         return len(self.datapipe)
@@ -81,3 +60,8 @@ class MapStage(Chained, View, MapDataPipe[T_co]):
 
     def _parts(self) -> Sequence[object]:
         return self.datapipes or [self.datapipe]
+
+
+def reads_lazily(source: object) -> TypeGuard[MapStage[Any]]:
+    """Whether this is one of our map-style stages, and no user's subclass with a `__getitem__` of its own."""
+    return derives(source, MapStage) and type(source).__getitem__ is MapStage.__getitem__

@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from datapipes._core.batching import Batching
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from datapipes._core.context import ReadContext
     from datapipes._core.cursor import Cursor
     from datapipes._core.position import Position
-    from datapipes._samples.lending import Lending
     from datapipes._torch_shim import IterPipe
 
 
@@ -54,7 +53,7 @@ class Traits:
     user_code: bool = False  # calls functions that may be slow or draw from the global generators
 
     # What becomes of the items
-    lends: bool = False  # they come straight from a user's function, which may keep hold of them
+    lends: bool = False  # they come straight from a user's function, so they are copied to be kept
     filters: bool = False  # drops some on purpose
     skips: bool = False  # drops those that fail, by `on_error`
     takes_rng: bool = False  # its function also gets a generator of the sample's own
@@ -116,9 +115,8 @@ class StagePlan:
     batch_part: tuple[int, int] = (0, 1)  # this rank among the ranks that split each batch, and their number
     stacked_next: bool = False  # only the default collate sees the outputs, and it copies them
     copied_next: bool = False  # nothing can change the outputs before they are collated or sent
-    on_threads: bool = False  # several threads may run the stage at once
-    # What this process learns of the stage's user code, for each `Guard` that it has.
-    lendings: dict[type | None, Lending] | None = field(default=None, compare=False)
+    sent: bool = False  # each output leaves the process as soon as it is made, which copies it
+    old_defaults: bool = False  # the epoch began under a release whose defaults were others
     is_last: bool = False  # no later stage could keep a buffer that is going to be reused
     follows_regrouping: bool = False  # some stage before it `regroups_shards`
     ranks_evened: bool = False  # a reading service ends all ranks together

@@ -6,9 +6,11 @@ import os
 import sys
 import warnings
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from datapipes._errors.masking import mask, mask_error
+
+E = TypeVar("E", bound=BaseException)
 
 # Where an item came from: a file or source, a unit ("line", "index"; "" for none) and a number.
 Origin = tuple[str, str, int] | None
@@ -16,6 +18,7 @@ Origin = tuple[str, str, int] | None
 # The way on from a state that cannot be continued. A loader that has not taken the state spells it out.
 LEAVE = "or leave this epoch with loader.set_epoch(loader.epoch + 1)"
 
+NEVER_SKIPPED = "_never_skipped"
 _STAGE_NOTE = "Raised in the pipeline stage "
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _OURS = tuple(os.path.join(_ROOT, name, "") for name in ("datapipes", "reading_service", "dataloader2"))
@@ -34,6 +37,12 @@ class ChangedDataError(RuntimeError):
 def add_note(error: BaseException, note: str) -> None:
     """`error.add_note(note)`, also on Python 3.10."""
     vars(error).setdefault("__notes__", []).append(mask(note))
+
+
+def never_skipped(error: E) -> E:
+    """Mark a mistake in the program, or an outage, so that no `on_error` takes it for bad data."""
+    vars(error)[NEVER_SKIPPED] = True
+    return error
 
 
 def blame(error: Exception, stage: str, origin: Origin = None, item: Any = None) -> Exception:

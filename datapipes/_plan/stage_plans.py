@@ -79,7 +79,6 @@ def _write_plans(pipes: list[IterPipe], start: Callable[[int, int, StagePlan], S
             and all(traits_of(each).stacks for each in later),
             follows_regrouping=id(pipe) in regrouped,
             ranks_evened=id(pipe) in evened,
-            lendings={},
         )
         set_plan(pipe, plan if affects_data(pipe) else replace(plan, skips=None))
     for stage in filter(is_stage, pipes):
@@ -87,14 +86,20 @@ def _write_plans(pipes: list[IterPipe], start: Callable[[int, int, StagePlan], S
         stage._prepare(consumers[id(stage)])
 
 
-def plan_guards(root: IterPipe, sent: bool, threads: bool) -> None:
-    """Tell the stages of a body what their guards must know. `sent` outputs leave the process at once."""
+def plan_copies(root: IterPipe, sent: bool) -> None:
+    """Tell the stages of a body which copies they can spare. `sent` outputs leave the process at once."""
     exposed = set() if sent else {id(root)}
     for pipe in reversed(walk(root)):
         traits = traits_of(pipe)
         if traits.user_code or (id(pipe) in exposed and not traits.stacks):
             exposed.update(map(id, inputs(pipe)))
-        set_plan(pipe, replace(plan_of(pipe), copied_next=id(pipe) not in exposed, on_threads=threads))
+        set_plan(
+            pipe, replace(plan_of(pipe), copied_next=id(pipe) not in exposed, sent=sent and pipe is root)
+        )
+
+
+def plan_guards(root: IterPipe, sent: bool, threads: bool) -> None:
+    plan_copies(root, sent)
 
 
 def _numbers(root: IterPipe, number: int) -> dict[int, int]:

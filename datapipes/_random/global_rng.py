@@ -55,6 +55,18 @@ class PublicState:
         _TORCH.manual_seed(value & 0xFFFFFFFF)  # all that torch uses; 2**32 numbers in a row differ
         cuda_rng.seed()
 
+    def seed_each(self, keys: tuple[int, int, int], number: int) -> None:
+        """`seed`, with a key for each of Python's, NumPy's and torch's generators."""
+        python, numpy, torchs = keys
+        self.seed(python, number)
+        if numpy != python:
+            pythons = self.save()[0]
+            self.seed(numpy, number)
+            self.load((pythons, *self.save()[1:]))
+        if torchs != numpy:
+            _TORCH.manual_seed(torchs + number * _STEP & 0xFFFFFFFF)
+            cuda_rng.seed()
+
     def save(self) -> Any:
         """The states of Python's, NumPy's, torch's and the CUDA generators, in that order."""
         return random.getstate(), np.random.get_state(legacy=False), _TORCH.get_state(), cuda_rng.save()

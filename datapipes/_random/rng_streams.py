@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from datapipes._errors.errors import warn
 from datapipes._random.global_rng import PublicState, same_state, state_access
 from datapipes._random.held_generators import GENERATORS as GENERATORS
+from datapipes._random.held_generators import HeldGenerators
 
 T = TypeVar("T")
 
@@ -32,11 +33,30 @@ def surely_followed(work: Callable[[], T], restore: Callable[[], None]) -> T:
         raise
 
 
+class _WithHeld(PublicState):
+    """The global generators, and after them the held ones."""
+
+    def __init__(self, held: HeldGenerators) -> None:
+        self._globals, self._held = state_access(), held
+
+    def seed(self, key: int, number: int) -> None:
+        self._globals.seed(key, number)
+        self._held.seed(key, number)
+
+    def save(self) -> Any:
+        return *self._globals.save(), self._held.save()
+
+    def load(self, state: Any) -> None:
+        self._globals.load(state[:4])
+        self._held.load(state[4])
+
+
 class GlobalRngOwner:
     """Knows whose state the global generators hold. One thread uses it."""
 
-    def __init__(self) -> None:
+    def __init__(self, held: HeldGenerators | None = None) -> None:
         self._access: PublicState | None = None
+        self.held = held  # the generators of users' objects, which are treated like the global ones
         self.holder: RngStream | None = None
         self._callers: Any = None  # the caller's state, for as long as it is owed
 
@@ -44,8 +64,17 @@ class GlobalRngOwner:
     def access(self) -> PublicState:
         """Made on first use: with workers there may be none."""
         if self._access is None:
-            self._access = state_access()
+            self._access = _WithHeld(self.held) if self.held else state_access()
         return self._access
+
+    def hold(self, held: HeldGenerators | None) -> None:
+        """Take other held generators from now on."""
+        self.release()
+        self.held, self._access = held, None
+
+    def drew_since(self, before: Any) -> bool:
+        """Whether a global or a held generator has moved since `access.save()` gave `before`."""
+        return not all(map(same_state, before, self.access.save()))
 
     def hand_to(self, holder: RngStream) -> None:
         """Put away the present holder's state."""

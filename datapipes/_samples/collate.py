@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from datapipes._errors.errors import add_note
+from datapipes._errors.errors import add_note, never_skipped
+from datapipes._samples.unstacked import Unstacked
 from datapipes._torch_shim import collate_with, default_collate_fn_map
 
 Allocate = Callable[[int], Any]  # bytes -> a uint8 array of that size
@@ -22,7 +24,13 @@ Allocate = Callable[[int], Any]  # bytes -> a uint8 array of that size
 # Below this, checking the dtypes and wrapping a buffer costs more than copying the result later.
 ALLOCATE_FROM = 48 * 1024
 _SEQUENCES = (list, tuple)
-_STOCK = {kind: fn for kind, fn in default_collate_fn_map.items() if fn.__module__.startswith("torch.")}
+_STOCK = {
+    kind: fn
+    for kind, fn in default_collate_fn_map.items()
+    if kind is Unstacked or fn.__module__.startswith("torch.")
+}
+_NUMBERS = {bool, int, float}
+_dtype_of = attrgetter("dtype")
 
 
 def has_stock_rules() -> bool:
@@ -35,35 +43,89 @@ def stackable(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" and dtype.char not in "gG" and dtype.isnative
 
 
-def collate(allocate: Allocate | None, batch: Any) -> Any:
+def collate(allocate: Allocate | None, batch: Any, exactly: bool = False) -> Any:
     if type(batch) is dict and 0 not in batch:
-        raise TypeError("collate() needs lists of samples, got a single dict. Put batch() first.")
+        raise never_skipped(
+            TypeError("collate() needs lists of samples, got a single dict. Put batch() first.")
+        )
     if not has_stock_rules() or not isinstance(batch, _SEQUENCES):
         return default_collate(batch)
-    return _collate(batch, allocate)
+    return _collate(batch, allocate, exactly)
 
 
-def _collate(batch: Sequence[Any], allocate: Allocate | None) -> Any:
+def collate_exactly(allocate: Allocate | None, batch: Any) -> Any:
+    """For pipes. torch goes by the first sample, and so drops others' fields and rounds their floats."""
+    return collate(allocate, batch, exactly=True)
+
+
+def check_fields(samples: Sequence[Mapping[Any, Any]]) -> None:
+    """Refuse samples of which a later one has a field that the first lacks."""
+    first = samples[0]
+    if max(map(len, samples)) > len(first):
+        key = next(key for sample in samples for key in sample if key not in first)
+        raise ValueError(
+            f"Only some samples of the batch have the field {key!r}. Give it to all of them, or drop it, "
+            "in a map() first."
+        )
+
+
+def _check_nested_fields(batch: Sequence[Any]) -> None:
+    """The same at any depth, for the containers that are left to torch."""
+    first = batch[0]
+    if isinstance(first, Mapping) and all(isinstance(sample, Mapping) for sample in batch):
+        check_fields(batch)
+        for key in first:
+            _check_nested_fields([sample[key] for sample in batch])
+    elif isinstance(first, tuple) and all(isinstance(sample, tuple) for sample in batch):
+        for column in zip(*batch):
+            _check_nested_fields(column)
+
+
+def _check_unrounded(batch: Sequence[Any], stacked: Any) -> Any:
+    """`stacked`, unless integers that came with floats have lost digits in it."""
+    if isinstance(stacked, torch.Tensor) and stacked.is_floating_point() and stacked.layout is torch.strided:
+        for number, value in enumerate(batch):
+            if getattr(value, "dtype", None) is not stacked.dtype and not _is_float(value):
+                own = torch.as_tensor(value)
+                if not torch.equal(stacked[number].to(own.dtype), own):
+                    raise ValueError(
+                        f"The batch has both integers and floats in one field, and {stacked.dtype} cannot hold "
+                        f"{value!r:.100}. Give the field one type in a map() first."
+                    )
+    return stacked
+
+
+def _is_float(value: Any) -> bool:
+    return (
+        value.is_floating_point() if isinstance(value, torch.Tensor) else np.asarray(value).dtype.kind == "f"
+    )
+
+
+def _collate(batch: Sequence[Any], allocate: Allocate | None, exactly: bool) -> Any:
     first = batch[0]
     kind = type(first)
     if kind is torch.Tensor:
-        return _stack_tensors(batch, allocate)
+        stacked = _stack_tensors(batch, allocate)
+        mixed = exactly and stacked.is_floating_point() and len(set(map(_dtype_of, batch))) > 1
+        return _check_unrounded(batch, stacked) if mixed else stacked
     if kind is tuple or kind is list:
         try:
             columns = list(zip(*batch, strict=True))
         except (TypeError, ValueError):
             return default_collate(batch)  # type: ignore[arg-type]
-        return [_collate(column, allocate) for column in columns]
+        return [_collate(column, allocate, exactly) for column in columns]
     if kind is dict:
         fields = {}
         try:
             for key in first:
-                fields[key] = _collate([sample[key] for sample in batch], allocate)
+                fields[key] = _collate([sample[key] for sample in batch], allocate, exactly)
         except Exception as error:
             add_note(
                 error, f"The samples' field {key!r} cannot be collated. Mend or drop it in a map() first."
             )
             raise
+        if exactly:
+            check_fields(batch)
         return fields
     if kind is int or kind is float:
         code, dtype = ("q", torch.int64) if kind is int else ("d", torch.float64)
@@ -74,10 +136,18 @@ def _collate(batch: Sequence[Any], allocate: Allocate | None) -> Any:
     elif kind is np.ndarray and (stacked := _stack_arrays(batch, allocate)) is not None:
         return stacked
 
+    if exactly and kind in _NUMBERS and any(isinstance(value, float) for value in batch):
+        return torch.tensor(batch, dtype=torch.float64)  # as if a float had come first
+
     def stack(tensors: Sequence[Any], collate_fn_map: Any) -> Any:
         return _stack_tensors(tensors, allocate)
 
-    return collate_with(batch, collate_fn_map={**default_collate_fn_map, torch.Tensor: stack})
+    collated = collate_with(batch, collate_fn_map={**default_collate_fn_map, torch.Tensor: stack})
+    if exactly:
+        _check_nested_fields(batch)
+        if len({getattr(value, "dtype", None) for value in batch}) > 1:
+            _check_unrounded(batch, collated)
+    return collated
 
 
 def _stack_tensors(batch: Any, allocate: Allocate | None) -> Any:

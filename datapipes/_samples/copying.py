@@ -1,54 +1,193 @@
 """Copies of users' samples, and of users' objects.
 
-`copy_item` copies everything, and `copy_buffers` only the arrays, lists and dicts. An object such as a
-dataset is copied by `copy_object`, attribute by attribute, with one of those or another rule.
+`copy_item` copies all of a sample that could change. An object such as a dataset is copied by `copy_object`,
+attribute by attribute, with a rule.
 """
 
 from __future__ import annotations
 
+import array
 import copy
+import enum
+import functools
+import sys
 from collections import deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import PurePath
-from types import MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from datapipes._samples.attributes import own_attributes, reachable
-from datapipes._samples.buffers import DEEPEST, IMMUTABLE, is_array, is_changeable, parts_of
-from datapipes._samples.nested import rebuild
+from datapipes._samples.buffers import IMMUTABLE
+from datapipes._samples.holdings import Walk, own_attributes, slots_of
 from datapipes._torch_shim import PIPES
 
 T = TypeVar("T")
+Made = dict[int, Any]  # the copies so far, by the id of what each is a copy of
 
 # A longer collection is data, not a set of buffers.
 _NESTED_UP_TO = 4096
 # A larger array of a source is data, not an order.
 _ORDER_BYTES = 1 << 27
+_WORTH_PINNING = 1 << 16  # bytes
+_CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, functools.partial, torch.nn.Module)
+_NEVER_COPIED = (*_CODE, *PIPES, PurePath, enum.Enum, torch.nn.Parameter, np.number, np.bool_, str, bytes)
+_flat = IMMUTABLE.issuperset
 
 
-def copy_item(item: Any, depth: int = DEEPEST) -> Any:
-    """A deep copy, at a fraction of `copy.deepcopy`'s cost. What cannot be copied is returned as it is."""
+def copy_item(item: Any) -> Any:
+    """A sample that shares no array, tensor or image with `item`, nor any container or object that could change.
+
+    Streams, read-only arrays, code and what cannot be copied stay as they are. What a sample holds twice is
+    one object in the copy too.
+    """
     kind = type(item)
     if kind in IMMUTABLE:
         return item
-    if kind is torch.Tensor:
-        return item.clone()
-    if (kind is np.ndarray or kind is np.memmap) and not item.dtype.hasobject:
-        return item.copy(order="K")
-    if depth:  # beyond that it may be a cycle, which deepcopy handles
-        if kind is tuple or kind is list:
-            flat = IMMUTABLE.issuperset(map(type, item))
-            return kind(item if flat else [copy_item(part, depth - 1) for part in item])
-        if kind is dict:
-            return {key: copy_item(part, depth - 1) for key, part in item.items()}
-    return item if isinstance(item, (*PIPES, PurePath)) else _deep_copy(item, ())
+    if kind is tuple:
+        for part in item:
+            if type(part) not in IMMUTABLE:
+                break
+        else:
+            return item
+    try:
+        return _copier(kind)(item, {})
+    except RecursionError:
+        return item
 
 
-def copy_items(items: list[Any]) -> list[Any]:
-    return items if IMMUTABLE.issuperset(map(type, items)) else [copy_item(item) for item in items]
+def copies_of(items: Iterable[Any]) -> list[Any]:
+    """Each item is copied before the next is made."""
+    return [item if type(item) in IMMUTABLE else copy_item(item) for item in items]
+
+
+def copy_items(items: Iterable[Any]) -> list[Any]:
+    return copies_of(items)
+
+
+def _copy(value: Any, made: Made) -> Any:
+    if type(value) in IMMUTABLE:
+        return value
+    if id(value) not in made:
+        made[id(value)] = _copier(type(value))(value, made)
+    return made[id(value)]
+
+
+@functools.lru_cache(1024)
+def _copier(kind: type) -> Callable[[Any, Made], Any]:
+    exact: dict[type, Callable[[Any, Made], Any]] = {tuple: _tuple, list: _list, dict: _dict}
+    if kind in exact:
+        return exact[kind]
+    if issubclass(kind, torch.Tensor) and not issubclass(kind, _NEVER_COPIED):
+        return _tensor
+    if issubclass(kind, np.ndarray | np.void):
+        return _array
+    if (pillow := sys.modules.get("PIL.Image")) is not None and issubclass(kind, pillow.Image):
+        return _image
+    # A copy of an object with `__del__` would close what both hold.
+    is_stream = any(hasattr(kind, name) for name in ("read", "__next__", "__del__"))
+    return _same if is_stream or issubclass(kind, _NEVER_COPIED) else _object
+
+
+def _same(value: Any, made: Made) -> Any:
+    return value
+
+
+def _tuple(value: tuple[Any, ...], made: Made) -> Any:
+    return tuple([part if type(part) in IMMUTABLE else _copy(part, made) for part in value])
+
+
+def _list(value: list[Any], made: Made) -> Any:
+    if _flat(map(type, value)):
+        return value.copy()
+    twin = made[id(value)] = []
+    twin += [_copy(part, made) for part in value]
+    return twin
+
+
+def _dict(value: dict[Any, Any], made: Made) -> Any:
+    twin = made[id(value)] = value.copy()
+    for key, part in value.items():
+        if type(part) not in IMMUTABLE:
+            twin[key] = _copy(part, made)
+    return twin
+
+
+def _tensor(value: torch.Tensor, made: Made) -> Any:
+    if value.requires_grad:  # a copy would be another node of the graph
+        return value
+    if torch.cuda.is_initialized() and _is_large_and_pinned(value):
+        twin = torch.empty_like(value, pin_memory=True).copy_(value)
+    else:
+        twin = value.clone()
+    if value.__dict__:
+        made[id(value)] = twin
+        twin.__dict__.update({name: _copy(part, made) for name, part in vars(value).items()})
+    return twin
+
+
+def _is_large_and_pinned(tensor: torch.Tensor) -> bool:
+    dense = tensor.is_cpu and tensor.layout is torch.strided
+    return dense and tensor.nbytes >= _WORTH_PINNING and tensor.is_pinned()
+
+
+def _array(value: Any, made: Made) -> Any:
+    if not value.flags.writeable:
+        return value
+    twin = value.copy("K")
+    if value.dtype == object:
+        for place in np.ndindex(value.shape):
+            twin[place] = _copy(value[place], made)
+    return twin
+
+
+def _image(value: Any, made: Made) -> Any:
+    if getattr(value, "fp", None) is not None:  # a stream, whose pixels have not been read
+        return value
+    twin = value.copy()
+    vars(twin).update({name: getattr(value, name) for name in ("format", "filename") if hasattr(value, name)})
+    return twin
+
+
+def _object(value: Any, made: Made) -> Any:
+    """Any other container or object: a shallow copy as its class makes one, with copies of what that holds."""
+    kind = type(value)
+    if isinstance(value, tuple):
+        return kind._make(_tuple(value, made)) if hasattr(kind, "_make") else value
+    is_container = isinstance(value, list | dict | set | deque | bytearray | array.array)
+    if not (is_container or own_attributes(value) or slots_of(kind)):
+        return value
+    try:
+        twin = made[id(value)] = copy.copy(value)
+    except Exception:
+        return value
+    if twin is not value:
+        made[~id(twin)] = list(_replace_parts(twin, made))  # `made` goes by ids, so these must stay alive
+    return twin
+
+
+def _replace_parts(twin: Any, made: Made) -> Iterator[Any]:
+    """Put copies in place of what `twin` holds, and yield what was there."""
+    if isinstance(twin, dict):
+        for key, part in list(dict.items(twin)):
+            dict.__setitem__(twin, key, _copy(part, made))
+            yield part
+    elif isinstance(twin, list | deque):
+        base: Any = list if isinstance(twin, list) else deque
+        for place, part in enumerate(list(base.__iter__(twin))):
+            base.__setitem__(twin, place, _copy(part, made))
+            yield part
+    attributes = own_attributes(twin)
+    for name, part in list(attributes.items()):
+        attributes[name] = _copy(part, made)
+        yield part
+    for _, slot in slots_of(type(twin)):
+        with suppress(AttributeError):
+            slot.__set__(twin, _copy(part := slot.__get__(twin), made))
+            yield part
 
 
 def _deep_copy(value: T, shared: Iterable[object]) -> T:
@@ -56,35 +195,6 @@ def _deep_copy(value: T, shared: Iterable[object]) -> T:
         return copy.deepcopy(value, {id(each): each for each in shared})
     except Exception:  # such as an open file or a lock
         return value
-
-
-def copy_buffers(
-    value: Any, made: dict[int, Any], largest: int, keys: Container[Any] | None = None, depth: int = DEEPEST
-) -> Any:
-    """A sample with buffers of its own, which shares all other objects and arrays above `largest` bytes.
-
-    `made` has, by id, what to put in place of a buffer. With `keys`, only those fields are copied.
-    """
-    if id(value) in made and not (made[id(value)] is value and parts_of(value)):
-        return made[id(value)]
-    if is_array(value):
-        twin = copy_item(value) if value.nbytes <= largest else value
-    elif depth and (parts := parts_of(value)) is not None:
-        own = {
-            key: new
-            for key, part in list(parts.items())
-            if type(part) not in IMMUTABLE
-            and (keys is None or key in keys)
-            and (new := copy_buffers(part, made, largest, None, depth - 1)) is not part
-        }
-        if own:
-            twin = rebuild(value, {**parts, **own} if isinstance(value, list | tuple) else own)
-        else:
-            twin = copy.copy(value) if is_changeable(value) and id(value) not in made else value
-    else:
-        return value
-    made[id(value)] = twin
-    return twin
 
 
 def shallow_copy(value: T) -> T:
@@ -138,5 +248,4 @@ def collections(value: Any, depth: int = 3) -> Any:
 
 def everything(value: T, shared: Iterable[object] = ()) -> T:
     """Copies all but `shared` and memory maps. A value that cannot be copied whole is returned as it is."""
-    maps = [found.value for found in reachable(value) if type(found.value) is np.memmap]
-    return _deep_copy(value, [*shared, *maps])
+    return _deep_copy(value, [*shared, *Walk(np.memmap).through(value).values()])

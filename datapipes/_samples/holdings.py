@@ -191,16 +191,22 @@ def _is_closed(kind: type) -> bool:
 
 
 @functools.lru_cache(1024)
-def _slots(kind: type) -> list[tuple[str, Any]]:
+def slots_of(kind: type) -> list[tuple[str, Any]]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
     return [(name, slot) for name, slot in members if type(slot) is MemberDescriptorType]
 
 
+def own_attributes(value: object) -> dict[str, Any]:
+    """`vars(value)`, or an empty dict, without asking a proxy."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
 def _attributes(value: object) -> dict[str, Any]:
-    kind, named = type(value), {}
-    with suppress(AttributeError):
-        named = dict(object.__getattribute__(value, "__dict__"))
-    for name, slot in _slots(kind):
+    kind, named = type(value), dict(own_attributes(value))
+    for name, slot in slots_of(kind):
         with suppress(AttributeError):
             named[name] = slot.__get__(value)
     if str(kind.__module__).startswith("datapipes."):  # users' objects are in our public attributes

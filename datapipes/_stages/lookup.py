@@ -49,9 +49,8 @@ class Mapper(MapStage[T_co]):
         self.fn = check_callable("fn", fn)
         self._follow(datapipe)
 
-    def _items(self, indices: Sequence[Any]) -> list[T_co]:
-        items, guard = self._look_up(self.datapipe, indices, exposed=True), self._guard(self.fn)
-        return [self.fn(item) if guard.idle else guard.call(self.fn, item) for item in items]
+    def _items(self, indices: Sequence[Any]) -> Iterable[T_co]:
+        return (copy_item(self.fn(item)) for item in self._look_up(self.datapipe, indices))
 
 
 class Batcher(MapStage[Any]):
@@ -76,7 +75,7 @@ class Batcher(MapStage[Any]):
     def _items(self, indices: Sequence[Any]) -> list[Any]:
         rows, size, length = range(len(self.datapipe)), self.batch_size, len(self)
         spans = [rows[in_range(index, length) * size :][:size] for index in indices]
-        items = iter(self._look_up(self.datapipe, [row for span in spans for row in span]))
+        items = self._look_up(self.datapipe, [row for span in spans for row in span])
         return [self.wrapper_class(list(islice(items, len(span)))) for span in spans]
 
 
@@ -107,7 +106,7 @@ class Concater(Concatenation, MapStage[T_co]):
         parts = self._parts()
         return end_to_end(list(map(of, parts)), list(map(len, parts)))
 
-    def _items(self, indices: Sequence[Any]) -> list[T_co]:
+    def _items(self, indices: Sequence[Any]) -> Iterable[T_co]:
         sources, starts = self._measured or self._measure()
         wanted: dict[int, list[int]] = defaultdict(list)
         parts = []
@@ -115,8 +114,8 @@ class Concater(Concatenation, MapStage[T_co]):
             index = in_range(index, starts[-1])
             parts.append(part := bisect_right(starts, index) - 1)
             wanted[part].append(index - starts[part])
-        loaded = {part: iter(self._look_up(sources[part], local)) for part, local in wanted.items()}
-        return [next(loaded[part]) for part in parts]
+        loaded = {part: self._look_up(sources[part], local) for part, local in wanted.items()}
+        return (next(loaded[part]) for part in parts)
 
 
 class Zipper(MapStage[tuple[Any, ...]]):
@@ -136,10 +135,10 @@ class Zipper(MapStage[tuple[Any, ...]]):
     def _gatherer(self, of: Callable[[Any], Gatherer | None]) -> Gatherer | None:
         return side_by_side(list(map(of, self.datapipes)))
 
-    def _items(self, indices: Sequence[Any]) -> list[tuple[Any, ...]]:
+    def _items(self, indices: Sequence[Any]) -> Iterable[tuple[Any, ...]]:
         # Each pipe would count a negative index from its own end.
         indices = [in_range(i, len(self)) if isinstance(i, int) and i < 0 else i for i in indices]
-        return list(zip(*(self._look_up(pipe, indices) for pipe in self.datapipes)))
+        return zip(*(self._look_up(pipe, indices) for pipe in self.datapipes))
 
 
 class _Column(Mapper[Any]):

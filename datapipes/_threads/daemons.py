@@ -17,6 +17,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from datapipes._threads.devices import with_callers_device
 from datapipes._threads.watchdog import on_behalf
 
 GRACE_SECONDS = 1.0  # for a call in progress. A thread that is stuck for longer is left behind
@@ -26,7 +27,7 @@ _works_for: dict[int, int] = {}  # for each of them, the thread that started it 
 
 def start_daemon(name: str, work: Callable[[], None], stop: Callable[[], None]) -> threading.Thread:
     """Run `work` on a new thread. `stop` must not wait, and is called if it still runs at exit."""
-    work, starter = on_behalf(work), threading.get_ident()
+    work, starter = with_callers_device(on_behalf(work)), threading.get_ident()
     starter = _works_for.get(starter, starter)
 
     def run() -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from datapipes._core.context import ReadContext, Reader
 from datapipes._core.cursor import END
 from datapipes._core.index import Index
+from datapipes._core.lookahead import Lookahead
 from datapipes._core.position import Position
 from datapipes._core.sharding import HeadReader, shard_size
 from datapipes._errors.errors import Origin
@@ -55,6 +56,10 @@ class RankItems:
         if self.index is not None and self.index.length is not None:
             self.total = self._layouts.remaining(self.index.length)
             self.length = shard_size(self.total, self._first, self._step)
+        # Call it with the bounds of this rank's items before they are loaded.
+        self.reach: Callable[[int, int], None] = lambda start, stop: None
+        if self.index is not None:
+            self.reach = Lookahead(self.ctx, self.head, self.index, self.places, self.length).reach
 
     def places(self, start: int, stop: int) -> Places:
         """Where this rank's items `start` to `stop` are in the head."""

@@ -23,7 +23,7 @@ from reading_service._protocol.pickling import thaw
 from reading_service._protocol.remote_error import RemoteError
 from reading_service._worker.lanes import BodyReader, head_opener
 from reading_service._worker.rank_items import TaskItems
-from reading_service._worker.runs import Run
+from reading_service._worker.results import Run
 from reading_service._worker.tasks import Tasks
 
 # A request is sized from the records before it. If its own turn out large, they leave in parts, and from so
@@ -62,13 +62,8 @@ class _Reading:
             return iter([self._body.probe()])
         if request.lane is None:
             self._tasks = self._tasks or Tasks(self._body.setup.body, self._job, self.ctx)
-            if request.items is None and not request.singly:
-                return self._tasks.run_together(request.start, request.size, self._body.setup.remote)
-            return self._tasks.run(
-                request.start,
-                request.size,
-                None if request.items is None else map(self._loaded, request.items),
-            )
+            supplied = None if request.items is None else map(self._loaded, request.items)
+            return self._tasks.run(request.start, request.size, supplied, together=not request.singly)
         if request.items is not None:
             return self._body.answer(self._job, request.items, self.ctx)
         if request.lane not in self._lanes:

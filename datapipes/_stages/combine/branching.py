@@ -15,13 +15,14 @@ from datapipes._core.sharding import shard_size
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, check_callable
+from datapipes._samples.copying import copy_item
 from datapipes._stages.combine.hub import BranchReader, Hubs
 from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 Routed = Iterable[tuple[int, Any]]
 
-_COPIES: dict[str | None, Any] = {None: None, "shallow": copying.copy, "deep": copying.deepcopy}
+_COPIES: dict[str | None, Any] = {None: copy_item, "shallow": copying.copy, "deep": copying.deepcopy}
 
 
 class Junction(Stage[Any]):
@@ -104,7 +105,7 @@ class _Fork(Junction):
         self._copy = _COPIES[copy]
 
     def _route(self, item: Any, number: int, wanted: Collection[int]) -> Routed:
-        return [(branch, item if self._copy is None else self._copy(item)) for branch in wanted]
+        return [(branch, self._copy(item) if place else item) for place, branch in enumerate(wanted)]
 
 
 class _Demux(Junction):
@@ -169,8 +170,8 @@ def kept_columns(sequence_length: int, columns_to_skip: Sequence[int] | None) ->
 class Forker:
     """Return `num_instances` pipes that each give every item; for 1, the pipe itself.
 
-    A branch that lags more than `buffer_size` items (-1: no limit) raises `BufferError`. The branches get
-    the same objects, unless `copy` is "shallow" or "deep".
+    A branch that lags more than `buffer_size` items (-1: no limit) raises `BufferError`. Each branch gets
+    its own copy of a sample. With `copy`, that is made by `copy.copy` ("shallow") or `copy.deepcopy` ("deep").
 
     >>> a, b = Forker(iter("xy"), 2)
     >>> list(zip(a, b))

@@ -16,12 +16,14 @@ from datapipes._core.cursor import Cursor
 from datapipes._core.depth import Chained
 from datapipes._core.graph import walk
 from datapipes._core.index import Fetch, FetchBatch, Index, Trace, joined
+from datapipes._core.lazy_fetch import combined, is_lent, samples_of
 from datapipes._core.pipe import IterDataPipe, as_pipe
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
 from datapipes._random.permutation import Places
+from datapipes._samples.copying import copy_item
 from datapipes._samples.gathering import as_fields
 from datapipes._torch_shim import IterPipe
 
@@ -102,7 +104,12 @@ class Zipper(Combiner[tuple[Any, ...]]):
 
         def select(positions: Places) -> Fetch:
             fetches = [source.select(positions) for source in sources]
-            return lambda start, stop: list(zip(*(fetch(start, stop) for fetch in fetches)))
+
+            def side(fetch: Fetch, start: int, stop: int) -> Iterator[Any]:
+                samples = samples_of(fetch, start, stop)
+                return map(copy_item, samples) if is_lent(fetch) else samples  # two sides may share a buffer
+
+            return combined(fetches, lambda *span: zip(*(side(fetch, *span) for fetch in fetches)), False)
 
         gathers = [source.gather for source in sources if source.gather is not None]
 
@@ -245,18 +252,18 @@ class Cycler(Stage[T_co]):
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         def open_lap(number: int, inner: Position) -> Cursor | None:
             over = self.count is not None and number >= self.count
-            return None if over else ctx.lap(number).open(self.datapipe, inner)
+            return None if over else ctx.lap(number, self.count is None).open(self.datapipe, inner)
 
         return _in_turn(open_lap, at, stop_if_empty=self.count is None)
 
     def _indexed(self, ctx: ReadContext) -> Index | None:
-        first = ctx.lap(0).index(self.datapipe, holes=True)
+        first = ctx.lap(0, self.count is None).index(self.datapipe, holes=True)
         if first is None or not first.length:
             return None if first is None or self.count == 0 else first
         size = first.length
 
         def lap(number: int) -> Index:
-            index = ctx.lap(number).index(self.datapipe, holes=True) if number else first
+            index = ctx.lap(number, self.count is None).index(self.datapipe, holes=True) if number else first
             assert index is not None
             return index
 

@@ -145,6 +145,8 @@ class Hub:
         except Exception as error:
             raise blame(error, label(stage), origin, item)  # noqa: B904
         self.count, self.mark = self.count + 1, self._source.position()
+        if not outputs:
+            self.ctx.meter(stage).drop(1)
         room = math.inf if stage.buffer_size < 0 else stage.buffer_size
         for branch, output in outputs:
             queue, reader = self._queues.get(branch), self.readers.get(branch)

@@ -17,8 +17,9 @@ from datapipes._core.item_stage import ItemStage
 from datapipes._core.position import Position, checksum, split_check, with_check
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, check_callable
-from datapipes._errors.errors import blame, warn
+from datapipes._errors.errors import blame
 from datapipes._random.permutation import Places
+from datapipes._samples.copying import copy_item
 from datapipes._stages.combine.combining import Combiner, check_paired
 from datapipes._torch_shim import IterPipe, TorchIterDataPipe
 
@@ -144,6 +145,7 @@ class MapKeyZipper(ItemStage[Any]):
     """
 
     _stage_name = "zip_with_map"
+    _traits = Traits(Kind.ITEM, user_code=True, lends=True)
     _input_names = ("datapipe", "map_datapipe")
 
     def __init__(
@@ -174,14 +176,14 @@ class MapKeyZipper(ItemStage[Any]):
             match = self.map_datapipe[key]
         except LookupError as error:
             raise KeyError(f"key_fn gave {key!r:.100}, which map_datapipe does not have.") from error
-        return _merged(self, key, item, match)
+        return _merged(self, key, item, match if self.merge_fn is None else copy_item(match))
 
 
 class IterKeyZipper(Combiner[Any]):
     """Pair each item with the item of `ref_datapipe` that has the same key, or yield `merge_fn` of the two.
 
     Each reference is used once. Those read early wait in a buffer, and past `buffer_size` the oldest is
-    forgotten, with a warning. A resume replays from where the buffer was last empty.
+    dropped, and an item that needs it raises. A resume replays from where the buffer was last empty.
 
     >>> list(IterKeyZipper(["a1", "b1"], ["b2", "a2"], lambda text: text[0]))
     [('a1', 'a2'), ('b1', 'b2')]
@@ -235,7 +237,7 @@ class IterKeyZipper(Combiner[Any]):
                 if (its_key := self.ref_key_fn(reference)) in waiting:
                     raise ValueError(f"ref_datapipe has the key {its_key!r:.100} twice. Keys must be unique.")
                 if its_key != key and len(waiting) == self.buffer_size:
-                    warn(f"{label(self)} forgets references: its buffer_size of {self.buffer_size} is full.")
+                    ctx.meter(self).drop(1)
                     waiting.popitem(last=False)
                 waiting[its_key] = reference
             return waiting.pop(key)
@@ -252,6 +254,7 @@ class IterKeyZipper(Combiner[Any]):
                     if number < given:
                         continue
                     output = _merged(self, key, item, match)
+                    output = output if self.merge_fn is None else copy_item(output)
                 except Exception as error:
                     raise blame(error, label(self), source.origin(), item)  # noqa: B904
                 given += 1

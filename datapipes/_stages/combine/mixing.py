@@ -40,7 +40,7 @@ class _Part:
     def __init__(self, ctx: ReadContext, pipe: IterPipe, at: Position, again: bool) -> None:
         self._ctx, self._pipe, self._again = ctx, pipe, again
         self.lap, self.taken, inner = at or (0, 0, None)
-        self.cursor = (ctx.lap(self.lap) if again else ctx).open(pipe, inner)
+        self.cursor = (ctx.lap(self.lap, endless=True) if again else ctx).open(pipe, inner)
 
     def position(self) -> Position:
         return self.lap, self.taken, self.cursor.position()
@@ -54,7 +54,7 @@ class _Part:
         item = self._next(load)
         if item is END and self._again and self.taken:
             self.lap, self.taken = self.lap + 1, 0
-            self.cursor = self._ctx.lap(self.lap).open(self._pipe)
+            self.cursor = self._ctx.lap(self.lap, endless=True).open(self._pipe)
             item = self._next(load)
         self.taken += item is not END
         return item

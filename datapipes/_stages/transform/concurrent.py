@@ -24,6 +24,7 @@ from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, check_callable
 from datapipes._errors.errors import Origin, blame
+from datapipes._samples.copying import copy_item
 from datapipes._stages.transform.mapping import arguments, check_output_col, with_result
 from datapipes._threads.daemons import DaemonExecutor, check_not_forked, start_daemon
 from datapipes._torch_shim import DataChunk
@@ -117,7 +118,10 @@ class ThreadPoolMapper(_ConcurrentMapper[T_co]):
 
     def _start(self) -> tuple[Submit, Callable[[], None]]:
         pool = DaemonExecutor(self.max_workers, **self.threadpool_kwargs)
-        return lambda item: pool.submit(lambda: self.fn(*arguments(item, self.input_col))), pool.shutdown
+        return lambda item: pool.submit(self._call, item), pool.shutdown
+
+    def _call(self, item: Any) -> Any:
+        return copy_item(self.fn(*arguments(item, self.input_col)))
 
 
 class BatchAsyncMapper(_ConcurrentMapper[T_co]):
@@ -182,7 +186,7 @@ class BatchAsyncMapper(_ConcurrentMapper[T_co]):
                         f"async_fn returned {type(result).__name__}, which cannot be awaited. "
                         "Define it with `async def`, or use threadpool_map()."
                     )
-                return await result
+                return copy_item(await result)
 
         def work() -> None:
             try:

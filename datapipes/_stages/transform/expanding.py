@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 from torch.utils.data import SequentialSampler
 
 from datapipes._core.base import function_name, length_of, unknown_length
@@ -65,6 +67,7 @@ class BatchMapper(GroupStage[T_co]):
     """
 
     _stage_name = "map_batches"
+    _traits = Traits(Kind.GROUP, user_code=True, lends=True)
 
     def __init__(
         self, datapipe: Any, fn: Callable[..., Iterable[T_co]], batch_size: int, input_col: Any = None
@@ -121,7 +124,18 @@ class ShuffledFlatMapper(Shuffling, GroupStage[T_co]):
         self.buffer_size = at_least(1, "buffer_size", buffer_size)
 
     _detail = FlatMapper._detail
-    _expand: Callable[..., Iterable[Any]] = FlatMapper.expand
+    _outputs: Callable[..., Iterable[Any]] = FlatMapper.expand
+
+    def _expand(self, item: Any) -> Iterable[Any]:
+        """Several items are open at once, so a list is copied before `fn` is called again."""
+        outputs = self._outputs(item)
+        if self.fn is None:
+            return outputs
+        return (
+            copy_item(outputs)
+            if isinstance(outputs, list | tuple | np.ndarray | torch.Tensor)
+            else map(copy_item, outputs)
+        )
 
     def _settings(self) -> list[Any]:
         return [self.buffer_size if self._enabled else 1]

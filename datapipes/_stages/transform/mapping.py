@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from datapipes._core.base import function_name
+from datapipes._core.base import function_name, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import DROP
 from datapipes._core.expand_stage import ExpandStage
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.seeded import Seeded
 from datapipes._core.skips import OnError
-from datapipes._core.traits import Kind, Traits
+from datapipes._core.traits import Kind, Traits, amended
 from datapipes._errors.checks import check_callable
 
 T_co = TypeVar("T_co", covariant=True)
@@ -58,6 +58,15 @@ def with_result(item: Any, result: Any, input_col: Any, output_col: Any) -> Any:
     return tuple(row) if isinstance(item, tuple) else row
 
 
+def _check_batch(stage: ItemStage[Any], item: Any) -> bool:
+    if not isinstance(item, list):
+        raise TypeError(
+            f"{label(stage)} has each=True and needs lists of samples, got {item!r:.100}. Put it after "
+            "batch() or batch_by_size(), and before collate()."
+        )
+    return True
+
+
 class Mapper(ItemStage[T_co]):
     """Apply `fn` to each item, or to its `input_col` (one index or key, or a list of them).
 
@@ -65,10 +74,15 @@ class Mapper(ItemStage[T_co]):
     `retries` more times. Then `on_error` decides: "raise", "skip", or a function that is given the error
     and skips the sample by returning.
 
+    With `each`, the items are batches, and `fn` is applied to each of their samples. A result is copied
+    before it is put aside, so `fn` may reuse a buffer; `deepcopy=False` spares that copy.
+
     >>> list(Mapper([(1, 2)], lambda a, b: a + b, input_col=[0, 1], output_col=-1))
     [(1, 2, 3)]
     >>> list(Mapper(["1", "x", "3"], int, on_error="skip"))
     [1, 3]
+    >>> list(Mapper([["a", "b"], ["c"]], str.upper, each=True))
+    [['A', 'B'], ['C']]
     """
 
     _stage_name = "map"
@@ -83,11 +97,17 @@ class Mapper(ItemStage[T_co]):
         *,
         on_error: OnError = "raise",
         retries: int = 0,
+        each: bool = False,
+        deepcopy: bool = True,
     ) -> None:
         super().__init__(datapipe, on_error=on_error, retries=retries)
         self.fn = check_callable("fn", fn)
         self.input_col = input_col
         self.output_col = check_output_col(input_col, output_col)
+        self._each, self._traits = bool(each), amended(self._traits, lends=bool(deepcopy))
+
+    def _is_batch(self, item: Any) -> bool:
+        return _check_batch(self, item)
 
     def _detail(self) -> str:
         return function_name(self.fn)
@@ -106,7 +126,7 @@ class RandomMapper(Seeded, ItemStage[T_co]):
     """Apply `fn(item, rng)`, where `rng` is a NumPy generator of that sample's own.
 
     Its draws follow from the seed, the epoch and the sample's position, on threads and at any world size.
-    `on_error` and `retries` are as in `Mapper`.
+    `on_error`, `retries`, `each` and `deepcopy` are as in `Mapper`.
 
     >>> jitter = RandomMapper([10, 20], lambda item, rng: item + rng.random())
     >>> list(jitter.set_seed(0)) == list(jitter.set_seed(0))
@@ -123,9 +143,15 @@ class RandomMapper(Seeded, ItemStage[T_co]):
         *,
         on_error: OnError = "raise",
         retries: int = 0,
+        each: bool = False,
+        deepcopy: bool = True,
     ) -> None:
         super().__init__(datapipe, on_error=on_error, retries=retries)
         self.fn = check_callable("fn", fn)
+        self._each, self._traits = bool(each), amended(self._traits, lends=bool(deepcopy))
+
+    def _is_batch(self, item: Any) -> bool:
+        return _check_batch(self, item)
 
     def _detail(self) -> str:
         return function_name(self.fn)
@@ -169,6 +195,8 @@ class Filter(ItemStage[T_co]):
 class FlatMapper(ExpandStage[T_co]):
     """Yield everything in `fn(item)` for each item; without `fn`, everything in each item.
 
+    `on_error` and `deepcopy` are as in `Mapper`. A failure skips the rest of that item.
+
     >>> list(FlatMapper([2, 0, 3], range))
     [0, 1, 0, 1, 2]
     """
@@ -183,8 +211,10 @@ class FlatMapper(ExpandStage[T_co]):
         input_col: Any = None,
         *,
         on_error: OnError = "raise",
+        deepcopy: bool = True,
     ) -> None:
         super().__init__(datapipe, on_error=on_error)
+        self._traits = amended(self._traits, lends=bool(deepcopy) and fn is not None)
         self.fn = None if fn is None else check_callable("fn", fn)
         self.input_col = input_col
 
