@@ -18,6 +18,7 @@ from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import Kind
 from datapipes._plan.explain import parts
 from datapipes._stages.combine.mixing import Mixer
+from datapipes._stages.transform.mapping import Filter
 from datapipes._threads.profiling import OWN_WORK, Profile
 from reading_service._engine.engine import Engine
 
@@ -79,6 +80,7 @@ class StageStats:
     seconds: float
     skipped: int
     dropped: int
+    hits: int = 0  # the items that a cache had
 
 
 @dataclass(frozen=True)
@@ -149,9 +151,10 @@ def _sources(engine: Engine, out: dict[int, int]) -> dict[str, SourceStats]:
 class Stats:
     """This rank's work since the loader was made.
 
-    `skipped` counts `on_error`'s samples, `dropped` those of `drop_last` and `uneven="drop"` (a lower bound
-    where lengths are unknown), and `padded` the steps that `uneven="pad"` added. A packer's `too_long`
-    adds to `dropped` or `truncated`. `sources` has those of each `blend` and `mix`, by name. After
+    `skipped` counts `on_error`'s samples, and `padded` the steps that `uneven="pad"` added. `dropped` counts
+    what `drop_last`, `uneven="drop"` (a lower bound where lengths are unknown) and any other stage have left
+    out; what a `filter` has is only in its own row of `stages`. A packer's `too_long` adds to `dropped` or
+    `truncated`. `sources` has those of each `blend` and `mix`, by name. After
     the loader's `profile()`, `lines` has the lines of your code that took the time, the costliest first.
 
     >>> from dataloader2 import DataLoader2
@@ -186,7 +189,7 @@ class Stats:
                 # It was only arithmetic on indices, or the engine did its work.
                 taken = engine.tally[plan_of(plan.outlet).node].items if stage in plan.tail else None
                 out[node] = taken or out[plan_of(inputs(stage)[0]).node]
-        stages, elsewhere = [], []
+        stages, elsewhere, dropped = [], [], engine.uneven.dropped
         for stage, part in parts(plan):
             node = plan_of(stage).node
             count = engine.tally[node]
@@ -194,13 +197,12 @@ class Stats:
                 0.0 if kind_of(stage) is Kind.TRANSPARENT else max(0.0, count.seconds)
             )  # a prefetch only waits
             items_in = sum(out[plan_of(source).node] for source in inputs(stage))
-            stages.append(
-                StageStats(label(stage), part, items_in, out[node], seconds, count.skipped, count.dropped)
-            )
+            counted = count.skipped, count.dropped, count.hits
+            stages.append(StageStats(label(stage), part, items_in, out[node], seconds, *counted))
+            dropped += 0 if isinstance(stage, Filter) else count.dropped
             read_here = part == "head" and (plan.body.supplied or bool(plan.supplied))
             elsewhere.append(engine.worker_count > 0 and part != "tail" and not read_here)
-        skipped, dropped = sum(row.skipped for row in stages), sum(row.dropped for row in stages)
-        dropped += engine.uneven.dropped
+        skipped = sum(row.skipped for row in stages)
         times = LoopTimes(batches, waited, busy, starting)
         verdict = times.verdict(lambda: _bottleneck(engine, stages, elsewhere, waited))
         return cls(
@@ -223,6 +225,9 @@ class Stats:
         lines = [f"{'stage':<{width}}  part {'in':>11} {'out':>11} {'own time':>11}"]
         lines += [
             f"{row.name:<{width}}  {row.part} {row.items_in:>11,} {row.items_out:>11,} {row.seconds:>9.3f} s"
+            + "".join(
+                f", {name} {n:,}" for name in ("skipped", "dropped", "hits") if (n := getattr(row, name))
+            )
             for row in self.stages
         ]
         lines += [

@@ -123,8 +123,9 @@ class Executor:
     ) -> None:
         self._calls = [_Call(ctx, stage, origin) for stage in stages]
         self._steps: list[Callable[[Any, int], Any]] = []
-        for each, calls in groupby(self._calls, lambda call: call.stage._each):
-            self._steps += [partial(_sample_by_sample, list(calls))] if each else calls
+        for each, group in groupby(self._calls, lambda call: call.stage._each):
+            calls = list(group)
+            self._steps += [partial(_sample_by_sample, calls)] if each else calls
         self.holes = max([holes, *map(holes_of, stages)])
         self.filters = any(stage._traits.filters for stage in stages)
         self.loses = bool(self.holes) or self.filters

@@ -54,6 +54,13 @@ class Clock:
         # The thread is passing over other readers' items, so what is skipped or dropped is theirs to count.
         self.muted = False
 
+    def mutely(self, work: Callable[..., T], *args: Any) -> T:
+        before, self.muted = self.muted, True
+        try:
+            return work(*args)
+        finally:
+            self.muted = before
+
 
 class Tally(defaultdict[int, Count]):
     """The counts of all stages, by node, and the time on each line of users' code."""

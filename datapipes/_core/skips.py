@@ -25,7 +25,18 @@ _EXHAUSTED = (MemoryError, torch.OutOfMemoryError)
 # The machine or its network has failed, and any sample would have.
 _OUTAGES = {
     getattr(errno, name, None)
-    for name in ["ENOSPC", "EDQUOT", "EMFILE", "ENFILE", "ENOMEM", "ESTALE", "ENOTCONN", "ENETDOWN", "ENETUNREACH", "EHOSTUNREACH"]
+    for name in [
+        "ENOSPC",
+        "EDQUOT",
+        "EMFILE",
+        "ENFILE",
+        "ENOMEM",
+        "ESTALE",
+        "ENOTCONN",
+        "ENETDOWN",
+        "ENETUNREACH",
+        "EHOSTUNREACH",
+    ]
 } - {None}
 _log = logging.getLogger("datapipes")
 

@@ -95,9 +95,9 @@ class HeldGenerators:
         for path, generator in self.generators.items():
             reseed(generator, derive(self.keys[path], key, number))
 
-    def save(self) -> list[Any]:
-        return list(map(get_state, self.generators.values()))
+    def save(self) -> dict[str, Any]:
+        return {path: get_state(generator) for path, generator in self.generators.items()}
 
-    def load(self, states: list[Any]) -> None:
-        for generator, state in zip(self.generators.values(), states, strict=True):
-            set_state(generator, state)
+    def load(self, states: Mapping[str, Any]) -> None:
+        for path in states.keys() & self.generators.keys():
+            set_state(self.generators[path], states[path])

@@ -89,8 +89,8 @@ def _check_unrounded(batch: Sequence[Any], stacked: Any) -> Any:
                 own = torch.as_tensor(value)
                 if not torch.equal(stacked[number].to(own.dtype), own):
                     raise ValueError(
-                        f"The batch has both integers and floats in one field, and {stacked.dtype} cannot hold "
-                        f"{value!r:.100}. Give the field one type in a map() first."
+                        f"The batch has both integers and floats in one field, and {stacked.dtype} cannot "
+                        f"hold {value!r:.100}. Give the field one type in a map() first."
                     )
     return stacked
 

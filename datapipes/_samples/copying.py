@@ -39,7 +39,7 @@ _flat = IMMUTABLE.issuperset
 
 
 def copy_item(item: Any) -> Any:
-    """A sample that shares no array, tensor or image with `item`, nor any container or object that could change.
+    """A sample that shares no array, tensor or image with `item`, nor a container or object that can change.
 
     Streams, read-only arrays, code and what cannot be copied stay as they are. What a sample holds twice is
     one object in the copy too.
@@ -153,7 +153,7 @@ def _image(value: Any, made: Made) -> Any:
 
 
 def _object(value: Any, made: Made) -> Any:
-    """Any other container or object: a shallow copy as its class makes one, with copies of what that holds."""
+    """Any other container or object: the shallow copy that its class makes, with copies of what it holds."""
     kind = type(value)
     if isinstance(value, tuple):
         return kind._make(_tuple(value, made)) if hasattr(kind, "_make") else value

@@ -14,6 +14,7 @@ from datapipes._core.base import plan_of
 from datapipes._core.graph import walk
 from datapipes._core.meters import Counts
 from datapipes._core.position import Position
+from datapipes._plan.held import Holdings
 from datapipes._plan.plan import Body
 from datapipes._plan.stage_plans import restore_plans
 from datapipes._threads.profiling import Line
@@ -33,6 +34,7 @@ class Setup:
     # Makes the `BodyReader` of worker i of n, where that is not the usual one.
     make_reader: Callable[[Setup, int, int], BodyReader] | None = None
     whole: IterPipe | None = None  # a second pipeline, for that reader
+    holdings: Holdings = field(default_factory=Holdings)  # a forked worker's walks are then short too
 
     @property
     def roots(self) -> list[IterPipe]:
@@ -60,6 +62,7 @@ class Job:
     laps: tuple[int, ...] = ()
     layouts: list[list[int]] = field(default_factory=list)
     contents: list[list[Any]] = field(default_factory=list)
+    held_keys: dict[str, int] = field(default_factory=dict)  # of the generators that users' objects hold
     lanes_share_process: bool = False
     request_scale: int = 1  # requests are planned so many times larger than usual
     per_worker: bool = False  # each worker is one lane, with a pipeline of its own

@@ -81,7 +81,7 @@ class RankItems:
             self._head = HeadReader(self.ctx, self.head, self._job.mark, compare)
         head = self._head
         if head.count < places[0]:  # so that the mark does not depend on this reader's earlier tasks
-            head.take(places[0] - 1)
+            self.ctx.meters.clock.mutely(head.take, places[0] - 1)
         mark = head.mark()
 
         def items() -> Iterator[tuple[Any, Origin]]:

@@ -56,8 +56,7 @@ class _Reading:
 
     def records(self, request: WorkRequest) -> Iterator[Any]:
         if not self._prepared:
-            self._body.prepare(self._job)
-            self._prepared = True
+            self._prepare()
         if request.size == 0:
             return iter([self._body.probe()])
         if request.lane is None:
@@ -69,6 +68,15 @@ class _Reading:
         if request.lane not in self._lanes:
             self._lanes[request.lane] = self._body.lane(self._job, request.lane, self.ctx)
         return islice(self._lanes[request.lane], request.size)
+
+    def _prepare(self) -> None:
+        owner, setup, keys = self.ctx.seeds.owner, self._body.setup, self._job.held_keys
+        if owner is not None and owner.held:
+            owner.release()  # `set_epoch` must find the held generators as they are in the training process
+        self._body.prepare(self._job)
+        if owner is not None and (keys or owner.held):
+            owner.hold(setup.holdings.generators(setup.body.root, keys))
+        self._prepared = True
 
     def close(self) -> None:
         """End its threads, and let go of the lanes and so of their open files."""

@@ -171,7 +171,7 @@ class Forker:
     """Return `num_instances` pipes that each give every item; for 1, the pipe itself.
 
     A branch that lags more than `buffer_size` items (-1: no limit) raises `BufferError`. Each branch gets
-    its own copy of a sample. With `copy`, that is made by `copy.copy` ("shallow") or `copy.deepcopy` ("deep").
+    its own copy of a sample. `copy` may ask for that of `copy.copy` ("shallow") or `copy.deepcopy` ("deep").
 
     >>> a, b = Forker(iter("xy"), 2)
     >>> list(zip(a, b))
