@@ -2,13 +2,12 @@
 
 That code stays on the thread that asked for the batch, since it may hold a connection of that thread's or
 draw from the global generators. So a second thread looks now and then whether the first has made progress,
-and interrupts it if not, as Ctrl-C would. The main thread gets a signal, which also ends a blocking call.
-Python can interrupt any other thread only between two of its instructions.
+and interrupts it if not, as Ctrl-C would. That takes a signal, which only the main thread can get. Of any
+other thread the stack is logged, and the error comes when its call returns.
 """
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import os
 import signal
@@ -41,6 +40,7 @@ class Stuck(BaseException):
 
 class _ThisThread(threading.local):
     watchdog: Watchdog | None = None  # that counts this thread's progress
+    timeout: float | None = None  # of the service whose worker it is
 
 
 _this_thread = _ThisThread()
@@ -126,8 +126,6 @@ class Watchdog:
             ours = [number for number in _SIGNALS if signal.getsignal(number) is _on_signal]
             if ours and thread == threading.main_thread().ident:
                 signal.pthread_kill(thread, ours[0])
-            else:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Stuck))
 
     def _stacks(self, thread: int) -> str | None:
         """Of `thread` and those that work for it. None while one of them is stopped in a debugger."""
@@ -207,11 +205,23 @@ def present_watchdog() -> Watchdog:
     return _this_thread.watchdog or NO_WATCHDOG
 
 
+def present_timeout() -> float | None:
+    """The time-out of the service for which this thread works, if there is one."""
+    watchdog = _this_thread.watchdog
+    return _this_thread.timeout if watchdog is None else watchdog._seconds
+
+
+def work_within(timeout: float | None) -> None:
+    """Called on a worker's thread. The training process keeps that time itself."""
+    _this_thread.timeout = timeout
+
+
 def on_behalf(work: Callable[[], None]) -> Callable[[], None]:
     """`work`, for another thread, whose progress and pauses count as those of the present call."""
-    watchdog = _this_thread.watchdog
+    watchdog, timeout = _this_thread.watchdog, _this_thread.timeout
 
     def run() -> None:
+        work_within(timeout)
         if watchdog is not None:
             _this_thread.watchdog = _helps[threading.current_thread()] = watchdog
         work()

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from datapipes._core.base import plan_of
 from datapipes._core.graph import walk
+from datapipes._core.held import Holdings
 from datapipes._core.meters import Counts
 from datapipes._core.position import Position
-from datapipes._plan.held import Holdings
 from datapipes._plan.plan import Body
 from datapipes._plan.stage_plans import restore_plans
 from datapipes._threads.profiling import Line
@@ -35,6 +35,7 @@ class Setup:
     make_reader: Callable[[Setup, int, int], BodyReader] | None = None
     whole: IterPipe | None = None  # a second pipeline, for that reader
     holdings: Holdings = field(default_factory=Holdings)  # a forked worker's walks are then short too
+    timeout: float | None = None  # the service's, which bounds how long a worker waits out an outage
 
     @property
     def roots(self) -> list[IterPipe]:

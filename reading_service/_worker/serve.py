@@ -10,6 +10,7 @@ from typing import Any
 from datapipes._core.context import Links, ReadContext, Seeds
 from datapipes._random import cuda_rng
 from datapipes._random.rng_streams import GlobalRngOwner
+from datapipes._threads.watchdog import work_within
 from reading_service._protocol.backend import Channel
 from reading_service._protocol.messages import (
     Cancel,
@@ -100,6 +101,7 @@ class _Reading:
 def serve(setup: Setup, index: int, count: int, channel: Channel) -> None:
     """Answer requests until the channel is closed."""
     owner = GlobalRngOwner() if setup.remote else None
+    work_within(setup.timeout)
     if setup.remote:
         cuda_rng.adopt()
     body = (setup.make_reader or BodyReader)(setup, index, count)

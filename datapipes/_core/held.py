@@ -16,7 +16,6 @@ from datapipes._core.context import is_indexed
 from datapipes._core.graph import walk
 from datapipes._core.traits import Kind
 from datapipes._errors.errors import warn
-from datapipes._plan.plan import Plan
 from datapipes._random.held_generators import GENERATORS, HeldGenerators
 from datapipes._samples.holdings import Walk, own_attributes
 from datapipes._torch_shim import IterPipe
@@ -53,14 +52,17 @@ class Holdings:
         self.keys |= held.keys
         return held
 
-    def check(self, plan: Plan, workers: int, lanes: int, hooked: bool) -> None:
-        """`workers` and `lanes` are this rank's. With `hooked`, a worker hook may open each worker's own."""
-        threads = workers > 1 and plan.setting.threads
-        forked = workers > 0 and not plan.setting.threads and not hooked
-        lanes_together = plan.body.lanes and lanes > (1 if plan.setting.threads else max(1, workers))
+    def check(self, body: IterPipe, workers: int, on_threads: bool, lanes: int, hooked: bool) -> None:
+        """`workers` and `lanes` are this rank's; an item pipeline has no lanes.
+
+        With `hooked`, a worker hook may open each worker's own file.
+        """
+        threads = workers > 1 and on_threads
+        forked = workers > 0 and not on_threads and not hooked
+        lanes_together = lanes > (1 if on_threads else max(1, workers))
         if not (threads or forked or lanes_together):
             return
-        for stage, held in self._by_stage(plan.for_workers().root):
+        for stage, held in self._by_stage(body):
             locked = any(issubclass(type(value), _LOCKS) for value in held.values())
             at_once = lanes_together if _iterates(stage) else threads and not locked
             for path, value in held.items():
