@@ -31,6 +31,9 @@ class Holdings:
         self._walk = Walk((*GENERATORS, *_LOCKS, *_POOLS, io.IOBase))
         self.keys: dict[str, int] = {}  # of the generators so far, from the first state of each
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Holdings, ()
+
     def _by_stage(self, root: IterPipe) -> Iterator[tuple[IterPipe, dict[str, Any]]]:
         pipes = walk(root)
         for stage in pipes:
