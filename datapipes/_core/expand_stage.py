@@ -15,9 +15,10 @@ from datapipes._core.base import changed_data, confirmed, holes_of, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import HOLE, Cursor
 from datapipes._core.executor import lends
-from datapipes._core.position import Position, checksum, split_check, with_check
+from datapipes._core.position import Position, checksum, seen_in, split_check, with_check
 from datapipes._core.skips import REST_SKIPPED
 from datapipes._core.stage import FallibleStage
+from datapipes._core.trail import Trail
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.errors import Failure, Origin, add_note, blame, name_of
 from datapipes._random.rng_streams import NO_STREAM
@@ -62,6 +63,7 @@ class ExpandStage(FallibleStage[T_co]):
         raise NotImplementedError(f"{type(self).__name__} must define expand(item).")
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
+        trail = Trail.of(ctx, self, seen_in(at))
         at, check = split_check(at)
         mark, number, given = at or (None, 0, 0)
         source, meter, traits = ctx.open(self.datapipe, mark), ctx.meter(self), self._declare()
@@ -86,8 +88,12 @@ class ExpandStage(FallibleStage[T_co]):
                     check = self._listed(check, names)
                 elif not number:
                     check = confirmed(self, check, checksum(source.position()))
+                if trail is not None:
+                    group = trail.following(group)
                 if given:
                     self._skip(group, given, source, item)
+                    if trail is not None:
+                        trail.confirm()
                 for output in group:
                     given += 1
                     if type(output) is Failure:
@@ -106,7 +112,10 @@ class ExpandStage(FallibleStage[T_co]):
         def origin() -> Origin:
             return (name, self._unit, self._first + given - 1) if name else source.origin()
 
-        return Cursor(items(), lambda: with_check((mark, number, given), check), origin, holes_of(self))
+        def position() -> Position:
+            return with_check((mark, number, given), check, None if trail is None else trail.seen)
+
+        return Cursor(items(), position, origin, holes_of(self))
 
     def _listed(self, check: Position, names: list[Any]) -> Position:
         """A folder may have changed, so a lister's check is a digest of all names before it, and with it."""

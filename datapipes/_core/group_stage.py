@@ -16,8 +16,9 @@ from datapipes._core.base import changed_data, confirmed, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END, Cursor
 from datapipes._core.executor import lends
-from datapipes._core.position import Position, checksum, split_check, with_check
+from datapipes._core.position import Position, checksum, seen_in, split_check, with_check
 from datapipes._core.stage import Stage
+from datapipes._core.trail import Trail
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.errors import blame
 from datapipes._random.rng_streams import NO_STREAM, RngStream
@@ -108,6 +109,7 @@ class GroupStage(Stage[T_co]):
         raise NotImplementedError(f"{type(self).__name__} must define group(feed).")
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
+        trail = Trail.of(ctx, self, seen_in(at))
         at, check = split_check(at)
         mark, number, given = at or (None, 0, 0)
         source = ctx.open(self.datapipe, mark)
@@ -122,10 +124,14 @@ class GroupStage(Stage[T_co]):
                     break
                 try:
                     group = map(copy_item, self.group(feed)) if copies else iter(self.group(feed))
+                    if trail is not None:
+                        group = trail.following(group)
                     if given:
                         if sum(1 for _ in islice(group, given)) < given:
                             raise changed_data(self)
                         confirmed(self, check, checksum(feed._position()))
+                        if trail is not None:
+                            trail.confirm()
                     for output in group:
                         given += 1
                         yield output
@@ -139,8 +145,9 @@ class GroupStage(Stage[T_co]):
                 raise changed_data(self)
 
         def position() -> Position:
-            if number or not given:
+            if not given:
                 return mark, number, given
-            return with_check((mark, number, given), checksum(feed._position()) if feed._taken else check)
+            read = None if number else checksum(feed._position()) if feed._taken else check
+            return with_check((mark, number, given), read, None if trail is None else trail.seen)
 
         return Cursor(items(), position)

@@ -20,7 +20,7 @@ from datapipes._stages.combine.hub import BranchReader, Hubs
 from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
-Routed = Iterable[tuple[int, Any]]
+Routed = Sequence[tuple[int, Any]]
 
 _COPIES: dict[str | None, Any] = {None: copy_item, "shallow": copying.copy, "deep": copying.deepcopy}
 

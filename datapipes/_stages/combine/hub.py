@@ -21,15 +21,17 @@ from typing import TYPE_CHECKING, Any
 from datapipes._core.base import label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END, Cursor
-from datapipes._core.position import Position
+from datapipes._core.position import Position, seen_in, with_check
+from datapipes._core.trail import not_repeated
 from datapipes._errors.errors import Origin, blame, warn
 from datapipes._random.rng_streams import NO_STREAM
+from datapipes._state.digest import folded
 
 if TYPE_CHECKING:
     from datapipes._stages.combine.branching import Junction
 
-# An output, how many inputs were read up to it, and the input's position and origin there.
-Entry = tuple[Any, int, Position, Origin]
+# An output, how many inputs were read up to it, and the input's position and origin and `Hub.routes` there.
+Entry = tuple[Any, int, Position, Origin, int | None]
 
 
 class BranchReader:
@@ -42,22 +44,27 @@ class BranchReader:
         self.count: int = at[0] if at else 0
         self.mark: Position = at[1] if at else None
         self.origin: Origin = None
+        self.routes: int | None = seen_in(at) if at else 0
         self.queue: deque[Entry] = deque()
         self.started = self.left = False
         self.missed: set[int] = set()  # branches that had come and gone when this one joined
 
     def cursor(self) -> Cursor:
         self.ctx.links.closers.add(self.leave)
-        return Cursor(self._items(), lambda: (self.count, self.mark), lambda: self.origin)
+        return Cursor(
+            self._items(),
+            lambda: with_check((self.count, self.mark), None, self.routes or None),
+            lambda: self.origin,
+        )
 
     def _items(self) -> Iterator[Any]:
         self.started = True
         try:
             while self.queue or self.hub.fill(self):
-                item, self.count, self.mark, self.origin = self.queue.popleft()
+                item, self.count, self.mark, self.origin, self.routes = self.queue.popleft()
                 yield item
             if self.hub.count > self.count:
-                self.count, self.mark = self.hub.count, self.hub.mark
+                self.count, self.mark, self.routes = self.hub.count, self.hub.mark, self.hub.routes
         finally:
             self.leave()
 
@@ -74,6 +81,8 @@ class Hub:
         self.readers: dict[int, BranchReader] = {}
         self.count = 0
         self.mark: Position = None
+        # A digest of the branches that users' code has chosen. A resume chooses some again, and may differ.
+        self.routes: int | None = None
         self._queues: dict[int, deque[Entry]] = {branch: deque() for branch in branches}
         self._lock = threading.RLock()
         self._source: Cursor | None = None
@@ -133,6 +142,7 @@ class Hub:
         if self._first is None:
             hindmost = min(self.readers.values(), key=lambda reader: reader.count)
             self._first, self.count, self.mark = hindmost.count, hindmost.count, hindmost.mark
+            self.routes = hindmost.routes if stage._traits.user_code else None
         if self._source is None:
             self._source = self.ctx.open(stage.datapipe, self.mark)
             self._rng = self.ctx.rng_stream(stage, continues=False) if stage._traits.user_code else NO_STREAM
@@ -145,6 +155,12 @@ class Hub:
         except Exception as error:
             raise blame(error, label(stage), origin, item)  # noqa: B904
         self.count, self.mark = self.count + 1, self._source.position()
+        if self.routes is not None:
+            self.routes = folded(self.routes, sum(branch + 1 for branch, _ in outputs))
+            if any(
+                r.count == self.count and r.routes not in (None, self.routes) for r in self.readers.values()
+            ):
+                raise not_repeated(stage)
         if not outputs:
             self.ctx.meter(stage).drop(1)
         room = math.inf if stage.buffer_size < 0 else stage.buffer_size
@@ -153,7 +169,7 @@ class Hub:
             if queue is None or (reader and (reader.left or self.count <= reader.count)):
                 continue
             if len(queue) < room or reader is asking:
-                queue.append((output, self.count, self.mark, origin))
+                queue.append((output, self.count, self.mark, origin, self.routes))
             elif self.ctx.plain or (reader and not self._resumed):
                 raise self._overflow(branch)
             else:
