@@ -262,21 +262,31 @@ class IterMethods(Generic[T_co]):
 
     @overload
     def flatmap(
-        self, fn: Callable[[T_co], Iterable[U]], *, on_error: OnError = "raise"
+        self, fn: Callable[[T_co], Iterable[U]], *, on_error: OnError = "raise", deepcopy: bool = True
     ) -> IterDataPipe[U]: ...
 
     @overload
     def flatmap(
-        self, fn: Callable[..., Any] | None = ..., input_col: Any = ..., *, on_error: OnError = "raise"
+        self,
+        fn: Callable[..., Any] | None = ...,
+        input_col: Any = ...,
+        *,
+        on_error: OnError = "raise",
+        deepcopy: bool = True,
     ) -> IterDataPipe[Any]: ...
 
     def flatmap(
-        self, fn: Callable[..., Any] | None = None, input_col: Any = None, *, on_error: OnError = "raise"
+        self,
+        fn: Callable[..., Any] | None = None,
+        input_col: Any = None,
+        *,
+        on_error: OnError = "raise",
+        deepcopy: bool = True,
     ) -> IterDataPipe[Any]:
         """Yield everything in `fn(item)` for each item; without `fn`, everything in each item. See
         `FlatMapper`.
         """
-        return stages.FlatMapper(self, fn, input_col, on_error=on_error)
+        return stages.FlatMapper(self, fn, input_col, on_error=on_error, deepcopy=deepcopy)
 
     def flatten(self, indices: Hashable | list[Any] | None = None) -> IterDataPipe[Any]:
         """Lift one level of nesting in the columns `indices`, by default all. See `Flattener`."""
@@ -492,7 +502,13 @@ class IterMethods(Generic[T_co]):
 
     @overload
     def map(
-        self, fn: Callable[[T_co], U], *, on_error: OnError = "raise", retries: int = 0
+        self,
+        fn: Callable[[T_co], U],
+        *,
+        on_error: OnError = "raise",
+        retries: int = 0,
+        each: bool = False,
+        deepcopy: bool = True,
     ) -> IterDataPipe[U]: ...
 
     @overload
@@ -504,6 +520,8 @@ class IterMethods(Generic[T_co]):
         *,
         on_error: OnError = "raise",
         retries: int = 0,
+        each: bool = False,
+        deepcopy: bool = True,
     ) -> IterDataPipe[Any]: ...
 
     def map(
@@ -514,11 +532,15 @@ class IterMethods(Generic[T_co]):
         *,
         on_error: OnError = "raise",
         retries: int = 0,
+        each: bool = False,
+        deepcopy: bool = True,
     ) -> IterDataPipe[Any]:
         """Apply `fn` to each item, or to its `input_col` (one index or key, or a list of them). See
         `Mapper`.
         """
-        return stages.Mapper(self, fn, input_col, output_col, on_error=on_error, retries=retries)
+        return stages.Mapper(
+            self, fn, input_col, output_col, on_error=on_error, retries=retries, each=each, deepcopy=deepcopy
+        )
 
     def map_batches(
         self, fn: Callable[..., Iterable[Any]], batch_size: int, input_col: Any = None
@@ -760,12 +782,18 @@ class IterMethods(Generic[T_co]):
         return stages.Prefetcher(self, buffer_size)
 
     def random_map(
-        self, fn: Callable[[Any, np.random.Generator], Any], *, on_error: OnError = "raise", retries: int = 0
+        self,
+        fn: Callable[[Any, np.random.Generator], Any],
+        *,
+        on_error: OnError = "raise",
+        retries: int = 0,
+        each: bool = False,
+        deepcopy: bool = True,
     ) -> IterDataPipe[Any]:
         """Apply `fn(item, rng)`, where `rng` is a NumPy generator of that sample's own. See
         `RandomMapper`.
         """
-        return stages.RandomMapper(self, fn, on_error=on_error, retries=retries)
+        return stages.RandomMapper(self, fn, on_error=on_error, retries=retries, each=each, deepcopy=deepcopy)
 
     def random_split(
         self, weights: Mapping[Any, float], seed: int, total_length: int | None = None, target: Any = None
