@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.photos import accuracy, folders, subclasses
+from benchmarks.photos import accuracy, cached, folders, subclasses
 from benchmarks.photos.loaders import LOADERS, SIZE, WORKERS, Batches
 
 # The photos, the batch size, and how many batches are timed.
@@ -65,6 +65,7 @@ def main() -> None:
             if not args.no_accuracy:
                 accuracy.compare(title, folders.write(Path(name, "validation"), photos, len(photos)))
     if args.rounds:
+        cached.main([f"--rounds={args.rounds}"])
         subclasses.compare(args.rounds)
 
 

@@ -8,10 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from nvidia.dali import fn, pipeline_def, types
-from torchvision.datasets import ImageFolder
-from torchvision.io import ImageReadMode, decode_jpeg, read_file
-from torchvision.transforms import v2
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
 from datapipes.iter import ImageFolderSource
@@ -29,6 +25,7 @@ def ours(service: Callable[[int], Any], root: Path, batch: int) -> Batches:
 
 def dali(root: Path, batch: int) -> Batches:
     """It leaves the channels last, which is quicker for it."""
+    from nvidia.dali import fn, pipeline_def, types
 
     @pipeline_def(batch_size=batch, num_threads=WORKERS, device_id=None, seed=0)
     def graph() -> Any:
@@ -50,20 +47,29 @@ def _by_torch(dataset: Any, batch: int) -> Batches:
     return (images for images, _ in loader)
 
 
-def _augment(*last: Any) -> Any:
-    return v2.Compose([v2.RandomResizedCrop(SIZE, antialias=True), v2.RandomHorizontalFlip(), *last])
+def _image_folder(root: Path, *last: Any, **options: Any) -> Any:
+    from torchvision.datasets import ImageFolder
+    from torchvision.transforms import v2
+
+    steps = [v2.RandomResizedCrop(SIZE, antialias=True), v2.RandomHorizontalFlip(), *last]
+    return ImageFolder(root, v2.Compose(steps), **options)
 
 
-def _decoded(path: str) -> Any:
-    return decode_jpeg(read_file(path), ImageReadMode.RGB)
+def pillow_dataset(root: Path) -> Any:
+    from torchvision.transforms import v2
+
+    return _image_folder(root, v2.PILToTensor())
 
 
 def with_decode_jpeg(root: Path, batch: int) -> Batches:
-    return _by_torch(ImageFolder(root, _augment(), loader=_decoded), batch)
+    from torchvision.io import ImageReadMode, decode_jpeg, read_file
+
+    dataset = _image_folder(root, loader=lambda path: decode_jpeg(read_file(path), ImageReadMode.RGB))
+    return _by_torch(dataset, batch)
 
 
 def with_pillow(root: Path, batch: int) -> Batches:
-    return _by_torch(ImageFolder(root, _augment(v2.PILToTensor())), batch)
+    return _by_torch(pillow_dataset(root), batch)
 
 
 LOADERS: dict[str, Callable[[Path, int], Batches]] = {

@@ -66,7 +66,7 @@ def _inner_name(path: str, origin: Origin) -> str:
 
 def _lost_path(ctx: ReadContext) -> str | None:
     """The file that an earlier stage has just skipped, or the prefix of an archive whose rest it has."""
-    error, item = getattr(ctx.meters.skips, "last", None) or (None, None)
+    error, item = ctx.meters.skips.last or (None, None)
     name = getattr(error, "member", item[0] if isinstance(item, tuple | list) and item else item)
     return str(name) if isinstance(name, str | os.PathLike) else None
 
@@ -109,7 +109,7 @@ class WebDataset(FallibleStage[dict[str, Any]]):
                 meter.failed(self.on_error, repeated_member(repeated), None, sample)
                 return [HOLE]
             if not whole:
-                meter.count.dropped += len(sample) > 1
+                meter.drop(len(sample) > 1)
                 return []
             if skips:
                 meter.passed()
