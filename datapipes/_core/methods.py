@@ -65,6 +65,12 @@ class IterMethods(Generic[T_co]):
             self, batch_size, drop_last, batch_num, bucket_num, sort_key, use_in_batch_shuffle
         )
 
+    def cache(self, key: str | int | None = None) -> IterDataPipe[T_co]:
+        """Keep the items of an indexed pipe in the machine's cache, where all workers and ranks share them.
+        See `CacheHolder`.
+        """
+        return stages.CacheHolder(self, key)
+
     def check_hash(
         self,
         hash_dict: Mapping[str, str],

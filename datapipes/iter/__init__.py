@@ -13,6 +13,7 @@ from datapipes._stages.batch.batching import Batcher, Collator, UnBatcher
 from datapipes._stages.batch.grouping import BucketBatcher, Grouper, InBatchShuffler, MaxTokenBucketizer
 from datapipes._stages.batch.padding import pad_collate
 from datapipes._stages.cache.disk import EndOnDiskCacheHolder, OnDiskCacheHolder
+from datapipes._stages.cache.items import CacheHolder
 from datapipes._stages.cache.memory import InMemoryCacheHolder
 from datapipes._stages.combine.blending import blend
 from datapipes._stages.combine.branching import Demultiplexer, Forker, RoundRobinDemultiplexer, UnZipper
@@ -82,6 +83,7 @@ __all__ = [
     "Bz2FileLoader",
     "CSVDictParser",
     "CSVParser",
+    "CacheHolder",
     "Collator",
     "Concater",
     "Cycler",
