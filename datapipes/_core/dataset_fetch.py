@@ -32,4 +32,4 @@ def dataset_fetch(dataset: Any, keys: list[Any], stage: str, user_code: bool, co
         return lambda start, stop: keep(load_together(dataset, keys[start:stop], stage))
     if user_code:
         return LazyFetch(lambda start, stop: load_singly(dataset, keys[start:stop], stage), copies)
-    return lambda start, stop: keep(load_singly(dataset, keys[start:stop], stage))
+    return lambda start, stop: keep([dataset[key] for key in keys[start:stop]])

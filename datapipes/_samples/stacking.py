@@ -7,12 +7,13 @@ it pickles much quicker than they do.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
-from itertools import islice, repeat
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, repeat
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from datapipes._samples.buffers import IMMUTABLE
 from datapipes._samples.collate import ALLOCATE_FROM, Allocate, collate_exactly, stackable
@@ -27,9 +28,15 @@ _PLAIN_DTYPES = {
 }
 _SCALARS = IMMUTABLE | {np.dtype(code).type for code in "?bBhHiIlLqQefdSU"}
 
+Add = Callable[[Any], None]
+
 
 class _Unlike(Exception):
     """A sample does not fit those before it."""
+
+
+def _refuse() -> NoReturn:
+    raise _Unlike
 
 
 class _Field:
@@ -38,8 +45,9 @@ class _Field:
     def __init__(self) -> None:
         self._values: list[Any] = []
 
-    def add(self, value: Any) -> None:
-        self._values.append(value if type(value) in _SCALARS else copy_item(value))
+    def adder(self) -> Add:
+        """The function that adds a value, or raises. It is a closure, since it runs for each sample."""
+        return lambda value: self._values.append(copy_item(value))
 
     def rows(self, count: int) -> Iterator[Any]:
         """The first `count` values, each with memory of its own."""
@@ -50,23 +58,32 @@ class _Field:
 
 
 class _Scalars(_Field):
-    def add(self, value: Any) -> None:
-        if type(value) not in _SCALARS:
-            raise _Unlike
-        self._values.append(value)
+    def adder(self) -> Add:
+        append = self._values.append
+        return lambda value: append(value if type(value) in _SCALARS else _refuse())
 
 
 class _SmallTensors(_Field):
     def __init__(self, first: torch.Tensor) -> None:
-        self._shape, self._dtype, self._size, self._data = first.shape, first.dtype, first.nbytes, bytearray()
+        self._shape, self._dtype, self._data = first.shape, first.dtype, bytearray()
 
-    def add(self, value: Any) -> None:
-        if type(value) is not torch.Tensor or value.dtype is not self._dtype or not _is_plain(value):
-            raise _Unlike
-        dense = value if value.is_contiguous() else value.contiguous()
-        if value.shape != self._shape or value.is_neg() or not (address := dense.data_ptr()):
-            raise _Unlike
-        self._data += (ctypes.c_char * self._size).from_address(address)
+    def adder(self) -> Add:
+        shape, dtype, extend = self._shape, self._dtype, self._data.extend
+        bytes_at = (ctypes.c_char * (shape.numel() * dtype.itemsize)).from_address
+
+        def add(value: Any) -> None:
+            # Of a tensor that is sparse or nested, one of these raises.
+            if type(value) is not Tensor or value.dtype is not dtype or value.shape != shape:
+                raise _Unlike
+            if not value.is_cpu or value.requires_grad or value.__dict__ or value.is_neg():
+                raise _Unlike
+            if not value.is_contiguous():
+                value = value.contiguous()
+            if not (address := value.data_ptr()):
+                raise _Unlike
+            extend(bytes_at(address))
+
+        return add
 
     def rows(self, count: int) -> Iterator[Any]:
         if self._dtype is torch.bfloat16:
@@ -87,7 +104,10 @@ class _Tensors(_Field):
         else:
             self._stack = first.new_empty((capacity, *first.shape))
 
-    def add(self, value: Any) -> None:
+    def adder(self) -> Add:
+        return self._add
+
+    def _add(self, value: Any) -> None:
         alike = type(value) is torch.Tensor and value.dtype is self._stack.dtype and _is_plain(value)
         if not alike or value.shape != self._shape:
             raise _Unlike
@@ -108,7 +128,10 @@ class _Arrays(_Field):
         memory = allocate(size) if allocate is not None and size >= ALLOCATE_FROM else None
         self._stack = np.ndarray((capacity, *first.shape), first.dtype, memory)
 
-    def add(self, value: Any) -> None:
+    def adder(self) -> Add:
+        return self._add
+
+    def _add(self, value: Any) -> None:
         if type(value) is not np.ndarray or value.dtype != self._dtype or value.shape != self._shape:
             raise _Unlike
         self._stack[self._count] = value
@@ -125,11 +148,22 @@ class _Sequences(_Field):
     def __init__(self, kind: type, fields: list[_Field]) -> None:
         self._kind, self.fields = kind, fields
 
-    def add(self, value: Any) -> None:
-        if type(value) is not self._kind or len(value) != len(self.fields):
-            raise _Unlike
-        for field, part in zip(self.fields, value):
-            field.add(part)
+    def adder(self) -> Add:
+        kind, adders = self._kind, [field.adder() for field in self.fields]
+
+        def add_pair(value: Any) -> None:
+            one, other = value if type(value) is kind else _refuse()
+            add_one(one)
+            add_other(other)
+
+        def add(value: Any) -> None:
+            if type(value) is not kind or len(value) != len(adders):
+                raise _Unlike
+            for add_part, part in zip(adders, value):
+                add_part(part)
+
+        add_one, add_other = adders[0], adders[-1]
+        return add_pair if len(adders) == 2 else add
 
     def rows(self, count: int) -> Iterator[Any]:
         return map(self._kind, zip(*(field.rows(count) for field in self.fields)))
@@ -143,11 +177,16 @@ class _Dicts(_Sequences):
         super().__init__(tuple, fields)
         self._keys = keys
 
-    def add(self, value: Any) -> None:
-        if type(value) is not dict or tuple(value) != self._keys:
-            raise _Unlike
-        for field, part in zip(self.fields, value.values()):
-            field.add(part)
+    def adder(self) -> Add:
+        keys, adders = self._keys, [field.adder() for field in self.fields]
+
+        def add(value: Any) -> None:
+            if type(value) is not dict or tuple(value) != keys:
+                raise _Unlike
+            for add_part, part in zip(adders, value.values()):
+                add_part(part)
+
+        return add
 
     def rows(self, count: int) -> Iterator[Any]:
         return map(dict, map(zip, repeat(self._keys), super().rows(count)))
@@ -194,14 +233,19 @@ class Stack:
         self.is_light = False
         return _Field()
 
-    def add(self, sample: Any) -> bool:
-        """Copy a sample in. False if it is unlike the first, and then no other may be added."""
+    def fill(self, samples: Iterable[Any]) -> list[Any]:
+        """Copy the samples in. It stops at one that is unlike the first, and returns that in a list."""
+        add, count = self._root.adder(), self._count
         try:
-            self._root.add(sample)
-        except _Unlike:
-            return False
-        self._count += 1
-        return True
+            for sample in samples:
+                try:
+                    add(sample)
+                except (_Unlike, RuntimeError, ValueError):
+                    return [sample]
+                count += 1
+            return []
+        finally:
+            self._count = count
 
     def __len__(self) -> int:
         return self._count
@@ -219,12 +263,6 @@ def stacked(capacity: int, allocate: Allocate | None, samples: Iterator[Any]) ->
     for first in samples:
         if type(first) in _SCALARS or not (stack := Stack(first, capacity, allocate)).has_buffers:
             return [copy_item(first), *copies_of(samples)]
-        add, sample = stack.add, first
-        if add(first):
-            for sample in samples:
-                if not add(sample):
-                    break
-            else:
-                return stack
-        return [*stack, copy_item(sample), *copies_of(samples)]
+        unlike = stack.fill(chain([first], samples))
+        return [*stack, *copies_of(chain(unlike, samples))] if unlike else stack
     return []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ Outcomes = Sequence[tuple[int, RemoteError | None]]
 QUICK_REQUEST = 32
 RUN_LENGTH = 64
 _LONGEST_SECONDS = 0.005  # of a run whose tasks have turned slow
+_new = tuple.__new__  # a third of the cost of a named tuple's own constructor
 
 
 class Result(NamedTuple):
@@ -37,34 +39,34 @@ class Run(Result):
     ends: range
 
 
+def singly(outputs: Iterable[Any], start: int, copies: bool) -> Iterator[Result]:
+    """The results of tasks of one item, the first being the rank's item `start`."""
+    for stop, output in enumerate(outputs, start + 1):
+        yield _new(Result, ([copy_item(output) if copies else output], None, stop, None, ()))
+
+
 def in_runs(outputs: Iterator[Any], start: int, copies: bool) -> Iterator[Result]:
-    """The results of tasks of one item, the first being the rank's item `start`.
+    """The same, but small outputs that are alike share a `Run`, which copies them."""
+    for first in outputs:
+        stack, unlike, failure = Stack(first, RUN_LENGTH), [first], None
+        if stack.is_light:
+            try:
+                unlike = stack.fill(_for_a_run(first, outputs))
+            except Exception as error:
+                failure = error
+            if len(stack):  # also before an error
+                yield Run(stack, range(start + 1, start + len(stack) + 1), start + len(stack))
+                start += len(stack)
+            if failure is not None:
+                raise failure
+        if unlike:
+            yield from singly(chain(unlike, outputs), start, copies)
 
-    Small outputs that are alike share a `Run`, which copies them. Any other is copied if `copies`.
-    """
-    stack: Stack | None = None
-    stacks, deadline = True, 0.0
 
-    def run() -> list[Result]:
-        nonlocal stack, start
-        full, stack = stack, None
-        if not full:
-            return []
-        first, start = start, start + len(full)
-        return [Run(full, range(first + 1, start + 1), start)]
-
-    try:
-        for output in outputs:
-            if stacks and stack is None:
-                stack, deadline = Stack(output, RUN_LENGTH), perf_counter() + _LONGEST_SECONDS
-            if stack is not None and (stacks := stack.is_light and stack.add(output)):
-                if len(stack) == RUN_LENGTH or perf_counter() > deadline:
-                    yield from run()
-                continue
-            yield from run()
-            start += 1
-            yield Result([copy_item(output) if copies else output], None, start)
-    except Exception:
-        yield from run()  # the outputs before an error are still delivered
-        raise
-    yield from run()
+def _for_a_run(first: Any, outputs: Iterator[Any]) -> Iterator[Any]:
+    deadline = perf_counter() + _LONGEST_SECONDS
+    yield first
+    for output in islice(outputs, RUN_LENGTH - 1):
+        yield output
+        if perf_counter() > deadline:
+            return

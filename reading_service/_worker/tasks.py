@@ -30,7 +30,7 @@ from datapipes._torch_shim import derives
 from reading_service._protocol.messages import Job
 from reading_service._protocol.remote_error import RemoteError
 from reading_service._worker.rank_items import RankItems, TaskItems
-from reading_service._worker.results import QUICK_REQUEST, RUN_LENGTH, Outcomes, Result, in_runs
+from reading_service._worker.results import QUICK_REQUEST, RUN_LENGTH, Outcomes, Result, in_runs, singly
 
 # Selecting from a blend of packed rows costs a millisecond however few they are, more than loading a batch.
 _SELECTED_TOGETHER = 256
@@ -142,10 +142,7 @@ class Tasks:
             _fetched(fetch, offset, len(numbers), step), is_lent(fetch), numbers, start
         )
         copies = self._early.lends(is_lent(fetch)) and not self._sent
-        if together:
-            return in_runs(outputs, start, copies)
-        outputs = map(copy_item, outputs) if copies else outputs
-        return (Result([output], None, stop) for stop, output in enumerate(outputs, start + 1))
+        return (in_runs if together else singly)(outputs, start, copies)
 
     def _select(self, index: Index, start: int, places: Places) -> tuple[Fetch, int]:
         """A fetch, and where these places start in it. A short request shares one with those that follow."""
