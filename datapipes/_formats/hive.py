@@ -1,7 +1,7 @@
 """Hive partitions: a folder named `label=a` gives all rows below it the value "a" in the column `label`.
 
-As in pyarrow, a column holds integers if all its values are, and text otherwise. So one file's values depend
-on the names of the other folders, and these are listed.
+As in pyarrow, a column holds integers if all its values are, and text otherwise; it is also text where two
+values such as 7 and 007 would become one. So one file's values depend on the names of the other folders.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from urllib.parse import unquote
 import numpy as np
 
 from datapipes._errors.checks import require
-from datapipes._errors.errors import warn
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -43,7 +42,8 @@ def _typed(values: list[str], stated: Any) -> Any:
     arrow = require("pyarrow", "parquet")
     text = arrow.array(values, arrow.string())
     try:
-        return text.cast(stated or arrow.int32())
+        typed = text.cast(stated or arrow.int32())
+        return typed if stated or len(typed.unique()) == len(text.unique()) else text
     except arrow.ArrowInvalid:
         if stated:
             raise
@@ -57,7 +57,7 @@ class Partitions:
         self._types = types
         self._root = None if root is None else os.path.join(os.path.abspath(root), "")
         self._listed: dict[str, dict[str, tuple[dict[str, int], Any]]] = {}
-        self._type_so_far: dict[str, Any] = {}
+        self._so_far: dict[str, dict[Any, str]] = {}  # of each column, how each typed value was spelled
 
     def of(self, path: str, local: bool) -> dict[str, Any]:
         """Each column's value for one file, as a dictionary array of one item."""
@@ -100,26 +100,37 @@ class Partitions:
     def _alone(self, path: str, key: str, value: str | None) -> tuple[dict[str, int], Any]:
         """For a file whose neighbours cannot be listed, its own value decides the type."""
         dictionary = _typed([] if value is None else [value], self._types.get(key))
-        if value is not None and self._type_so_far.setdefault(key, dictionary.type) != dictionary.type:
-            warn(
-                f"The partition column {key!r} has numbers in some folders and text in others, as seen at "
-                f"{path}. To get text for all, pass partitions={{{key!r}: pyarrow.string()}}."
-            )
+        if value is not None and key not in self._types:
+            seen, typed = self._so_far.setdefault(key, {}), dictionary[0].as_py()
+            if seen.setdefault(typed, value) != value or type(typed) is not type(next(iter(seen))):
+                raise ValueError(
+                    f"The partition column {key!r} is no column of distinct numbers, as {path} shows, and "
+                    f"the other folders cannot be listed. Pass partitions={{{key!r}: pyarrow.string()}}."
+                )
         return {value or "": 0}, dictionary
 
 
-def partition_values(paths: Sequence[str], root: str | None) -> list[dict[str, Any]]:
-    """For files that are all known in advance, each one's columns as Python values. No folder is listed."""
-    below = None if root is None else os.path.join(root if "://" in root else os.path.abspath(root), "")
+def partition_values(paths: Sequence[str], given: Sequence[str]) -> tuple[list[dict[str, Any]], list[Any]]:
+    """For files that are all known in advance, each one's values, and the columns' Arrow fields.
+
+    The folders that count are those below the one folder that was `given`, or else those in which the files
+    and the given paths differ, and those just above a file.
+    """
+    paths = [path.partition("?")[0] if "://" in path else path for path in paths]
+    roots = [root if "://" in root else os.path.abspath(os.path.expanduser(root)) for root in given]
+    below = os.path.join(roots[0], "") if len(roots) == 1 else None
+    shared = len(_folders(os.path.commonprefix([*paths, *(os.path.join(root, "") for root in roots)])))  # noqa: RUF071
     found: list[dict[str, Any]] = []
     for path in paths:
-        folders = _folders(path.partition("?")[0] if "://" in path else path)
-        found.append(_values(folders[_first(below, path, folders) :]))
-    for key in {key for own in found for key in own}:
+        found.append(_values((folders := _folders(path))[min(shared, _first(below, path, folders)) :]))
+    fields = []
+    for key in dict.fromkeys(key for own in found for key in own):
         having = [own for own in found if own.get(key) is not None]
-        for own, value in zip(having, _typed([own[key] for own in having], None).to_pylist()):
+        typed = _typed([own[key] for own in having], None)
+        fields.append(require("pyarrow", "parquet").field(key, typed.type))
+        for own, value in zip(having, typed.to_pylist()):
             own[key] = value
-    return found
+    return found, fields
 
 
 def with_partitions(batch: Any, values: dict[str, Any], columns: Sequence[str] | None) -> Any:

@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from datapipes._errors.checks import require
-from datapipes._formats.parquet import open_parquet
+from datapipes._formats.parquet import is_of, open_parquet
 from datapipes._store.errors import too_large
 
 # Rows that are decoded together take about so many bytes at most, unless one alone is larger.
@@ -84,7 +84,7 @@ def _rows_at_once(
     for number in range(described.num_columns):
         chunk = described.column(number)
         path, plain = chunk.path_in_schema, chunk.total_uncompressed_size
-        if columns is not None and not any(f"{path}.".startswith(f"{column}.") for column in columns):
+        if not is_of(chunk, columns):
             continue
         width = _WIDTHS.get(chunk.physical_type, 8)
         if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":

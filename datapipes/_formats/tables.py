@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from datapipes._samples.gathering import take_rows
 
 # The numbers of an Arrow table in several chunks are copied into one array for each column, up to this size.
 _JOINED_BYTES = 1 << 29
-_COLLATED = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
+COLLATED = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
 
 
 class Column(NamedTuple):
@@ -38,7 +39,17 @@ def number_column(array: Any) -> Column:
 def rows_of(columns: Mapping[Any, Column], places: Places) -> list[dict[Any, Any]]:
     if not columns:
         return [{} for _ in places]
-    return [dict(zip(columns, row)) for row in zip(*(column.values(places) for column in columns.values()))]
+    return rows_from(list(columns), [column.values(places) for column in columns.values()])
+
+
+def rows_from(names: list[Any], columns: list[list[Any]]) -> list[dict[Any, Any]]:
+    return list(map(dict, map(zip, repeat(names), zip(*columns))))
+
+
+def is_number(kind: Any) -> bool:
+    """Whether NumPy has this Arrow type."""
+    types = require("pyarrow.types", "parquet")
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
 
 
 def batch_of(columns: Mapping[Any, Column], places: Places, allocate: Allocate | None) -> Any:
@@ -46,7 +57,7 @@ def batch_of(columns: Mapping[Any, Column], places: Places, allocate: Allocate |
     return {
         name: collate(allocate, column.values(places))
         if column.numbers is None
-        else take_rows(column.numbers, places, allocate, _COLLATED[column.numbers.dtype.kind])
+        else take_rows(column.numbers, places, allocate, COLLATED[column.numbers.dtype.kind])
         for name, column in columns.items()
     }
 
@@ -60,16 +71,13 @@ def check_names(names: Sequence[Any]) -> None:
 
 def arrow_columns(table: Any) -> dict[Any, Column]:
     """The columns of a `pyarrow.Table` or `RecordBatch`."""
-    types = require("pyarrow.types", "parquet")
     check_names(table.schema.names)
     columns, room = {}, _JOINED_BYTES
     for name, column in zip(table.schema.names, table.columns):
         chunks = getattr(column, "chunks", [column])
         column = chunks[0] if len(chunks) == 1 else column
-        numeric = (
-            types.is_integer(column.type) or types.is_floating(column.type) or types.is_boolean(column.type)
-        )
-        if numeric and not column.null_count and (len(chunks) == 1 or (room := room - column.nbytes) >= 0):
+        numeric = is_number(column.type) and not column.null_count
+        if numeric and (len(chunks) == 1 or (room := room - column.nbytes) >= 0):
             columns[name] = number_column(column.to_numpy(zero_copy_only=False))
         else:
             columns[name] = Column(functools.partial(_taken if len(chunks) == 1 else _picked, column))
@@ -95,7 +103,7 @@ def frame_columns(frame: Any) -> dict[Any, Column]:
     check_names(frame.columns)
     return {
         name: number_column(series.to_numpy())
-        if isinstance(series.dtype, np.dtype) and series.dtype.kind in _COLLATED
+        if isinstance(series.dtype, np.dtype) and series.dtype.kind in COLLATED
         else Column(functools.partial(_cells, series))
         for name, series in frame.items()
     }

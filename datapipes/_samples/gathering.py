@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,14 @@ from datapipes._random.permutation import Places
 from datapipes._samples.collate import ALLOCATE_FROM, Allocate, stackable
 
 Gatherer = Callable[[Places, Allocate | None], Any]
+
+
+def groups(numbers: Places) -> Iterator[tuple[int, Places]]:
+    """Each distinct number, and where it occurs."""
+    order = np.argsort(numbers, kind="stable")
+    ordered = numbers[order]
+    cuts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(order)]
+    return ((int(ordered[a]), order[a:b]) for a, b in pairwise(cuts) if a < b)
 
 
 def lazily(make: Callable[[], Gatherer]) -> Gatherer:
@@ -95,12 +104,10 @@ def from_parts(
     which: Places, gather: Callable[[int, Places, Allocate | None], Any], allocate: Allocate | None
 ) -> Any:
     """A batch whose row i comes from the part `which[i]`. `gather` is given a part and its rows."""
-    order = np.argsort(which, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(which[order])) + 1)
-    if len(groups) == 1:
-        return gather(int(which[0]), order, allocate)
-    batches = [gather(int(which[mine[0]]), mine, None) for mine in groups]
-    return _merged(batches, np.argsort(order), allocate)
+    if len(parts := dict(groups(which))) == 1:
+        return gather(*parts.popitem(), allocate)
+    batches = [gather(part, mine, None) for part, mine in parts.items()]
+    return _merged(batches, np.argsort(np.concatenate(list(parts.values()))), allocate)
 
 
 def _merged(batches: list[Any], order: Places, allocate: Allocate | None) -> Any:

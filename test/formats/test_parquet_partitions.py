@@ -70,12 +70,13 @@ def test_each_worker_gives_the_types_of_the_whole(tmp_path):
         assert by_x(loader) == pq.read_table(tmp_path / "seed=1" / "data").to_pylist()
 
 
-def test_remote_partitions_warn_of_mixed_types():
+@pytest.mark.parametrize("values", [["1", "x"], ["7", "007"]])
+def test_remote_partitions_that_are_no_distinct_numbers_need_a_type(values):
     pq.write_table(pa.table({"x": [0]}), file := io.BytesIO())
-    files = IterableWrapper([(f"s3://bucket/k={k}/a.parquet", file.getvalue()) for k in "1x"])
-    with pytest.warns(UserWarning, match="partitions="):
-        assert [row["k"] for row in files.read_parquet()] == [1, "x"]
-    assert [row["k"] for row in files.read_parquet(partitions={"k": pa.string()})] == ["1", "x"]
+    files = IterableWrapper([(f"s3://bucket/k={k}/a.parquet", file.getvalue()) for k in values])
+    with pytest.raises(ValueError, match="partitions="):
+        list(files.read_parquet())
+    assert [row["k"] for row in files.read_parquet(partitions={"k": pa.string()})] == values
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 50, 500])

@@ -77,11 +77,72 @@ def test_what_torch_cannot_collate_is_an_error_that_names_the_column(data, colum
     assert repr(column) in " ".join(caught.value.__notes__)
 
 
-def test_files_whose_types_differ_collate_as_their_rows_do(data):
-    pq.write_table(pa.table({"x": [1.5], "y": [1]}), data / "0.parquet")
-    pq.write_table(pa.table({"y": [2], "x": [2]}), data / "1.parquet")
-    (batch,) = DataLoader2(ParquetSource(data).batch(2).collate())
-    assert same(batch, default_collate([{"x": 1.5, "y": 1}, {"y": 2, "x": 2}]))
+def test_a_column_has_the_type_that_fits_it_in_all_files(data):
+    kinds = pa.array(["a"]).dictionary_encode()
+    pq.write_table(pa.table({"x": [1700000001], "kind": kinds, "note": pa.nulls(1)}), data / "0.parquet")
+    pq.write_table(
+        pa.table({"kind": pa.array(["b"], pa.large_string()), "x": [0.5], "note": ["c"]}), data / "1.parquet"
+    )
+    rows = [{"x": 1700000001.0, "kind": "a", "note": None}, {"x": 0.5, "kind": "b", "note": "c"}]
+    assert typed(ParquetSource(data)) == typed(rows)
+    (batch,) = DataLoader2(ParquetSource(data, ["x"]).batch(2).collate())
+    assert batch["x"].tolist() == ParquetSource(data).column("x").tolist() == [1700000001, 0.5]
+    assert list(ParquetSource(data).where([("note", "==", "c")])) == rows[1:]
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"id": [1], "x": ["a"]}, r"1\.parquet and .*0\.parquet are not one table.* x "),
+        ({"id": [1]}, r"0\.parquet has the column 'x', and .*1\.parquet does not.*\['id'\]"),
+        ({"id": [1], "x": [2**60 + 1]}, r"'x' is double in other files.*1\.parquet"),
+    ],
+)
+def test_files_that_are_not_one_table_are_refused(data, other, message):
+    pq.write_table(pa.table({"id": [0], "x": [0.5]}), data / "0.parquet")
+    pq.write_table(pa.table(other), data / "1.parquet")
+    with pytest.raises(ValueError, match=message):
+        list(ParquetSource(data))
+    assert list(ParquetSource(data, ["id"])) == [{"id": 0}, {"id": 1}]
+
+
+def test_partitions_stay_apart_and_come_by_any_spelling_of_the_files(data):
+    for speaker in "007", "7":
+        (folder := data / f"speaker={speaker}" / "take").mkdir(parents=True)
+        pq.write_table(pa.table({"x": [1]}), folder / "a.parquet")
+    for paths in data, data / "**/*.parquet", sorted(data.rglob("*.parquet")):
+        assert ParquetSource(paths).column("speaker").tolist() == ["007", "7"]
+        assert list(ParquetSource(paths, ["speaker"])) == [{"speaker": "007"}, {"speaker": "7"}]
+    assert list(ParquetSource(data / "*=7/*/*.parquet")) == [{"x": 1, "speaker": 7}]
+
+
+def test_a_filter_fetches_only_the_columns_and_row_groups_that_may_pass(data):
+    noise = np.random.default_rng(0).bytes
+    for lang in "de", "en":
+        (data / f"lang={lang}").mkdir()
+        clips = [{"n": n, "sound": noise(300_000)} for n in range(8)]
+        table = pa.table({"clip": clips, "key": [bytes([n]) + noise(2000) for n in range(8)]})
+        pq.write_table(table, data / f"lang={lang}/a.parquet", row_group_size=2, write_statistics=["key"])
+    with serving(data) as server:
+        source = ParquetSource([f"{server.url}/lang={lang}/a.parquet" for lang in ("de", "en")], ["key"])
+        len(source)
+        server.fetches.clear()
+        server.sent = 0
+        chosen = source.where([("lang", "==", "en"), ("key", ">=", b"\6"), ("clip.n", "!=", 6)])
+        assert chosen.column("clip.n").tolist() == [7] and [row["key"][0] for row in chosen] == [7]
+        assert set(server.fetches) == {"lang=en/a.parquet"} and server.sent < 15_000
+
+
+def test_nulls_and_rows_of_many_chunks_come_in_any_order(data, monkeypatch):
+    monkeypatch.setattr("datapipes._formats.parquet_batches._BYTES_AT_ONCE", 500)
+    values = {"i": int, "f": float, "b": bool, "s": str, "raw": bytes, "list": lambda n: [n]}
+    rows = [
+        {f"{name}{step}": make(n) if n % step else None for step in (2, 3) for name, make in values.items()}
+        for n in range(300)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), data / "a.parquet", row_group_size=70)
+    picks = np.random.default_rng(0).integers(0, 300, 2000)
+    assert typed(ParquetSource(data).select(picks)) == typed(rows[n] for n in picks)
 
 
 def test_partition_columns_are_those_of_pyarrow_here_and_remotely(data):

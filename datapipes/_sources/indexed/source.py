@@ -17,7 +17,8 @@ from datapipes._core.traits import Kind, Traits
 from datapipes._errors.errors import ChangedDataError, Failure, blame
 from datapipes._formats.index_file import Arrays
 from datapipes._random.permutation import Places
-from datapipes._sources.indexed.catalog import COUNTS, Catalog, groups
+from datapipes._samples.gathering import groups
+from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.chunked import ChunkedSource, copy_of
 from datapipes._sources.indexed.finding import Found, check_paths, find_files, list_paths
 from datapipes._sources.indexed.indexing import Indexer

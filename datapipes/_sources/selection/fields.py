@@ -59,6 +59,12 @@ def field_names(item: Any, prefix: str = "") -> Iterator[str]:
             yield from field_names(value, f"{prefix}{key}.")
 
 
+def field_types(item: Any) -> dict[str, str]:
+    """An item that has no fields is one, with no name."""
+    children = {} if isinstance(item, list) else _children(item)
+    return {str(key): type(value).__name__ for key, value in (children or {"": item}).items()}
+
+
 def table_of(source: str, blocks: Iterable[list[Any]], names: Sequence[str]) -> Any:
     """These fields of the items in `blocks`, as a `pyarrow.Table`. An item that lacks one has a null."""
     arrow = require("pyarrow", "parquet")
@@ -110,19 +116,21 @@ def schema_names(fields: Iterable[Any], prefix: str = "") -> Iterator[str]:
             yield from schema_names(field.type, f"{prefix}{field.name}.")
 
 
-def project(source: str, table: Any, names: Sequence[str]) -> Any:
-    """These fields of a `pyarrow.Table`, each as a column of its own."""
-    arrow, columns, flat = require("pyarrow", "parquet"), {}, table
+def project(source: str, table: Any, names: Sequence[str], lenient: bool = False) -> Any:
+    """These fields of a `pyarrow.Table`, each as a column. With `lenient`, those of them that it has."""
+    arrow, found = require("pyarrow", "parquet"), table.select([])
     for name in names:
-        while name not in flat.schema.names:
-            if not any(map(arrow.types.is_struct, flat.schema.types)):
-                raise no_column(source, name, schema_names(table.schema))
+        flat = table
+        while name not in flat.schema.names and any(map(arrow.types.is_struct, flat.schema.types)):
             flat = flat.flatten()
-        column, flat = flat.column(name), table
-        columns[name] = (
-            column.cast(column.type.value_type) if arrow.types.is_dictionary(column.type) else column
-        )
-    return arrow.table(columns)
+        if name in flat.schema.names:
+            kind = (column := flat.column(name)).type
+            found = found.append_column(
+                name, column.cast(kind.value_type) if arrow.types.is_dictionary(kind) else column
+            )
+        elif not lenient:
+            raise no_column(source, name, schema_names(table.schema))
+    return found
 
 
 def packed(column: Any) -> NDArray[np.uint8]:

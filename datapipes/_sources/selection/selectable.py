@@ -196,6 +196,10 @@ class Selectable(IterDataPipe[T_co]):
         for item in index.select(np.arange(count))(0, count):
             yield from fields.field_names(item)
 
+    def _field_types(self) -> dict[str, str]:
+        """The name of each field's type, as far as the first item shows."""
+        return fields.field_types(self[0]) if self._count() else {}
+
     def _blocks(
         self, names: list[str], places: Places | None, condition: Condition | None
     ) -> Iterator[Block]:
@@ -208,7 +212,7 @@ class Selectable(IterDataPipe[T_co]):
         count = (index.length or 0) if places is None else len(places)
 
         def loaded() -> Iterator[list[Any]]:
-            with progress_bar("Reading columns", count) as report_of:
+            with progress_bar("Reading columns", count, "items") as report_of:
                 for first in range(0, count, BLOCK):
                     turns = np.arange(first, min(first + BLOCK, count))
                     fetch = index.select(turns if places is None else places[turns])

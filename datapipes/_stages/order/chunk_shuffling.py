@@ -33,7 +33,11 @@ class _Chunks(NamedTuple):
 
 
 def _keeps_chunks(pipe: IterPipe) -> bool:
-    return kind_of(pipe) in (Kind.ITEM, Kind.TRANSPARENT) or stage_name(pipe) in ("concat", "random_split")
+    return kind_of(pipe) in (Kind.ITEM, Kind.TRANSPARENT) or stage_name(pipe) in (
+        "cache",
+        "concat",
+        "random_split",
+    )
 
 
 def origins_of(pipe: IterPipe) -> list[IterPipe]:

@@ -1,0 +1,63 @@
+"""The one schema of a table that is stored in several files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from datapipes._errors.checks import require
+from datapipes._formats.parquet import check_columns
+
+
+def check_same_names(file: str, names: Sequence[str], first_file: str, first_names: Sequence[str]) -> None:
+    if odd := sorted(set(names) ^ set(first_names)):
+        has, lacks = (file, first_file) if odd[0] in names else (first_file, file)
+        raise ValueError(
+            f"{has} has the column {odd[0]!r}, and {lacks} does not. Choose columns= from those that both "
+            f"have, {[name for name in first_names if name in names]}, or read the files as two sources."
+        )
+
+
+def one_schema(files: Sequence[str], schemas: Sequence[Any], columns: Sequence[str] | None) -> Any:
+    """The schema that fits these columns in all files: integers beside floats are floats, for example."""
+    arrow, names = require("pyarrow", "parquet"), list(columns or schemas[0].names)
+    check_columns(files[0], schemas[0].names, columns, as_dicts=True)
+    joined = _plain(schemas[0], names)
+    for file, schema in {id(pair[1]): pair for pair in zip(files, schemas)}.values():
+        check_columns(file, schema.names, columns, as_dicts=True)
+        if columns is None:
+            check_same_names(file, schema.names, files[0], names)
+        try:
+            joined = arrow.unify_schemas([joined, _plain(schema, names)], promote_options="permissive")
+        except arrow.ArrowException as error:
+            raise ValueError(
+                f"{file} and {files[0]} are not one table: {error}. Write them with one schema, or leave "
+                "that column out with columns=."
+            ) from error
+    return joined
+
+
+def _plain(schema: Any, names: Sequence[str]) -> Any:
+    """Dictionaries and views are ways to store values, and give the same rows."""
+    arrow = require("pyarrow", "parquet")
+    same = {"string_view": arrow.large_string(), "binary_view": arrow.large_binary()}
+    kinds = (schema.field(name).type for name in names)
+    values = (kind.value_type if arrow.types.is_dictionary(kind) else kind for kind in kinds)
+    return arrow.schema([(name, same.get(str(kind), kind)) for name, kind in zip(names, values)])
+
+
+def conformed(file: str, rows: Any, schema: Any, constants: Mapping[str, Any]) -> Any:
+    """A table or batch as a table of `schema`. A column that it lacks has one value, from `constants`."""
+    arrow, columns, present = require("pyarrow", "parquet"), [], set(rows.schema.names)
+    for name, kind in zip(schema.names, schema.types):
+        try:
+            if name not in present:
+                columns.append(arrow.repeat(arrow.scalar(constants.get(name)).cast(kind), rows.num_rows))
+            else:
+                columns.append(column if (column := rows.column(name)).type == kind else column.cast(kind))
+        except arrow.ArrowException as error:
+            raise ValueError(
+                f"The column {name!r} is {kind} in other files, which cannot hold its values in {file}: "
+                f"{error}. Write the files with one schema, or leave it out with columns=."
+            ) from error
+    return arrow.table(columns, schema=schema)

@@ -1,0 +1,145 @@
+"""CsvSource gives the rows that Python's csv module and pandas wrote."""
+
+import csv
+import gzip
+import io
+import random
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+from conformance import check_promises
+from source_helpers import serving
+
+from dataloader2 import DataLoader2
+from datapipes._formats import csv_blocks
+from datapipes.iter import CsvSource
+
+
+def read(folder, *texts, **options):
+    for number, text in enumerate(texts):
+        (folder / f"{number}.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return CsvSource(folder, **options)
+
+
+@pytest.mark.parametrize("block", [1, 37, 1 << 24])
+@pytest.mark.parametrize(("delimiter", "end"), [(",", "\r\n"), ("\t", "\n"), (";", "\r")])
+def test_blocks_end_only_between_rows(data, monkeypatch, block, delimiter, end):
+    monkeypatch.setattr(csv_blocks, "BLOCK_BYTES", block)
+    draw = random.Random(0)
+    texts = ["".join(draw.choices(["a", "é", '"', delimiter, end, " "], k=n % 9)) for n in range(120)]
+    rows = [{"text": texts[n], "id": n, "more": texts[60 + n]} for n in range(60)]
+    writer = csv.DictWriter(file := io.StringIO(), rows[0], delimiter=delimiter, lineterminator=end)
+    writer.writeheader()
+    writer.writerows(rows)
+    source = read(data, file.getvalue().removesuffix(end))
+    assert list(source) == rows and source.column("id").tolist() == list(range(60))
+    assert (len(source._catalog().counts) > 10) == (block < 100)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "values"),
+    [
+        ("1", "-20", [1, -20]),
+        ("1", "2.5e-3", [1.0, 0.0025]),
+        ("", "9223372036854775807", [None, 2**63 - 1]),
+        ("True", "false", [True, False]),
+        ("0.5", "inf", [0.5, float("inf")]),
+        *[
+            (first, second, [first, second])
+            for first, second in [
+                ("1", "007"),
+                ("1", "+49"),
+                ("1", "NA"),
+                ("1", "true"),
+                ("1", "1e999"),
+                ("1", "9223372036854775808"),
+                ("0.5", "9007199254740993"),
+                ("2024-01-02", "2024-01-03"),
+                ("", ""),
+            ]
+        ],
+    ],
+)
+def test_a_column_has_one_type_in_all_files_and_loses_nothing(data, first, second, values):
+    found = [row["x"] for row in read(data, f"id,x\n0,{first}\n", f"x,id\n{second},1\n")]
+    assert list(map(repr, found)) == list(map(repr, values))
+
+
+def test_types_and_columns_can_be_stated(data):
+    source = read(data, "a,b,c\n007,1,2024-01-02\n", types={"a": int, "b": str, "c": pa.date32()})
+    assert repr(list(source)) == "[{'a': 7, 'b': '1', 'c': datetime.date(2024, 1, 2)}]"
+    assert list(CsvSource(data, columns=["c"]).where([("a", "==", "007")])) == [{"c": "2024-01-02"}]
+    with pytest.raises(ValueError, match=r"'c' of .*0\.csv does not fit.*2024-01-02"):
+        list(CsvSource(data, {"c": "float32"}))
+    with pytest.raises(ValueError, match=r"no column 'd'\. It has 'a', 'b', 'c'"):
+        len(CsvSource(data, {"d": int}))
+
+
+CLEAN = "name,n\né,1\nb,2\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("\ufeff" + CLEAN, {}),
+        (CLEAN.encode("utf-16"), {}),
+        (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+        (gzip.compress(CLEAN.encode()), {}),
+        ("sep=;\nname;n\né;1\nb;2", {}),
+        ('\ufeff"name","n"\n"é","1"\n"b","2"\n', {}),
+        ("\nname, n,,\n\né,1,,\n,,,\n  \nb,2,,\n\n", {}),
+        ("Report\n" + CLEAN, {"skip_lines": 1}),
+        ("é|1\nb|2\n", {"fieldnames": ["name", "n"], "delimiter": "|"}),
+    ],
+)
+def test_files_as_people_save_them_here_and_remotely(data, text, options):
+    rows = [{"name": "é", "n": 1}, {"name": "b", "n": 2}]
+    assert list(read(data, text, **options)) == rows
+    with serving(data) as server:
+        assert list(CsvSource(server.url + "/0.csv", **options)) == rows
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        (["Report\n" + CLEAN], "Line 2 of .* has 2 cells.*skip_lines=1"),
+        (["Report,\n" + CLEAN], "does not name.*skip_lines="),
+        (['a,b\n"x\ny",1\n\n3\n'], r"Line 5 of .*0\.csv has 1 cells"),
+        (['a,b\n1,"open\n2,x\n3,"y"\n'], "quote at line 2.*QUOTE_NONE"),
+        (['a,b\n1,x\n2,"cut'], "quote at line 3"),
+        (["a,a\n1,2\n"], "repeats the column name 'a'"),
+        ([CLEAN.encode("cp1252")], "Line 2 of .*encoding="),
+        ([CLEAN, "name,m\nc,3\n"], r"1\.csv has the column 'm'"),
+        ([CLEAN, ""], "no bytes"),
+        ([CLEAN, "\n"], "no header"),
+    ],
+)
+def test_a_file_that_is_no_table_is_refused_before_the_first_row(data, texts, message):
+    with pytest.raises(ValueError, match=message):
+        len(read(data, *texts))
+
+
+def test_quotes_may_be_ordinary_text(data):
+    source = read(data, 'path\ttext\na\t"Hello, she said\nb\t5" nail\n', quoting=csv.QUOTE_NONE)
+    assert source.column("text").tolist() == ['"Hello, she said', '5" nail']
+
+
+def test_a_ragged_row_is_skipped_alone_and_counted(data):
+    source = read(data, "a,b\n0,x\n", 'a,b\n\n1,"x\ny"\n2\n,\n3,x\n4,x,y\n', on_error="skip")
+    with DataLoader2(source) as loader:
+        assert [row["a"] for row in loader] == [0, 1, 3] and loader.stats().skipped == 2
+    assert [row["a"] for row in source.where([("a", ">", 0)])] == [1, 3]
+    with pytest.raises(ValueError, match="Line 5"):
+        len(CsvSource(data))
+
+
+def test_a_table_of_pandas_keeps_the_promises(data):
+    frame = pd.DataFrame({"id": range(11), "x": [n / 7 for n in range(11)], "flag": True, "text": "a,b"})
+    frame[:4].to_csv(data / "a.csv", index=False)
+    frame[4:].to_csv(data / "b.csv.gz", index=False)
+    for epoch in check_promises(
+        lambda: CsvSource(data).shuffle(chunks=2).sharding_filter().batch(4).collate()
+    ):
+        found = pd.concat(pd.DataFrame(batch) for batch in epoch).sort_values("id")
+        assert found.to_dict("records") == frame.to_dict("records")
