@@ -18,8 +18,10 @@ from datapipes._errors.checks import at_least, check_callable
 from datapipes._errors.errors import add_note
 from datapipes._formats import extensions
 from datapipes._formats.array_files import read_tensors
+from datapipes._formats.audio import read_audio
 from datapipes._formats.limits import MAX_CONTENTS, MAX_MEMBER_BYTES
 from datapipes._formats.photos import read_image
+from datapipes._formats.video import read_video
 from datapipes._store.codecs import decompressed
 from datapipes._store.errors import too_large
 from datapipes._store.items import pair
@@ -51,6 +53,8 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
 
     Args:
         image: "tensor" (channels first), "array" (channels last) or "pil". Values are not scaled.
+        audio: also decode sound files, to their float32 samples `[channels, time]` and their rate.
+        video: also decode videos, to all their frames as uint8 `[frames, 3, height, width]`.
         mode: the Pillow mode that images are converted to, or None to keep each file's own.
         apply_exif_orientation: False takes the pixels as they are stored, and not as a viewer shows them.
         decoders: your own functions of bytes, by extension. The longest extension that fits wins.
@@ -69,6 +73,8 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
         datapipe: Any,
         image: Literal["tensor", "array", "pil"] = "tensor",
         *,
+        audio: bool = False,
+        video: bool = False,
         mode: str | None = "RGB",
         apply_exif_orientation: bool = True,
         decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
@@ -88,11 +94,17 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
             codecs.lookup(encoding)
         self.max_member_bytes = at_least(0, "max_member_bytes", max_member_bytes)
         self.max_size = at_least(1, "max_size", max_size)
-        self._decoders = extensions.decoders(
-            {extensions.IMAGE: functools.partial(read_image, image, mode, max_size, apply_exif_orientation)},
-            encoding,
-            max_size,
-        )
+        media = {
+            extensions.IMAGE: functools.partial(read_image, image, mode, max_size, apply_exif_orientation)
+        }
+        for wanted, medium, read in (
+            (audio, extensions.AUDIO, read_audio),
+            (video, extensions.VIDEO, read_video),
+        ):
+            if wanted:
+                medium.require()
+                media[medium] = functools.partial(read, max_size)
+        self._decoders = extensions.decoders(media, encoding, max_size)
         for extension, function in (decoders or {}).items():
             self._decoders[extension.lstrip(".").lower()] = check_callable(
                 f"decoders[{extension!r}]", function

@@ -11,6 +11,7 @@ import torch
 
 from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least
+from datapipes._errors.errors import never_skipped
 from datapipes._formats.extensions import IMAGE
 from datapipes._formats.photos import MAX_PIXELS, Photo, check_pixels
 from datapipes._formats.pillow_images import rgb_of
@@ -47,7 +48,9 @@ class _ImageStage(MediaStage):
         if self._targets is None:
             return super()._sample(item, rng)
         if (column := column_of(item, self.input_col, IMAGE)) is None:
-            raise TypeError("With boxes= or masks=, say where a sample has its image with input_col=.")
+            raise never_skipped(
+                TypeError("With boxes= or masks=, say where a sample has its image with input_col=.")
+            )
         chosen: list[Any] = []
         item = changed(item, column, lambda value: self._one(value, rng, chosen))
         return self._targets.followed(item, *chosen)
@@ -178,14 +181,19 @@ class ImageCropper(_ImageStage):
         elif hasattr(value, "getbands"):
             pixels = rgb_of(value.copy(), value)
         else:
-            raise TypeError(
-                f"crop_image() needs a tensor, an array or a Pillow image, got {value!r:.100}. Say where a "
-                "sample has it with input_col=. For a file, use decode_image()."
+            raise never_skipped(
+                TypeError(
+                    f"crop_image() needs a tensor, an array or a Pillow image, got {value!r:.100}. Say "
+                    "where a sample has it with input_col=. For a file, use decode_image()."
+                )
             )
         pixels = pixels[..., None] if pixels.ndim == 2 else pixels
         if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size:
-            raise TypeError(
-                "crop_image() needs a uint8 tensor of shape (channels, height, width) or an array of shape "
-                f"(height, width, channels), with at most 4 channels, got {value.dtype} {tuple(value.shape)}."
+            raise never_skipped(
+                TypeError(
+                    "crop_image() needs a uint8 tensor of shape (channels, height, width) or an array of "
+                    "shape (height, width, channels), with at most 4 channels, got "
+                    f"{value.dtype} of shape {tuple(value.shape)}."
+                )
             )
         return use(Decoded(pixels))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from datapipes._errors.errors import never_skipped
 from datapipes._formats.extensions import IMAGE
 from datapipes._formats.photos import Photo, check_pixels
 from datapipes._formats.pillow_images import array_of
@@ -91,7 +92,9 @@ def _names(columns: Any) -> list[Any]:
 def _corners(value: Any, image: Size, turned: bool) -> NDArray[np.float32]:
     """The boxes as a new array of four columns."""
     if "XYXY" not in str(getattr(value, "format", "XYXY")):  # torchvision's `BoundingBoxes` say theirs
-        raise TypeError(f"Boxes must be in the format xyxy, got {value.format}. Convert them first.")
+        raise never_skipped(
+            TypeError(f"Boxes must be in the format xyxy, got {value.format}. Convert them first.")
+        )
     corners = np.asarray(value).astype(np.float32)
     if corners.size and (corners.ndim > 2 or corners.shape[-1:] != (4,)):
         raise ValueError(f"Boxes must have the shape (count, 4), got {corners.shape}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from datapipes._errors.errors import never_skipped
 from datapipes._stages.transform.mapping import with_result
 
 
@@ -13,12 +14,20 @@ def changed(item: Any, input_col: Any, change: Callable[[Any], Any]) -> Any:
     if input_col is None:
         return change(item)
     if not isinstance(item, Mapping | Sequence) or isinstance(item, str | bytes):
-        raise TypeError(
-            f"input_col={input_col!r} needs tuples, lists or dicts, got {item!r:.100}. Leave it out."
+        raise never_skipped(
+            TypeError(
+                f"input_col={input_col!r} needs tuples, lists or dicts, got {item!r:.100}. Leave it out."
+            )
         )
     if isinstance(input_col, list | tuple):
         return _one_of(item, input_col, change)
     return with_result(item, change(_column(item, input_col, f"input_col={input_col!r}")), input_col, None)
+
+
+def missing(item: Any, message: str) -> LookupError:
+    """A tar sample may have lost a member. For any other item, the program has named the wrong column."""
+    error = LookupError(message)
+    return error if isinstance(item, Mapping) and "__key__" in item else never_skipped(error)
 
 
 def _column(item: Any, key: Any, argument: str) -> Any:
@@ -26,7 +35,7 @@ def _column(item: Any, key: Any, argument: str) -> Any:
         return item[key]
     except (LookupError, TypeError):
         present = list(item) if isinstance(item, Mapping) else list(range(len(item)))
-        raise LookupError(f"There is no {argument}. This item has {present!r:.300}.") from None
+        raise missing(item, f"There is no {argument}. This item has {present!r:.300}.") from None
 
 
 def _one_of(item: Any, keys: Sequence[Any], change: Callable[[Any], Any]) -> Any:
@@ -34,9 +43,10 @@ def _one_of(item: Any, keys: Sequence[Any], change: Callable[[Any], Any]) -> Any
     found = [key for key in keys if key in item] if isinstance(item, Mapping) else []
     if len(found) != 1:
         present = list(item) if isinstance(item, Mapping) else item
-        raise LookupError(
+        raise missing(
+            item,
             f"With input_col={keys!r}, an item must be a dict with exactly one of those keys, got "
-            f"{present!r:.300}. For several files in an item, add a stage for each."
+            f"{present!r:.300}. For several files in an item, add a stage for each.",
         )
     return {key: value for key, value in item.items() if key != found[0]} | {keys[0]: change(item[found[0]])}
 

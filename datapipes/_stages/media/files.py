@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import IO, Any, TypeVar
 
-from datapipes._errors.errors import add_note
+from datapipes._errors.errors import add_note, never_skipped
 from datapipes._formats.extensions import Medium
 from datapipes._formats.limits import MAX_CONTENTS
-from datapipes._store.reading import closing
+from datapipes._store.reading import can_seek, closing
 from datapipes._store.whole import read_whole
 
 T = TypeVar("T")
@@ -55,18 +55,26 @@ def _opened(file: Any, medium: Medium) -> Any:
         return io.BytesIO(file)
     if isinstance(file, str | os.PathLike):
         if "://" in os.fspath(file):
-            raise TypeError(f"{stage} opens local paths only. Fetch URLs with read_from_remote() first.")
+            raise never_skipped(
+                TypeError(f"{stage} opens local paths only. Fetch URLs with read_from_remote() first.")
+            )
         return open(file, "rb", buffering=0)
     if file is None:
         raise ValueError(f"This sample has None in place of its {medium.name} file.")
     if not hasattr(file, "read"):
-        raise TypeError(
-            f"{stage} needs a path, bytes or a stream, got {file!r:.100}. Say where a sample has it with "
-            f"input_col=, and put {stage} before batch() and any other decoding."
+        raise never_skipped(
+            TypeError(
+                f"{stage} needs a path, bytes or a stream, got {file!r:.100}. Say where a sample has it with "
+                f"input_col=, and put {stage} before batch() and any other decoding."
+            )
         )
     if isinstance(file.read(0), str):
-        raise TypeError(f'{stage} got a stream of text. Use open_files("b").')
+        raise never_skipped(TypeError(f'{stage} got a stream of text. Use open_files("b").'))
     return file
+
+
+def seekable(stream: Any) -> Any:
+    return stream if can_seek(stream) else io.BytesIO(contents(stream))
 
 
 def contents(stream: Any) -> bytes:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -17,6 +19,12 @@ from datapipes._stages.media.columns import changed
 from datapipes._stages.media.files import column_of
 
 Draws = np.random.Generator | None  # the sample's own generator, for a stage that draws
+
+
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a number above 0, got {value!r}.")
+    return float(value)
 
 
 class MediaStage(Seeded, ItemStage[Any]):

@@ -330,6 +330,31 @@ def test_a_wrong_argument_is_refused_at_once(options, message):
         IterableWrapper([]).decode_image(**{"size": 8, **options})
 
 
+@pytest.mark.parametrize(
+    ("items", "input_col"),
+    [
+        ([{"image": JPEG}] * 3, "img"),
+        ([JPEG, (JPEG, 0)], None),
+        ([JPEG, io.StringIO("a")], None),
+        ([JPEG] * 2, 0),
+    ],
+)
+def test_a_mistake_in_the_program_is_not_skipped(items, input_col):
+    with pytest.raises((TypeError, LookupError)):
+        list(DataLoader2(IterableWrapper(items).decode_image(8, input_col=input_col, on_error="skip")))
+
+
+def test_a_tar_sample_without_its_image_is_skipped():
+    samples = IterableWrapper([{"__key__": "a", ".txt": b""}, {".jpg": None}, {".jpg": JPEG}])
+    assert len(list(samples.decode_image(8, input_col=".jpg", on_error="skip"))) == 1
+
+
+def test_a_batch_is_decoded_sample_by_sample():
+    pipe = IterableWrapper([JPEG, b"", JPEG]).batch(3).decode_image(8, "random_resized", on_error="skip")
+    ((first, second),) = pipe
+    assert first.shape == (3, 8, 8) and not torch.equal(first, second)
+
+
 FILES = [saved(textured(40 + n, 50, n), "PNG" if n % 3 else "JPEG") for n in range(7)]
 
 
