@@ -143,6 +143,8 @@ class IterMethods(Generic[T_co]):
         self,
         image: Literal["tensor", "array", "pil"] = "tensor",
         *,
+        audio: bool = False,
+        video: bool = False,
         mode: str | None = "RGB",
         apply_exif_orientation: bool = True,
         decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
@@ -155,6 +157,8 @@ class IterMethods(Generic[T_co]):
         return stages.SampleDecoder(
             self,
             image,
+            audio=audio,
+            video=video,
             mode=mode,
             apply_exif_orientation=apply_exif_orientation,
             decoders=decoders,
