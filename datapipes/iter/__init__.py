@@ -3,12 +3,14 @@
 from datapipes._core.pipe import IterDataPipe
 from datapipes._sources.huggingface import HuggingFaceHubReader
 from datapipes._sources.image_folder import ImageFolderSource
+from datapipes._sources.indexed.csv_source import CsvSource
 from datapipes._sources.indexed.jsonl import JsonlSource
 from datapipes._sources.indexed.parquet import ParquetSource
 from datapipes._sources.indexed.tar import TarSource
 from datapipes._sources.indexed.tokens import TokenSource
 from datapipes._sources.listing import FileLister, ShardExpander
 from datapipes._sources.wrappers import IterableWrapper, MapToIterConverter
+from datapipes._stages.audio import AudioDecoder
 from datapipes._stages.batch.batching import Batcher, Collator, UnBatcher
 from datapipes._stages.batch.grouping import BucketBatcher, Grouper, InBatchShuffler, MaxTokenBucketizer
 from datapipes._stages.batch.padding import pad_collate
@@ -62,6 +64,7 @@ from datapipes._stages.transform.columns import Dropper, Flattener, IndexAdder, 
 from datapipes._stages.transform.concurrent import BatchAsyncMapper, ThreadPoolMapper
 from datapipes._stages.transform.expanding import BatchMapper, Repeater, Sampler, ShuffledFlatMapper
 from datapipes._stages.transform.mapping import Filter, FlatMapper, Mapper, RandomMapper
+from datapipes._stages.video import VideoDecoder
 from datapipes._torchdata.retired import (
     AISFileLister,
     AISFileLoader,
@@ -76,6 +79,7 @@ from datapipes._torchdata.retired import (
 __all__ = [
     "AISFileLister",
     "AISFileLoader",
+    "AudioDecoder",
     "BatchAsyncMapper",
     "BatchMapper",
     "Batcher",
@@ -86,6 +90,7 @@ __all__ = [
     "CacheHolder",
     "Collator",
     "Concater",
+    "CsvSource",
     "Cycler",
     "DataFrameMaker",
     "Decompressor",
@@ -175,6 +180,7 @@ __all__ = [
     "TokenSource",
     "UnBatcher",
     "UnZipper",
+    "VideoDecoder",
     "WebDataset",
     "XzFileLoader",
     "ZipArchiveLoader",
