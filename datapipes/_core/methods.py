@@ -168,6 +168,24 @@ class IterMethods(Generic[T_co]):
             on_error=on_error,
         )
 
+    def decode_audio(
+        self,
+        sample_rate: int,
+        mono: bool = True,
+        seconds: float | None = None,
+        crop: Literal["random", "center"] | None = None,
+        input_col: Any = None,
+        *,
+        max_seconds: float = 3600,
+        on_error: OnError = "raise",
+    ) -> IterDataPipe[Any]:
+        """Turn a path, bytes or a stream into a float32 tensor of samples at `sample_rate`, from -1 to 1. See
+        `AudioDecoder`.
+        """
+        return stages.AudioDecoder(
+            self, sample_rate, mono, seconds, crop, input_col, max_seconds=max_seconds, on_error=on_error
+        )
+
     def decode_image(
         self,
         size: int | Sequence[int] | None,
@@ -205,6 +223,45 @@ class IterMethods(Generic[T_co]):
             masks=masks,
             labels=labels,
             apply_exif_orientation=apply_exif_orientation,
+            max_pixels=max_pixels,
+            on_error=on_error,
+        )
+
+    def decode_video(
+        self,
+        frames: int,
+        size: int | Sequence[int] | None,
+        fps: float | None = None,
+        start: Literal["random", "center"] | float = "random",
+        crop: Literal["random_resized", "center"] | None = None,
+        flip: bool = False,
+        input_col: Any = None,
+        *,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        resize: int | None = None,
+        max_side: int | None = None,
+        multiple_of: int = 1,
+        max_pixels: int = 8192 * 4320,
+        on_error: OnError = "raise",
+    ) -> IterDataPipe[Any]:
+        """Turn a path, bytes or a stream into an upright uint8 RGB tensor `[frames, 3, height, width]`. See
+        `VideoDecoder`.
+        """
+        return stages.VideoDecoder(
+            self,
+            frames,
+            size,
+            fps,
+            start,
+            crop,
+            flip,
+            input_col,
+            scale=scale,
+            ratio=ratio,
+            resize=resize,
+            max_side=max_side,
+            multiple_of=multiple_of,
             max_pixels=max_pixels,
             on_error=on_error,
         )
