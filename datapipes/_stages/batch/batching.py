@@ -22,7 +22,8 @@ from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits, amended
 from datapipes._errors.checks import at_least, check_callable
 from datapipes._random.permutation import Places
-from datapipes._samples.collate import collate
+from datapipes._samples.collate import collate_exactly
+from datapipes._stages.batch.padding import pad_collate
 from datapipes._torch_shim import DataChunk
 
 T_co = TypeVar("T_co", covariant=True)
@@ -91,7 +92,7 @@ class Batcher(Stage[Any]):
                 fetch, starts = part(place // together)
                 if self.drop_last and source.length is not None:
                     left = source.length - (int(positions[place]) + 1) * size
-                    ctx.meter(self).count.dropped += left if 0 < left < size else 0
+                    ctx.meter(self).drop(left if 0 < left < size else 0)
                 return batching.wrapper(fetch(starts[place % together], starts[place % together + 1]))
 
             return lambda start, stop: [load(place) for place in range(start, min(stop, len(positions)))]
@@ -164,7 +165,8 @@ class Collator(ItemStage[Any]):
     def _declare(self) -> Traits:
         default = self.fn is default_collate
         stacks = default and type(self) is Collator
-        return amended(super()._declare(), user_code=not default, lends=not default, stacks=stacks)
+        lends = not default and getattr(self.fn, "func", self.fn) is not pad_collate
+        return amended(super()._declare(), user_code=not default, lends=lends, stacks=stacks)
 
     def _detail(self) -> str:
         return "" if self.fn is default_collate else function_name(self.fn)
@@ -175,4 +177,4 @@ class Collator(ItemStage[Any]):
     def _function(self, ctx: ReadContext) -> Callable[..., Any]:
         if self.fn is not default_collate:
             return self.fn
-        return functools.partial(collate, ctx.links.allocate if self._stage_plan.is_last else None)
+        return functools.partial(collate_exactly, ctx.links.allocate if self._stage_plan.is_last else None)

@@ -1,15 +1,16 @@
-"""Stages that make batches of items that belong together: by key, by rank in a sort, or by size."""
+"""Stages that make batches of a stream's items that are alike: by rank in a sort, or by size."""
 
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from datapipes._core.base import function_name, length_of
+from datapipes._core.base import length_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END
 from datapipes._core.group_stage import Feed, GroupStage
@@ -17,10 +18,10 @@ from datapipes._core.item_stage import ItemStage
 from datapipes._core.seeded import Shuffling
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, check_callable
-from datapipes._errors.errors import warn
 from datapipes._random.permutation import shuffled
 from datapipes._random.seeds import derive
 from datapipes._stages import old_behaviour
+from datapipes._stages.batch.by_key import Grouper as Grouper
 from datapipes._torch_shim import DataChunk
 
 # A buffer that always gives its shortest item silts up with long ones and stops sorting. Emptying it after
@@ -122,7 +123,7 @@ class BucketBatcher(Shuffling, GroupStage[Any]):
             pool = _reordered(pool, derive(feed._key, 0))
         if self.drop_last and (rest := len(pool) % self.batch_size):
             del pool[-rest:]  # before sorting, or it would always be the longest items
-            feed._ctx.meter(self).count.dropped += rest
+            feed.drop(rest)
         if self.sort_key is not None:
             pool = [item for bucket in _chunks(pool, bucket_size) for item in self._sorted(bucket)]
         batches = _chunks(pool, self.batch_size)
@@ -137,7 +138,7 @@ class BucketBatcher(Shuffling, GroupStage[Any]):
         buckets = map(self._sorted, _chunks(pool, self.batch_size * self.batch_num))
         batches = [batch for bucket in buckets for batch in _chunks(bucket, self.batch_size)]
         if self.drop_last and len(pool) % self.batch_size:
-            feed._ctx.meter(self).count.dropped += len(batches.pop())
+            feed.drop(len(batches.pop()))
         runs = enumerate(_chunks(batches, mixing if self._enabled else 1))
         return [batch for number, run in runs for batch in _reordered(run, derive(feed._key, 1, number))]
 
@@ -157,7 +158,7 @@ class MaxTokenBucketizer(GroupStage[Any]):
     """Make batches of at most `max_token_count` tokens, taking the shortest of `buffer_size` items first.
 
     With `include_padding`, a batch counts as its rows times its longest item. Items shorter than `min_len` or
-    longer than `max_len` are dropped and counted; without `max_len`, one that fits no batch also warns.
+    longer than `max_len` are dropped and counted; without `max_len`, one that fits no batch comes alone.
     The batches of a few buffers come from short to long, unless `shuffle` puts them in a random order.
 
     >>> list(MaxTokenBucketizer(["aaa", "b", "cc", "d"], 4))
@@ -213,7 +214,7 @@ class MaxTokenBucketizer(GroupStage[Any]):
             return cost <= self.max_token_count
 
         for size, _, item in self._shortest_first(feed):
-            if not fits(size):
+            if batch and not fits(size):
                 yield DataChunk(batch)
                 batch, total, longest = [], 0, 0
             batch.append(item)
@@ -237,101 +238,26 @@ class MaxTokenBucketizer(GroupStage[Any]):
         yield from sorted(heap)
 
     def _keeps(self, feed: Feed, size: float) -> bool:
-        if self.min_len <= size <= (self.max_token_count if self.max_len is None else self.max_len):
+        # An epoch of an earlier release goes on without the items that fit no batch.
+        limit = self.max_token_count if self._stage_plan.old_defaults else math.inf
+        if math.isnan(size):
+            raise ValueError("len_fn returned NaN. Give every item a size, or filter() such items out.")
+        if self.min_len <= size <= (limit if self.max_len is None else self.max_len):
             return True
-        feed._ctx.meter(self).count.dropped += 1
-        if self.max_len is None and size > self.max_token_count:
-            warn(
-                f"max_token_bucketize({self.max_token_count}) drops items that are longer than a whole "
-                "batch. Cut them first, or pass max_len= to say that you mean it."
-            )
+        feed.drop(1)
         return False
 
 
 def _check_len_counts_tokens(item: Any) -> None:
-    problem = f"max_token_bucketize() measures each {type(item).__name__} by len(), which counts its fields."
     if isinstance(item, Mapping):
-        raise TypeError(f"{problem} Pass len_fn=, such as lambda row: len(row['input_ids']).")
-    if isinstance(item, tuple) and not (
+        example = "len(row['input_ids'])"
+    elif isinstance(item, tuple) and not (
         all(isinstance(part, Number) for part in item) or all(isinstance(part, str) for part in item)
     ):
-        warn(f"{problem} To count tokens, pass len_fn=, such as lambda row: len(row[0]).")
-
-
-class Grouper(GroupStage[Any]):
-    """Collect the items with one `group_key_fn(item)` into lists; with `keep_key`, into `(key, list)`.
-
-    A group is given when it reaches `group_size`, when it is the largest in a full buffer, or at the end.
-    One that a full buffer forces out below `guaranteed_group_size` (by default `group_size`) is an error, or
-    is dropped and counted with `drop_remaining`. A resume replays from where the buffer was last empty.
-
-    >>> list(Grouper(range(5), lambda n: n % 2))
-    [[0, 2, 4], [1, 3]]
-    """
-
-    _stage_name = "groupby"
-    _traits = Traits(Kind.GROUP, user_code=True, replayed=True)
-
-    def __init__(
-        self,
-        datapipe: Any,
-        group_key_fn: Callable[[Any], Any],
-        *,
-        keep_key: bool = False,
-        buffer_size: int = 10000,
-        group_size: int | None = None,
-        guaranteed_group_size: int | None = None,
-        drop_remaining: bool = False,
-    ) -> None:
-        super().__init__(datapipe)
-        self.group_key_fn = check_callable("group_key_fn", group_key_fn)
-        self.keep_key, self.drop_remaining = keep_key, drop_remaining
-        self.group_size = None if group_size is None else at_least(1, "group_size", group_size)
-        self.buffer_size = (
-            None if buffer_size is None else at_least(group_size or 1, "buffer_size", buffer_size)
-        )
-        if guaranteed_group_size is not None and not 0 < guaranteed_group_size <= (group_size or 0):
-            raise ValueError(
-                f"guaranteed_group_size must be from 1 to group_size ({group_size}), "
-                f"got {guaranteed_group_size!r}."
-            )
-        self.guaranteed_group_size = guaranteed_group_size or group_size or 1
-
-    def _detail(self) -> str:
-        return function_name(self.group_key_fn)
-
-    def _settings(self) -> list[Any]:
-        return [self.buffer_size, self.group_size, self.guaranteed_group_size, bool(self.drop_remaining)]
-
-    def group(self, feed: Feed) -> Iterator[Any]:
-        for key, members in self._groups(feed):
-            yield (key, DataChunk(members)) if self.keep_key else DataChunk(members)
-
-    def _groups(self, feed: Feed) -> Iterator[tuple[Any, list[Any]]]:
-        groups: dict[Any, list[Any]] = {}
-        held = 0
-        for item in feed:
-            key = self.group_key_fn(item)
-            members = groups.setdefault(key, [])
-            members.append(item)
-            held += 1
-            if len(members) != self.group_size:
-                if held != self.buffer_size:
-                    continue
-                sizes = list(map(len, groups.values()))
-                key = list(groups)[sizes.index(max(sizes))]
-            members = groups.pop(key)
-            held -= len(members)
-            if len(members) >= self.guaranteed_group_size:
-                yield key, members
-            elif self.drop_remaining:
-                feed._ctx.meter(self).count.dropped += len(members)
-            else:
-                raise RuntimeError(
-                    f"The buffer of {self.buffer_size} items is full, and its largest group, {key!r}, has "
-                    f"{len(members)} of {self.guaranteed_group_size}. Raise buffer_size, lower "
-                    "guaranteed_group_size, or pass drop_remaining=True."
-                )
-            if not groups:
-                return
-        yield from groups.items()
+        example = "len(row[0])"
+    else:
+        return
+    raise TypeError(
+        f"max_token_bucketize() measures each {type(item).__name__} by len(), which counts its fields. "
+        f"Pass len_fn=, such as lambda row: {example}."
+    )

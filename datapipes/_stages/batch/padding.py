@@ -9,11 +9,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from datapipes._errors.checks import at_least
+from datapipes._samples.collate import collate_exactly
+from datapipes._samples.unstacked import Unstacked, collate_unstacked
 
 Dims = int | Sequence[int]
+
+# The fields that transformers gives a meaning. The token id that pads `input_ids` would be wrong in them.
+LABEL_FIELDS = ("labels", "shift_labels")
+_ZERO_FIELDS = ("attention_mask", "decoder_attention_mask", "token_type_ids", "position_ids", "document_ids")
+IGNORED_LABEL = -100  # what torch's cross entropy leaves out by default
 
 
 def pad_collate(
@@ -30,7 +36,9 @@ def pad_collate(
     collated field by field. Set the options with `functools.partial`.
 
     Args:
-        pad_value: one value, or a dict of values by field; fields that it leaves out get 0.
+        pad_value: one value, or a dict of values by field; fields that it leaves out get 0. Unless a dict
+            names them, `labels` and `shift_labels` get -100, which a loss ignores, or the one value if that
+            is negative. `attention_mask`, `token_type_ids` and `position_ids` get 0.
         multiple_of: round the padded length up to a multiple of this.
         with_lengths: give `(padded, lengths)` in place of each padded tensor.
         dim: the dimension of a sample to pad, or several, or a dict of those by field. It is -1 for audio of
@@ -48,13 +56,23 @@ def pad_collate(
     dims = dim if isinstance(dim, Mapping) else {}
     unused = {*values, *dims}
 
+    def field(column: list[Any], name: str, key: Any, value: Any, along: Dims) -> Any:
+        if key in values or key in _ZERO_FIELDS:
+            value = values.get(key, 0)
+        elif key in LABEL_FIELDS and value >= 0 and _are_sequences(column):
+            column = [_signed(row) for row in column]
+            value = value if column[0].dtype is torch.bool else IGNORED_LABEL
+        return collate(column, f"{name}[{key!r}]", value, dims.get(key, along))
+
     def collate(column: Sequence[Any], name: str, value: Any, along: Dims) -> Any:
         first = column[0]
+        if type(first) is Unstacked:
+            return collate_unstacked(column)
         if _are_sequences(column):
             padded, lengths = _padded(column, name, value, multiple_of, along)
             return (padded, torch.tensor(lengths)) if with_lengths else padded
         if not isinstance(first, Mapping | tuple | list):
-            return default_collate(list(column))
+            return collate_exactly(None, list(column))
         if isinstance(first, list) and all(isinstance(part, str) for row in column for part in row):
             return list(column)  # words, which no tensor can hold
         keys = _keys(first)
@@ -64,12 +82,7 @@ def pad_collate(
                 "To pad a list of lists, make it an array first."
             )
         unused.difference_update(keys)
-        fields = [
-            collate(
-                [row[key] for row in column], f"{name}[{key!r}]", values.get(key, value), dims.get(key, along)
-            )
-            for key in keys
-        ]
+        fields = [field([row[key] for row in column], name, key, value, along) for key in keys]
         if isinstance(first, Mapping):
             return dict(zip(keys, fields))
         return getattr(first, "_make", list)(fields)
@@ -106,6 +119,12 @@ def _tensor(row: Any) -> torch.Tensor:
     if isinstance(row, np.ndarray):
         return torch.from_numpy(np.array(row))  # a copy, because it may be read-only or reversed
     return torch.tensor(row) if len(row) else torch.empty(0, dtype=torch.int64)
+
+
+def _signed(labels: Any) -> torch.Tensor:
+    """Class numbers without a sign could not hold the ignored label."""
+    tensor = _tensor(labels)
+    return tensor if tensor.dtype.is_signed or tensor.dtype is torch.bool else tensor.long()
 
 
 def _axes(dim: Dims, ndim: int, name: str) -> list[int]:

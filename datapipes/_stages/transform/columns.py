@@ -9,7 +9,6 @@ from typing import Any
 from datapipes._core.base import label
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.traits import Kind, Traits
-from datapipes._errors.errors import warn
 from datapipes._stages.order.counting import CountingStage
 
 
@@ -20,6 +19,10 @@ def _listed(indices: Any) -> list[Any]:
 class _ColumnStage(ItemStage[Any]):
     _traits = Traits(Kind.ITEM)
 
+    def __init__(self, datapipe: Any, missing_ok: bool) -> None:
+        super().__init__(datapipe)
+        self.missing_ok = missing_ok
+
     def _columns(self, item: Any) -> dict[Any, Any]:
         """The item's columns by key or position."""
         if isinstance(item, Mapping):
@@ -29,11 +32,14 @@ class _ColumnStage(ItemStage[Any]):
         raise TypeError(f"{label(self)} needs tuples, lists or dicts, got {type(item).__name__}.")
 
     def _chosen(self, item: Any, columns: dict[Any, Any], indices: list[Any]) -> list[Any]:
-        """`indices` as keys of `columns`, with a warning for those that the item lacks."""
+        """`indices` as keys of `columns`."""
         if not isinstance(item, Mapping):
             indices = [i + len(item) if isinstance(i, int) and -len(item) <= i < 0 else i for i in indices]
-        if missing := [index for index in indices if index not in columns]:
-            warn(f"{label(self)} names the columns {missing}, which an item lacks.")
+        if not self.missing_ok and (missing := [index for index in indices if index not in columns]):
+            raise (KeyError if isinstance(item, Mapping) else IndexError)(
+                f"{label(self)} names the columns {missing}, and an item has {list(columns)!r:.300}. "
+                "If only some items have them, pass missing_ok=True."
+            )
         return indices
 
 
@@ -48,7 +54,9 @@ def _is_start(index: Any, item: Mapping[Any, Any]) -> bool:
 
 
 class Dropper(_ColumnStage):
-    """Remove one column, or a list of them, from each item. A column that an item lacks gives a warning.
+    """Remove one column, or a list of them, from each item.
+
+    A column that an item lacks is an error, unless `missing_ok`.
 
     >>> list(Dropper([(1, 2, 3)], [0, -1]))
     [(2,)]
@@ -56,8 +64,8 @@ class Dropper(_ColumnStage):
 
     _stage_name = "drop"
 
-    def __init__(self, datapipe: Any, indices: Hashable | list[Any]) -> None:
-        super().__init__(datapipe)
+    def __init__(self, datapipe: Any, indices: Hashable | list[Any], *, missing_ok: bool = False) -> None:
+        super().__init__(datapipe, missing_ok)
         self.indices = _listed(indices)
 
     def process(self, item: Any) -> Any:
@@ -69,14 +77,24 @@ class Dropper(_ColumnStage):
 class Slicer(_ColumnStage):
     """Keep `item[index:stop:step]` of each item, or the columns in a list, in the item's own order.
 
+    A listed column that an item lacks is an error, unless `missing_ok`.
+
     >>> list(Slicer([(1, 2, 3)], 1)), list(Slicer([{"a": 1, "b": 2}], ["b"]))
     ([(2, 3)], [{'b': 2}])
     """
 
     _stage_name = "slice"
 
-    def __init__(self, datapipe: Any, index: Any, stop: int | None = None, step: int | None = None) -> None:
-        super().__init__(datapipe)
+    def __init__(
+        self,
+        datapipe: Any,
+        index: Any,
+        stop: int | None = None,
+        step: int | None = None,
+        *,
+        missing_ok: bool = False,
+    ) -> None:
+        super().__init__(datapipe, missing_ok)
         if isinstance(index, list | str) and (stop is not None or step is not None):
             raise ValueError(f"stop and step need an integer index, got {index!r}. Leave them out.")
         if step == 0:
@@ -97,14 +115,18 @@ class Slicer(_ColumnStage):
 class Flattener(_ColumnStage):
     """Lift one level of nesting in the columns `indices`, by default all. Clashing dict keys are an error.
 
+    So is a column that an item lacks, unless `missing_ok`.
+
     >>> list(Flattener([(1, (2, [3])), {"a": 1, "b": {"c": 2}}]))
     [(1, 2, [3]), {'a': 1, 'c': 2}]
     """
 
     _stage_name = "flatten"
 
-    def __init__(self, datapipe: Any, indices: Hashable | list[Any] | None = None) -> None:
-        super().__init__(datapipe)
+    def __init__(
+        self, datapipe: Any, indices: Hashable | list[Any] | None = None, *, missing_ok: bool = False
+    ) -> None:
+        super().__init__(datapipe, missing_ok)
         self.indices = None if indices is None or indices == [] else _listed(indices)
 
     def process(self, item: Any) -> Any:
@@ -183,6 +205,11 @@ class IndexAdder(CountingStage[dict[Any, Any]]):
     def _numbered(self, number: int, item: Any) -> Any:
         if not isinstance(item, MutableMapping):
             raise TypeError(f"add_index() needs dicts, got {type(item).__name__}. Use enumerate() instead.")
+        if self.index_name in item:
+            raise ValueError(
+                f"add_index() would overwrite the field {self.index_name!r}. Pass another index_name=, or "
+                "drop() that field first."
+            )
         row = copy.copy(item)
         row[self.index_name] = number
         return row

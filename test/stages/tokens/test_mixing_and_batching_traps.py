@@ -70,7 +70,7 @@ def test_lanes_of_a_mix_of_indexed_pipes_load_only_their_own_items(stop):
 def test_a_token_budget_does_not_count_fields():
     with pytest.raises(TypeError, match="len_fn"):
         list(IterableWrapper([{"input_ids": [0] * 512}] * 9).max_token_bucketize(2048))
-    with pytest.warns(UserWarning, match="len_fn"):
+    with pytest.raises(TypeError, match="len_fn"):
         list(IterableWrapper([([0] * 512, 1)] * 9).max_token_bucketize(2048))
     assert warnings_of(IterableWrapper([(1, 2, 3), ("a", "b")]).max_token_bucketize(3, buffer_size=1)) == []
 

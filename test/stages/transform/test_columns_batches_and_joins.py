@@ -98,11 +98,6 @@ def test_refusals(use, error, text):
         list(use())
 
 
-def test_a_missing_column_warns():
-    with pytest.warns(UserWarning, match="'z'"):
-        assert list(RECORD.slice(["a", "z"])) == [{"a": 1}]
-
-
 def test_repeats_are_independent():
     assert list(W([[0]]).repeat(3).map(lambda row: row.append(1) or row)) == [[0, 1]] * 3
 
@@ -141,18 +136,16 @@ def test_rounds_of_max_token_bucketize_leave_no_short_batch():
 
 
 def test_drops_are_counted():
-    too_long = Planned(WORDS.max_token_bucketize(3, min_len=2))
-    with pytest.warns(UserWarning, match="max_len="):
-        too_long.read()
+    too_long = Planned(WORDS.max_token_bucketize(3, min_len=2, max_len=3))
+    too_long.read()
     short_batch = Planned(numbers(10).bucketbatch(4, drop_last=True))
     small_groups = Planned(numbers(10).groupby(mod3, buffer_size=4, group_size=3, drop_remaining=True))
     assert (len(short_batch.read()), small_groups.read()) == (2, [[7], [8]])
     assert (too_long.dropped, short_batch.dropped, small_groups.dropped) == (4, 2, 8)
 
 
-def test_zip_with_iter_warns_when_it_forgets():
-    with pytest.warns(UserWarning, match="buffer_size"):
-        assert list(W("ad").zip_with_iter(W("bcda"), str, buffer_size=2)) == [("a", "a"), ("d", "d")]
+def test_zip_with_iter_forgets_references_that_no_item_needs():
+    assert list(W("ad").zip_with_iter(W("bcda"), str, buffer_size=2)) == [("a", "a"), ("d", "d")]
 
 
 def test_threads_overlap():
