@@ -34,7 +34,7 @@ SOURCES = ("web", "books")
 def tokenize_once(folder: Path, tokenizer: Tokenizer, workers: int) -> None:
     for name in SOURCES:
         if not (folder / "tokens" / f"{name}-000.bin").exists():
-            documents = JsonlSource(folder / name).map(lambda row: tokenizer.encode(row["text"]).ids)
+            documents = JsonlSource(folder / name).tokenize(tokenizer, "text", "input_ids")
             with DataLoader2(documents, reading_service=MultiProcessingReadingService(workers)) as loader:
                 write_tokens(loader, folder / "tokens" / f"{name}-%03d.bin")
 

@@ -1,5 +1,7 @@
 """Corpora whose tokens say which document they are from."""
 
+import json
+
 import numpy as np
 
 from datapipes.iter import TokenSource, write_tokens
@@ -23,3 +25,26 @@ def rows_of(folder, name, length=16):
 
 def as_lists(rows):
     return [{name: field.tolist() for name, field in row.items()} for row in rows]
+
+
+TEXTS = ["a b", "", "b ü c a", "c"]
+
+
+def tokenizer_file(folder):
+    """Words are tokens, from 2 for "a". 1 is an unknown word, and 0 is put before each text."""
+    start = {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    spec = {
+        "version": "1.0",
+        "added_tokens": [],
+        "model": {"type": "WordLevel", "unk_token": "?", "vocab": {"<s>": 0, "?": 1, "a": 2, "b": 3, "c": 4}},
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [start, first],
+            "pair": [start, first, second],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+        },
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    return str(folder / "tokenizer.json")

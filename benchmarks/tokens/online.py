@@ -48,7 +48,7 @@ def ours(folder: Path, name: str) -> Iterator[int]:
 
     tokenizer = load_tokenizer(name)
     pipe = JsonlSource(folder).shuffle().cycle().sharding_filter()
-    pipe = pipe.map(lambda row: tokenizer.encode(row["text"]).ids).pack(LENGTH, eos_id=EOS)
+    pipe = pipe.tokenize(tokenizer, "text").pack(LENGTH, eos_id=EOS)
     service = MultiProcessingReadingService(WORKERS, "fork")
     with DataLoader2(pipe.batch(BATCH).collate(), reading_service=service, seed=0) as loader:
         for batch in loader:

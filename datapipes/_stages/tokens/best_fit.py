@@ -17,6 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from datapipes._random.permutation import Places
+from datapipes._stages.sized.tables import runs
 
 # Examples per row that are this near to a whole number need no correction.
 _NEARLY_WHOLE = 0.01
@@ -47,11 +48,6 @@ class BestFit:
 def best_fit(histogram: Places, length: int) -> BestFit:
     """`histogram[n]` is the number of examples of n tokens. Those of 0 get no slot in any row."""
     return min((_plan(histogram, length, each) for each in (False, True)), key=lambda plan: plan.rows)
-
-
-def runs(starts: Places, counts: Places) -> Places:
-    """`range(start, start + count)` for each pair, one after another."""
-    return np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
 
 
 class _Stock:

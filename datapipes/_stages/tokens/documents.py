@@ -1,72 +1,26 @@
-"""What `pack_indexed` knows of its documents without loading them: their lengths, and their order.
+"""The lengths of the documents that `pack_indexed` plans from.
 
-The *base* is the pipe before the shuffles and maps that lead to the packer. Its order never changes, so
-lengths are given and stored in that order.
+A source offers them with `document_lengths()`. It may also have `_lengths_key()`, which returns all that
+decides them, and `_parts(ctx, places, starts, stops)`, which is `Index.select` for a part of each document.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from datapipes._core.base import kind_of, label, level_of, traits_of, wrapped_by
-from datapipes._core.context import ReadContext, Seeds
+from datapipes._core.base import has_method, kind_of, label, wrapped_by
 from datapipes._core.datasets import CONTAINERS
-from datapipes._core.graph import inputs, walk
 from datapipes._core.traits import Kind
 from datapipes._random.permutation import Places
-from datapipes._sources.indexed.tokens import TokenSource
-from datapipes._stages.combine.combining import Concater, Cycler
-from datapipes._stages.order.counting import Header
-from datapipes._stages.order.shuffling import Shuffler
-from datapipes._stages.order.splitting import Split
-from datapipes._stages.order.stability import varies
-from datapipes._stages.tokens.rows import tokens_of
-from datapipes._stages.tokens.tables import by_segment, shared_table
+from datapipes._stages.sized.inputs import Lookup, PlannedInput, offered
+from datapipes._stages.sized.tables import by_segment, shared_table
+from datapipes._stages.tokens.examples import tokens_of
 from datapipes._torch_shim import IterPipe
-
-Lookup = Callable[[Places], Places]
-
-
-def stages_after_base(pipe: IterPipe) -> tuple[IterPipe, list[IterPipe]]:
-    """The base of `pipe`, and the stages from there on, last first."""
-    stages = []
-    while isinstance(pipe, Shuffler) or kind_of(pipe) in (Kind.ITEM, Kind.TRANSPARENT):
-        stages.append(pipe)
-        (pipe,) = inputs(pipe)
-    return pipe, stages
-
-
-def check_base(base: IterPipe) -> None:
-    for stage in walk(base):
-        if level_of(stage):
-            raise ValueError(
-                f"pack_indexed() makes one list of rows for all ranks, and {label(stage)} before it divides "
-                "the documents. Shard after pack_indexed(), or use pack()."
-            )
-        if varies(stage) and kind_of(stage) is not Kind.ITEM:
-            raise ValueError(
-                f"pack_indexed() must know each document's length, and {label(stage)} before {label(base)} "
-                f"gives other documents in each epoch. Shuffle after {label(base)}, and blend after packing."
-            )
-
-
-def order_of(ctx: ReadContext, stages: list[IterPipe]) -> Lookup:
-    """For places after these stages, the places in their base."""
-    shuffles = [ctx.index(stage) for stage in stages if isinstance(stage, Shuffler) and stage._enabled]
-    moves = [index.move for index in shuffles if index is not None and index.move is not None]
-
-    def order(places: Places) -> Places:
-        for move in moves:
-            places = move(places)
-        return places
-
-    return order
 
 
 def given_lengths(lengths: Any) -> NDArray[Any]:
@@ -78,50 +32,50 @@ def given_lengths(lengths: Any) -> NDArray[Any]:
     return array
 
 
-def source_lengths(pipe: IterPipe) -> Lookup | None:
-    """The lengths of the documents at some places of a base, if its sources can tell."""
-    if isinstance(pipe, TokenSource):
-        return pipe.document_lengths().__getitem__
-    if isinstance(data := wrapped_by(pipe), CONTAINERS) and kind_of(pipe) is Kind.SOURCE:
-        try:
-            return np.array([len(tokens_of(each, "")) for each in data], np.int64).__getitem__
-        except (TypeError, ValueError):  # a map has yet to make tokens of them
-            return None
-    if not isinstance(pipe, Header | Split | Cycler | Concater) and kind_of(pipe) is not Kind.TRANSPARENT:
+def _own_lengths(pipe: IterPipe) -> NDArray[Any] | None:
+    if has_method(pipe, "document_lengths"):
+        return cast(Any, pipe).document_lengths()
+    if not isinstance(data := wrapped_by(pipe), CONTAINERS) or kind_of(pipe) is not Kind.SOURCE:
         return None
-    parts = [found for each in inputs(pipe) if (found := source_lengths(each)) is not None]
-    if len(parts) < len(inputs(pipe)):
+    try:
+        return np.array([len(tokens_of(each, "")) for each in data], np.int64)
+    except (TypeError, ValueError):  # a map has yet to make tokens of them
         return None
-    ctx = ReadContext(Seeds(0))
-    if isinstance(pipe, Split) and (index := ctx.index(pipe)) is not None and (move := index.move):
-        return lambda places: parts[0](move(places))
-    # The rest read their inputs end to end, some only the start and some again and again.
-    counts = [index.length if (index := ctx.index(each)) else None for each in inputs(pipe)]
-    if len(parts) == 1 and not counts[0]:
-        return parts[0]
-    starts = np.cumsum([0, *(count or 0 for count in counts)])
 
-    def lengths(places: Places) -> Places:
-        places = places % max(starts[-1], 1)
-        which, found = starts.searchsorted(places, "right") - 1, np.empty(len(places), np.int64)
-        for number in np.unique(which).tolist():
-            found[which == number] = parts[number](places[which == number] - starts[number])
+
+def find_lengths(source: PlannedInput, given: NDArray[Any] | None) -> Lookup:
+    """For places in the base, the lengths of their documents: those `given`, or else the sources' own."""
+    base = label(source.base)
+    if given is None:
+        if (found := offered(source.base, _own_lengths)) is None:
+            raise TypeError(
+                f"pack_indexed() cannot tell how many tokens the documents of {base} have. Pass lengths=, "
+                "with one number for each, or use pack()."
+            )
         return found
-
-    return lengths
+    if len(given) != source.count:
+        raise ValueError(f"lengths has {len(given):,} entries, and {base} has {source.count:,} documents.")
+    if not source.mapped and (own := offered(source.base, _own_lengths)) is not None:
+        for wrong in by_segment(source.count, lambda places: places[own(places) != given[places]][:1]):
+            if len(wrong):
+                raise ValueError(
+                    f"lengths[{wrong[0]}] is {given[wrong[0]]:,}, and that document of {base} has "
+                    f"{own(wrong)[0]:,} tokens. Leave lengths= out, since the source knows them."
+                )
+    return given.__getitem__
 
 
 @dataclass(frozen=True)
-class Census:
-    """One pass over the lengths, in the order of the base."""
+class Totals:
+    """What one pass over the lengths has found, in the order of the base."""
 
     tokens: int
     histogram: Places  # of the lengths up to a row's. The last entry counts all that are longer
     digest: str
 
 
-def take_census(base: IterPipe, count: int, lengths: Lookup, own: bool, row_length: int) -> Census:
-    """With `own`, the lengths are those of the base's sources. For token files, the machine remembers."""
+def totals_of(source: PlannedInput, lengths: Lookup, own: bool, row_length: int) -> Totals:
+    """With `own`, the lengths are those of the base. If that has a key for them, the machine remembers."""
 
     def of_segment(places: Places) -> tuple[int, Places, bytes]:
         found = lengths(places).astype("<i8", copy=False)
@@ -130,19 +84,16 @@ def take_census(base: IterPipe, count: int, lengths: Lookup, own: bool, row_leng
 
     def make() -> dict[str, NDArray[Any]]:
         tokens, histogram, digest = 0, np.zeros(row_length + 2, np.int64), hashlib.sha256()
-        for its_tokens, its_histogram, its_digest in by_segment(count, of_segment):
+        for its_tokens, its_histogram, its_digest in by_segment(source.count, of_segment):
             tokens, histogram = tokens + its_tokens, histogram + its_histogram
             digest.update(its_digest)
         digest_bytes = np.frombuffer(digest.digest()[:12], np.uint8)
         return {"tokens": np.array([tokens], np.int64), "histogram": histogram, "digest": digest_bytes}
 
-    if own and isinstance(base, TokenSource):
-        key = "census", [file.key for file in base._catalog().files], base._settings(), row_length
-        table = shared_table(count, key, make)
+    if own and has_method(source.base, "_lengths_key"):
+        table = shared_table(
+            source.count, ("totals", cast(Any, source.base)._lengths_key(), row_length), make
+        )
     else:
         table = make()
-    return Census(int(table["tokens"][0]), np.array(table["histogram"]), table["digest"].tobytes().hex())
-
-
-def changes_items(stages: list[IterPipe]) -> bool:
-    return any(traits_of(stage).kind is Kind.ITEM for stage in stages)
+    return Totals(int(table["tokens"][0]), np.array(table["histogram"]), table["digest"].tobytes().hex())

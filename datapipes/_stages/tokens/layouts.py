@@ -15,16 +15,13 @@ import numpy as np
 
 from datapipes._formats.index_file import Arrays
 from datapipes._random.permutation import Permutation, Places
-from datapipes._random.seeds import derive
-from datapipes._stages.tokens.best_fit import BestFit, runs
-from datapipes._stages.tokens.documents import Lookup
+from datapipes._stages.sized.inputs import Lookup, PlannedInput
+from datapipes._stages.sized.tables import by_segment, runs, shared_table, sorted_places
+from datapipes._stages.tokens.best_fit import BestFit
 from datapipes._stages.tokens.rows import RowFormat
-from datapipes._stages.tokens.tables import by_segment, shared_table
 
 # The table has the first token of every so many documents. A row then looks at that many more lengths.
 _STRIDE = 16
-# So many places of a shuffle tell it apart from every other.
-_SAMPLED = 256
 
 
 class Pieces(NamedTuple):
@@ -40,25 +37,19 @@ class Pieces(NamedTuple):
 @dataclass
 class Layout(ABC):
     form: RowFormat
-    count: int  # of the documents
+    source: PlannedInput
     lengths: Lookup  # by place in the base
     digest: str  # of all the lengths
-    order: Lookup
 
     def sizes(self, places: Places) -> Places:
         """Of the documents at these places of the input, with their end tokens."""
-        lengths = self.lengths(self.order(places)).astype(np.int64, copy=False)
+        lengths = self.lengths(self.source.in_base(places)).astype(np.int64, copy=False)
         return lengths if self.form.eos_id is None else lengths + (lengths > 0)
 
     @functools.cached_property
-    def _order_key(self) -> int:
-        sample = np.arange(_SAMPLED, dtype=np.int64) * (self.count - 1) // (_SAMPLED - 1)
-        return derive(*self.order(sample).tolist())
-
-    @functools.cached_property
     def _table(self) -> Arrays:
-        key = self.form.settings(), self.digest, self._order_key
-        return shared_table(self.count, key, self._make_table)
+        key = self.form.settings(), self.digest, self.source.order_key
+        return shared_table(self.source.count, key, self._make_table)
 
     @abstractmethod
     def _make_table(self) -> Arrays: ...
@@ -74,7 +65,7 @@ class EndToEnd(Layout):
         def sums(places: Places) -> Places:
             return np.add.reduceat(self.sizes(places), np.arange(0, len(places), _STRIDE))
 
-        firsts = np.concatenate([[0], *by_segment(self.count, sums)], dtype=np.int64)
+        firsts = np.concatenate([[0], *by_segment(self.source.count, sums)], dtype=np.int64)
         return {"firsts": np.cumsum(firsts, out=firsts)}
 
     def pieces(self, rows: Places) -> Pieces:
@@ -85,8 +76,8 @@ class EndToEnd(Layout):
         # Neighbouring rows share groups of documents, so each group is measured once.
         groups, turns = np.unique(runs(first, after - first), return_inverse=True)
         places = groups[:, None] * _STRIDE + np.arange(_STRIDE)
-        sizes = self.sizes(np.minimum(places, self.count - 1).ravel()).reshape(places.shape)
-        sizes = (sizes * (places < self.count))[turns]
+        sizes = self.sizes(np.minimum(places, self.source.count - 1).ravel()).reshape(places.shape)
+        sizes = (sizes * (places < self.source.count))[turns]
         begins = firsts[groups[turns], None] + sizes.cumsum(1) - sizes
         row = np.arange(len(rows)).repeat(after - first)
         starts, stops = np.maximum(low[row, None] - begins, 0), np.minimum(high[row, None] - begins, sizes)
@@ -109,18 +100,13 @@ class Fitted(Layout):
             sizes = self.sizes(places)
             return np.where(sizes > length, over, sizes).astype(np.min_scalar_type(length))
 
-        places = np.argsort(np.concatenate(list(by_segment(self.count, fitted))), kind="stable")
-        return {"by length": places.astype(np.min_scalar_type(self.count))}
+        return {"by length": sorted_places(by_segment(self.source.count, fitted))}
 
     @functools.cached_property
     def _row_order(self) -> Permutation:
-        return Permutation(self.plan.rows, self._order_key)
+        return Permutation(self.plan.rows, self.source.order_key)
 
     def pieces(self, rows: Places) -> Pieces:
         slots, stops, counts = self.plan.slots(self._row_order(rows))
         places = self._table["by length"][slots].astype(np.int64)
         return Pieces(places, np.zeros_like(stops), stops, self.sizes(places), np.append(0, counts.cumsum()))
-
-
-def rows_end_to_end(form: RowFormat, tokens: int) -> int:
-    return tokens // form.length if form.pad_id is None else -(-tokens // form.length)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from numbers import Real
 from typing import Any, Literal
 
@@ -12,58 +10,56 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from datapipes._core.base import plan_of
+from datapipes._core.context import ReadContext
+from datapipes._core.stage import Stage
 from datapipes._errors.checks import at_least
+from datapipes._samples.unstacked import Unstacked
+from datapipes._stages.batch.padding import IGNORED_LABEL, LABEL_FIELDS
+from datapipes._stages.order.stability import is_shuffled
+from datapipes._stages.tokens.examples import (
+    ATTENTION_MASK,
+    LABELS,
+    TOKENS,
+    holds_images,
+    is_flat,
+    not_per_token,
+    numbers_of,
+    real_tokens,
+    tokens_of,
+)
 
-Example = dict[str, NDArray[Any]]  # the per-token fields of a document, or of a piece of one
-Row = dict[str, torch.Tensor]
+# A document or a piece of one: an array for each per-token field, and an `Unstacked` of one for any other.
+Example = dict[str, Any]
+Row = dict[str, Any]
 TooLong = Literal["raise", "truncate", "drop"]
 
-TOKENS, LABELS, DOCUMENT_IDS, POSITION_IDS = "input_ids", "labels", "document_ids", "position_ids"
-_IGNORED_LABEL = -100  # what torch's cross entropy leaves out by default
+DOCUMENT_IDS, POSITION_IDS = "document_ids", "position_ids"
 _INT64_MIN = -(2**63)
 
 
-def tokens_of(document: Any, who: str) -> NDArray[Any]:
-    """The token ids of a sequence or of a dict example. They may share the document's memory."""
-    if isinstance(document, Mapping):
-        if TOKENS not in document:
-            raise TypeError(
-                f"{who} needs the token ids of a dict under {TOKENS!r}, and this one has {list(document)}. "
-                "Put a map() before it that returns the token ids."
-            )
-        document = document[TOKENS]
-    if type(document) is list and document and type(document[0]) is int:
-        with suppress(struct.error):  # three times as quick as NumPy, and tokenizers give such lists
-            return np.frombuffer(struct.pack(f"{len(document)}q", *document), np.int64)
-    tokens = np.frombuffer(document, np.uint8) if isinstance(document, bytes) else np.asarray(document)
-    if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and tokens.size):
-        raise TypeError(
-            f"{who} needs flat sequences of integers, got {document!r:.80}. "
-            "Put a map() before it that returns the token ids."
-        )
-    return tokens
-
-
 class RowFormat:
-    """The arguments that both packers take."""
+    """The arguments that both packers take. `column` has the ids of a dict without `input_ids`."""
 
     def __init__(
         self,
         length: int,
         eos_id: int | None,
         pad_id: int | None,
-        split: bool,
+        split: bool | None,
         too_long: TooLong,
         pad_values: Mapping[str, float] | None,
+        column: Any,
     ) -> None:
         self.length = at_least(1, "length", length)
         self.eos_id = None if eos_id is None else at_least(_INT64_MIN, "eos_id", eos_id)
         self.pad_id = None if pad_id is None else at_least(_INT64_MIN, "pad_id", pad_id)
+        self.split, self._cuts_answers = split is None or bool(split), split is not None
         if too_long not in ("raise", "truncate", "drop"):
             raise ValueError(f"too_long must be 'raise', 'truncate' or 'drop', got {too_long!r}.")
-        if split and too_long != "raise":
+        if self.split and too_long != "raise":
             raise ValueError(f"too_long={too_long!r} is for whole examples. Pass split=False too.")
-        self.split, self.too_long = bool(split), too_long
+        self.too_long, self._column = too_long, column
         given = {} if pad_values is None else pad_values
         if not isinstance(given, Mapping) or not all(isinstance(value, Real) for value in given.values()):
             raise TypeError(f"pad_values must be a dict of numbers by field, got {pad_values!r:.100}.")
@@ -71,40 +67,106 @@ class RowFormat:
             raise ValueError(f"The pad value of {TOKENS!r} is pad_id=. Take it out of pad_values.")
         self._named = set(given)
         filler = (self.eos_id or 0) if self.pad_id is None else self.pad_id
-        self._pads = {LABELS: _IGNORED_LABEL, **given, TOKENS: filler}
+        self._pads = {**dict.fromkeys(LABEL_FIELDS, IGNORED_LABEL), **given, TOKENS: filler}
         self._positions = np.arange(0)
 
     def settings(self) -> list[Any]:
         whole = [] if self.split else ["best fit", self.too_long]
         return [self.length, self.eos_id is not None, self.pad_id is not None, *whole]
 
+    def keeps_last_row(self, packer: Stage[Any], ctx: ReadContext) -> bool:
+        """Training on shuffled or endless data can spare a short row. An evaluation needs every token."""
+        spares = ctx.seeds.endless or plan_of(packer).old_defaults or is_shuffled(packer.datapipe)
+        return self.pad_id is not None or not spares
+
     def example(self, document: Any) -> Example:
-        """A copy of the document's per-token fields, with `eos_id` at the end unless it is empty."""
-        tokens = tokens_of(document, "pack()")
-        example = {TOKENS: self.ended(tokens)}
-        if isinstance(document, Mapping) and len(tokens):
-            for name, value in document.items():
-                if name != TOKENS and (field := _field(name, value, len(tokens))) is not None:
-                    example[name] = self._ended_field(name, field)
+        """A copy of the document's fields, with `eos_id` at the end unless it is empty."""
+        is_dict = type(document) is not np.ndarray and isinstance(document, Mapping)
+        column = self._column if is_dict and TOKENS not in document else TOKENS
+        tokens = tokens_of(document, "pack()", column)
+        example = {TOKENS: self._ended(tokens)}
+        if is_dict and len(tokens) and len(document) > 1:
+            example |= self._other_fields(document, column)
         if self._named and len(tokens) and (unknown := self._named - example.keys()):
             raise ValueError(f"pad_values names {sorted(unknown)}, and the example has {list(example)}.")
         return example
 
-    def ended(self, tokens: NDArray[Any]) -> NDArray[np.int64]:
+    def _ended(self, tokens: NDArray[Any]) -> NDArray[np.int64]:
         if self.eos_id is None or not len(tokens):
             return tokens.astype(np.int64)
         ended = np.empty(len(tokens) + 1, np.int64)
         ended[:-1], ended[-1] = tokens, self.eos_id
         return ended
 
+    def _other_fields(self, document: Mapping[str, Any], column: Any) -> Example:
+        """All but the attention mask: with one, transformers lets the examples of a row see each other."""
+        fields: Example = {}
+        count = len(document[column])
+        real = real_tokens(document, count)
+        for name, value in document.items():
+            if name in (column, ATTENTION_MASK):
+                continue
+            if name in (DOCUMENT_IDS, POSITION_IDS):
+                raise ValueError(
+                    f"The packer makes {name!r} itself. Drop or rename that field of the examples."
+                )
+            if (field := self._per_token(name, value, count)) is not None:
+                field = field.astype(np.int64 if field.dtype.kind in "iu" else field.dtype)
+                fields[name] = self._ended_field(name, field if real is None else field[real])
+            elif not self.split:
+                fields[name] = Unstacked([value])
+            elif holds_images(value):
+                raise ValueError(f"The images in {name!r} need their whole example. Pass split=False.")
+        return fields
+
+    def _per_token(self, name: str, value: Any, count: int) -> NDArray[Any] | None:
+        """The field as an array, if it is per token. Only a whole example can keep any other."""
+        if name in self._pads:
+            field = numbers_of(value)
+            if field is None and self.split:
+                raise not_per_token(name, value, count)
+        elif self.split:
+            field = numbers_of(value)
+        else:
+            field = numbers_of(value) if is_flat(value) and len(value) == count else None
+        if field is not None and len(field) != count:
+            raise not_per_token(name, field, count)
+        return field
+
     def _ended_field(self, name: str, field: NDArray[Any]) -> NDArray[Any]:
         """The end token is treated like the token before it: learnt if that is, and masked if that is."""
         if self.eos_id is None:
             return field
         ended = np.concatenate([field, field[-1:]])
-        if name == LABELS and field.ndim == 1 and field[-1] != self._pads[LABELS]:
-            ended[-1] = self.eos_id
+        if name == LABELS and field.ndim == 1:
+            ended[-1] = self.eos_id if field[-1] != self._pads[LABELS] else field[-1]
+        elif name in LABEL_FIELDS:  # those are shifted, and nothing follows the end token
+            ended[-1] = self._pads[name]
         return ended
+
+    def _are_targets(self, example: Example) -> NDArray[np.bool_] | None:
+        """For each token but the first, whether the model is to predict it. None without labels."""
+        labels = example.get(LABELS)
+        return labels[1:] != self._pads[LABELS] if isinstance(labels, np.ndarray) else None
+
+    def loses_all_targets(self, example: Example) -> bool | None:
+        """Whether truncating would leave nothing to learn, and so a loss of NaN. None without labels."""
+        targets = self._are_targets(example)
+        return None if targets is None else not targets[: self.length - 1].any()
+
+    def cut(self, example: Example, start: int, stop: int) -> Example:
+        if stop - start == len(example[TOKENS]):
+            return example
+        if (
+            not self._cuts_answers
+            and (targets := self._are_targets(example)) is not None
+            and not targets.all()
+        ):
+            raise ValueError(
+                "An example with masked labels does not fit the rest of its row, and cutting it would part "
+                "the answer from its prompt. Pass split=False to keep examples whole, or split=True to cut."
+            )
+        return {name: each if type(each) is Unstacked else each[start:stop] for name, each in example.items()}
 
     def too_long_error(self, size: int) -> ValueError:
         eos = ", with its eos_id," * (self.eos_id is not None)
@@ -115,58 +177,51 @@ class RowFormat:
 
     def row(self, pieces: Sequence[Example]) -> Row:
         """The pieces end to end, and then padding."""
-        length, names = self.length, pieces[0].keys()
+        length = self.length
         if len(self._positions) != length:
             self._positions = np.arange(length, dtype=np.int64)
         tokens = np.empty(length, np.int64)
         documents, positions = np.empty(length, np.int64), np.empty(length, np.int64)
-        end = 0
+        end, more = 0, False
         for number, piece in enumerate(pieces, 1):
-            if piece.keys() != names:
-                raise ValueError(
-                    f"Examples of one row have other per-token fields: {list(names)} and {list(piece)}. "
-                    "Give every example the same."
-                )
             start, end = end, end + len(piece[TOKENS])
             tokens[start:end] = piece[TOKENS]
             documents[start:end] = number
             positions[start:end] = self._positions[: end - start]
+            more = more or len(piece) > 1
         if end < length:
             tokens[end:], documents[end:] = self._pads[TOKENS], 0
             positions[end:] = self._positions[: length - end]
-        row = {TOKENS: tokens, DOCUMENT_IDS: documents, POSITION_IDS: positions}
-        for name in names:
-            if name != TOKENS:
-                row[name] = self._padded(name, np.concatenate([piece[name] for piece in pieces]))
-        return {name: torch.from_numpy(field) for name, field in row.items()}
+        row: Row = {
+            TOKENS: torch.from_numpy(tokens),
+            DOCUMENT_IDS: torch.from_numpy(documents),
+            POSITION_IDS: torch.from_numpy(positions),
+        }
+        if more:
+            names = {name: None for piece in pieces for name in piece if name != TOKENS}
+            row |= {name: self._joined(name, pieces, positions) for name in names}
+        return row
 
-    def _padded(self, name: str, field: NDArray[Any]) -> NDArray[Any]:
-        value = self._pads.get(name, 0)
+    def _joined(self, name: str, pieces: Sequence[Example], positions: NDArray[np.int64]) -> Any:
+        parts = [piece.get(name, [None]) for piece in pieces]
+        per_token = [isinstance(part, np.ndarray) for part in parts]
+        if not any(per_token):
+            return Unstacked(value for (value,) in parts)
+        if not all(per_token):
+            raise ValueError(
+                f"Examples of one row have other per-token fields: {name!r} has a number for each token in "
+                "some of them only. Give every example the same. If it is not per token, put it in a list."
+            )
+        field, value = np.concatenate(parts), self._pads.get(name, 0)
         if field.dtype.kind != "f" and field.dtype.type(value) != value:
             raise ValueError(f"{name!r} is {field.dtype}, which cannot hold the pad value {value!r}.")
         padding = np.full((self.length - len(field), *field.shape[1:]), value, field.dtype)
-        return np.concatenate([field, padding])
-
-
-def cut(example: Example, start: int, stop: int) -> Example:
-    return {name: field[start:stop] for name, field in example.items()}
-
-
-def _field(name: str, value: Any, size: int) -> NDArray[Any] | None:
-    """A copy of a per-token field. None for any other, such as a text or a score."""
-    if not isinstance(value, list | tuple | np.ndarray | torch.Tensor):
-        return None
-    field = np.asarray(value)
-    if not field.ndim or field.dtype.kind not in "biuf":
-        return None
-    if name in (DOCUMENT_IDS, POSITION_IDS):
-        raise ValueError(f"The packer makes {name!r} itself. Drop or rename that field of the examples.")
-    if len(field) != size:
-        raise ValueError(
-            f"The field {name!r} has {len(field):,} values, and {TOKENS!r} has {size:,}. Give it one for "
-            "each token, or drop it in a map()."
-        )
-    return field.astype(np.int64 if field.dtype.kind in "iu" else field.dtype)
+        field = np.concatenate([field, padding])
+        if (
+            name == LABELS
+        ):  # or the model would be asked to guess each example's first token from the one before
+            field[positions == 0] = value
+        return torch.from_numpy(field)
 
 
 def cumulative_lengths(batch: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, int]:

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from datapipes._errors.checks import at_least
-from datapipes._errors.errors import add_note, warn
+from datapipes._errors.errors import add_note
 from datapipes._formats.token_files import IDX_DTYPES, idx_pieces
 from datapipes._sources.indexed.tokens import integer_dtype
-from datapipes._stages.tokens.rows import tokens_of
-from datapipes._store.atomic import atomic, numbered_pattern
+from datapipes._stages.tokens.examples import tokens_of
+from datapipes._store.atomic import atomic, numbered_pattern, remove_numbered
 
 
 def write_tokens(
@@ -33,7 +33,7 @@ def write_tokens(
     `dtype="uint16"` halves the files of a vocabulary of up to 65,536.
 
     The files appear only when all are written, so a run that fails leaves no part of a corpus behind.
-    They replace files of the same names.
+    They replace all files that an earlier run wrote with this pattern.
 
     >>> import tempfile
     >>> from datapipes.iter import TokenSource
@@ -63,17 +63,12 @@ def write_tokens(
                     tokens = next(remaining, None)
             with renames.enter_context(atomic(_idx_path(paths[-1]))) as file:
                 file.writelines(idx_pieces(np.array(lengths), stored))
-    _warn_of_stale(pattern, len(paths))
+        remove_numbered(pattern, companion=_idx_path)
     return paths
 
 
 def _idx_path(path: str) -> str:
     return path.removesuffix(".bin") + ".idx"
-
-
-def _warn_of_stale(pattern: str, written: int) -> None:
-    if os.path.exists(stale := pattern % written):
-        warn(f"{stale!r} is left from an earlier run, and would be read with the new files. Delete it.")
 
 
 def _converted(documents: Iterable[Any], dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:

@@ -69,7 +69,7 @@ def test_pack_agrees_with_a_token_by_token_packer(seed):
         assert row["position_ids"].tolist()[: len(tokens)] == [
             i - owners.index(n) for i, n in enumerate(owners)
         ]
-    dropping, whole = Planned(source.pack(length, eos_id=eos)), len(flat) // length
+    dropping, whole = Planned(source.shuffle(buffer_size=1).pack(length, eos_id=eos)), len(flat) // length
     assert same(dropping.read(), rows[:whole])
     assert dropping.dropped == len({n for _, n in flat[whole * length :]})
 

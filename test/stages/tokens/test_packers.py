@@ -38,14 +38,15 @@ def test_indexed_rows_are_those_of_pack(tmp_path, length, options):
     data = [*documents(2, 40), [], [], [9] * 500, *[[]] * 40, *documents(100, 9, 3), []]
     paths = write_tokens(data, tmp_path / "%d.bin", "uint16", max_bytes=700)
     flat = [token for each in data if each for token in each + [0] * ("eos_id" in options)]
-    flat += [1] * (-len(flat) % length) * ("pad_id" in options)
-    wanted = [flat[start : start + length] for start in range(0, len(flat) - length + 1, length)]
+    shuffled_rows = -(-len(flat) // length) if "pad_id" in options else len(flat) // length
+    flat += [options.get("pad_id", 0)] * (-len(flat) % length)
+    wanted = [flat[start : start + length] for start in range(0, len(flat), length)]
     for source in (TokenSource(paths), IterableWrapper(data)):
         assert [row["input_ids"] for row in as_lists(source.pack_indexed(length, **options))] == wanted
         indexed, in_order = (
             DataLoader2(getattr(source.shuffle(), name)(length, **options), seed=1) for name in PACKERS[::-1]
         )
-        assert len(indexed) == len(wanted)
+        assert len(indexed) == shuffled_rows
         assert as_lists(indexed) == as_lists(in_order)
         assert indexed.stats().dropped == in_order.stats().dropped
 
@@ -140,6 +141,7 @@ def test_every_per_token_field_is_packed_alike(packer, split):
     ]
     pack = getattr(IterableWrapper(data), packer)
     (row,) = pack(6, eos_id=9, pad_id=1, split=split, pad_values={"w": -1})
+    assert row.pop("id", None) == (None if split else ["a", "b"])
     assert as_lists([row])[0] == {
         "input_ids": [5, 6, 9, 7, 9, 1],
         "document_ids": [1, 1, 1, 2, 2, 0],
@@ -156,8 +158,8 @@ def test_fields_are_cut_with_their_tokens_and_checked(packer):
     def rows(data, **options):
         return as_lists(getattr(IterableWrapper(data), packer)(4, **options))
 
-    cut = rows([{"input_ids": list(range(n, n + 6)), "labels": list(range(n + 1, n + 7))} for n in (0, 6)])
-    assert [row["labels"] for row in cut] == [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]]
+    cut = rows([{"input_ids": list(range(n, n + 6)), "next": list(range(n + 1, n + 7))} for n in (0, 6)])
+    assert [row["next"] for row in cut] == [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]]
     with pytest.raises(ValueError, match="'labels' has 3 values"):
         rows([{"input_ids": [1] * 4, "labels": [1] * 3}])
     with pytest.raises(ValueError, match="other per-token fields"):
@@ -187,7 +189,7 @@ def test_best_fit_keeps_the_promises(packer):
         (lambda data: data.pack_indexed(4, lengths=[2, -3, 4]), "negative"),
         (lambda data: data.map(lambda ids: ids * 2).pack_indexed(4), "4 tokens.*given as 2"),
         (lambda data: data.filter(len).pack_indexed(4), r"filter\(len\) cannot be read by index"),
-        (lambda data: data.shuffle().header(2).pack_indexed(4), "other documents in each epoch"),
+        (lambda data: data.shuffle().header(2).pack_indexed(4), "other samples in each epoch"),
         (lambda data: data.sharding_filter().pack_indexed(4), "Shard after"),
         (lambda data: data.cycle().pack_indexed(4), "input that ends"),
         (lambda data: IterableWrapper(["ab"]).map(str.encode).pack_indexed(1), "Pass lengths="),

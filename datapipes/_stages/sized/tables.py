@@ -1,14 +1,15 @@
-"""Arrays that take a pass over all documents to make, so that one process of a machine makes them for all."""
+"""Arrays that take a pass over all samples to make, so that one process of a machine makes them for all."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from datapipes._errors.errors import warn
 from datapipes._formats.index_file import Arrays, index_pieces, map_index
@@ -17,7 +18,7 @@ from datapipes._store.chunk_cache import CANNOT_WRITE, ChunkCache, entry_name
 
 T = TypeVar("T")
 
-# So many documents are worked on at a time: few enough for the processor's cache, and a multiple of 16.
+# So many samples are worked on at a time: few enough for the processor's cache, and a multiple of 16.
 SEGMENT = 1 << 17
 # One process works while the machine's others wait for it, so it may use more than its share of the cores.
 _THREADS = 32
@@ -36,8 +37,19 @@ def by_segment(count: int, work: Callable[[Places], T]) -> Iterator[T]:
             yield from pool.map(one, range(SEGMENT, count, SEGMENT))
 
 
+def sorted_places(segments: Iterable[NDArray[Any]]) -> NDArray[Any]:
+    """The places of all the segments' values, by value and then by place, in the smallest type."""
+    places = np.argsort(np.concatenate(list(segments)), kind="stable")
+    return places.astype(np.min_scalar_type(len(places)))
+
+
+def runs(starts: Places, counts: Places) -> Places:
+    """`range(start, start + count)` for each pair, one after another."""
+    return np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
+
+
 def shared_table(count: int, key: object, make: Callable[[], Arrays]) -> Arrays:
-    """`make()`, mapped from the machine's cache. `key` is all that decides it, for `count` documents."""
+    """`make()`, mapped from the machine's cache. `key` is all that decides it, for `count` samples."""
     if count <= SEGMENT:
         return make()
     cache, name = ChunkCache(), entry_name("table", _FORMAT, count, key)
@@ -46,7 +58,7 @@ def shared_table(count: int, key: object, make: Callable[[], Arrays]) -> Arrays:
     except OSError as error:
         if error.errno not in CANNOT_WRITE:
             raise
-        warn(f"{error.strerror} Until then, each process makes its own tables for pack_indexed().")
+        warn(f"{error.strerror} Until then, each process makes its own plan of the epoch.")
         return make()
 
 

@@ -1,0 +1,1 @@
+"""Planning from the sizes of samples, before any is loaded."""
