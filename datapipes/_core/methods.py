@@ -286,9 +286,9 @@ class IterMethods(Generic[T_co]):
         """
         return stages.Demultiplexer(self, num_instances, classifier_fn, drop_none, buffer_size)
 
-    def drop(self, indices: Hashable | list[Any]) -> IterDataPipe[Any]:
+    def drop(self, indices: Hashable | list[Any], *, missing_ok: bool = False) -> IterDataPipe[Any]:
         """Remove one column, or a list of them, from each item. See `Dropper`."""
-        return stages.Dropper(self, indices)
+        return stages.Dropper(self, indices, missing_ok=missing_ok)
 
     def end_caching(
         self,
@@ -355,9 +355,11 @@ class IterMethods(Generic[T_co]):
         """
         return stages.FlatMapper(self, fn, input_col, on_error=on_error, deepcopy=deepcopy)
 
-    def flatten(self, indices: Hashable | list[Any] | None = None) -> IterDataPipe[Any]:
+    def flatten(
+        self, indices: Hashable | list[Any] | None = None, *, missing_ok: bool = False
+    ) -> IterDataPipe[Any]:
         """Lift one level of nesting in the columns `indices`, by default all. See `Flattener`."""
-        return stages.Flattener(self, indices)
+        return stages.Flattener(self, indices, missing_ok=missing_ok)
 
     def fork(
         self, num_instances: int, buffer_size: int = 1000, copy: Literal["shallow", "deep"] | None = None
@@ -374,7 +376,7 @@ class IterMethods(Generic[T_co]):
         group_key_fn: Callable[[Any], Any],
         *,
         keep_key: bool = False,
-        buffer_size: int = 10000,
+        buffer_size: int | None = 10000,
         group_size: int | None = None,
         guaranteed_group_size: int | None = None,
         drop_remaining: bool = False,
@@ -702,11 +704,11 @@ class IterMethods(Generic[T_co]):
         *,
         eos_id: int | None = None,
         pad_id: int | None = None,
-        split: bool = True,
+        split: bool | None = None,
         too_long: Literal["raise", "truncate", "drop"] = "raise",
         pad_values: Mapping[str, float] | None = None,
         buffer_size: int = 4000,
-    ) -> IterDataPipe[dict[str, torch.Tensor]]:
+    ) -> IterDataPipe[dict[str, Any]]:
         """Join token sequences end to end and cut them into rows of exactly `length` tokens. See `Packer`."""
         return stages.Packer(
             self,
@@ -724,12 +726,12 @@ class IterMethods(Generic[T_co]):
         length: int,
         eos_id: int | None = None,
         pad_id: int | None = None,
-        split: bool = True,
+        split: bool | None = None,
         lengths: Any = None,
         *,
         too_long: Literal["raise", "truncate", "drop"] = "raise",
         pad_values: Mapping[str, float] | None = None,
-    ) -> IterDataPipe[dict[str, torch.Tensor]]:
+    ) -> IterDataPipe[dict[str, Any]]:
         """The rows of `pack`, read by index: they can be blended, and are the same on any number of ranks.
         See `IndexedPacker`.
         """
@@ -1040,11 +1042,13 @@ class IterMethods(Generic[T_co]):
         """
         return stages.ShuffledFlatMapper(self, fn, input_col, buffer_size)
 
-    def slice(self, index: Any, stop: int | None = None, step: int | None = None) -> IterDataPipe[Any]:
+    def slice(
+        self, index: Any, stop: int | None = None, step: int | None = None, *, missing_ok: bool = False
+    ) -> IterDataPipe[Any]:
         """Keep `item[index:stop:step]` of each item, or the columns in a list, in the item's own order. See
         `Slicer`.
         """
-        return stages.Slicer(self, index, stop, step)
+        return stages.Slicer(self, index, stop, step, missing_ok=missing_ok)
 
     def threadpool_map(
         self,
