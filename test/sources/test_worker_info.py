@@ -60,15 +60,34 @@ def test_a_thread_stuck_in_a_source_holds_up_no_other_loader():
 
 
 class AsksOnAThread:
+    def __init__(self, pool=None):
+        self.ask = pool and (lambda: pool.submit(own_share, 9).result())
+
     def __iter__(self):
         with ThreadPoolExecutor(1) as pool:
-            yield from pool.submit(own_share, 9).result()
+            yield from self.ask() if self.ask else pool.submit(own_share, 9).result()
 
 
-@pytest.mark.parametrize("service", [ThreadedReadingService(3), MultiProcessingReadingService(3, "fork")])
-def test_a_thread_that_the_source_starts_sees_its_lane(service):
+def test_a_thread_that_the_source_starts_sees_the_only_lane_of_its_process():
+    service = MultiProcessingReadingService(3, "fork", timeout=30, persistent_workers=True)
     with DataLoader2(IterableWrapper(AsksOnAThread(), sharded=True), reading_service=service) as loader:
-        assert list(loader) == list(range(9))
+        assert list(loader) == list(loader) == list(range(9))
+
+
+@pytest.mark.parametrize("running_before", [False, True])
+def test_where_lanes_share_a_process_such_a_thread_is_an_error(running_before):
+    start = threading.Thread.start
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        pipe = IterableWrapper(AsksOnAThread(pool if running_before else None), sharded=True)
+        loader = DataLoader2(pipe, reading_service=ThreadedReadingService(3, timeout=30))
+        with loader, pytest.raises(RuntimeError, match="Call it in __iter__"):
+            next(iter(loader))
+    assert (
+        threading.Thread.start is start
+        and start.__module__ == "threading"
+        and not hasattr(start, "__wrapped__")
+    )
 
 
 def test_workers_of_torchs_loader_inside_a_source_see_themselves():

@@ -10,16 +10,15 @@ from itertools import accumulate
 from numbers import Real
 from typing import Any, Literal, TypeVar
 
-from datapipes._core.base import kind_of, label, length_of, level_of, unknown_length
-from datapipes._core.context import ReadContext, Seeds
+from datapipes._core.base import label, length_of, unknown_length
+from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END, Cursor, verify_together
 from datapipes._core.graph import walk
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.seeded import Seeded
-from datapipes._core.traits import UNPLANNED, Kind, Traits
+from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
-from datapipes._errors.errors import warn
 from datapipes._random.seeds import derive, generator
 from datapipes._stages.combine.combining import Combiner
 from datapipes._torch_shim import IterPipe
@@ -60,19 +59,6 @@ class _Part:
         return item
 
 
-def _shared_unevenly(pipe: IterPipe, lanes: int) -> bool:
-    """Whether lanes may get very different amounts of `pipe`, or nothing."""
-    stages = walk(pipe)
-    points = [stage for stage in stages if level_of(stage)]
-    if not points:
-        return False
-    later = stages[stages.index(points[0]) :]
-    if any(kind_of(stage) in (Kind.SOURCE, Kind.EXPAND, Kind.OPAQUE) for stage in later):
-        return True
-    index = ReadContext(Seeds(0)).index(points[0], holes=True)
-    return index is not None and index.length is not None and index.length < lanes
-
-
 class Mixer(Seeded, Combiner[T_co]):
     """The stage that `mix` returns."""
 
@@ -105,15 +91,12 @@ class Mixer(Seeded, Combiner[T_co]):
         total = sum(self.weights)
         return {"weights": [round(weight / total, 12) for weight in self.weights]}
 
-    def _advice(self, lanes: int) -> str | None:
-        if self.stop != "never" or lanes == 1 or self._stage_plan is UNPLANNED:
-            return None
-        if (uneven := next((pipe for pipe in self.datapipes if _shared_unevenly(pipe, lanes)), None)) is None:
-            return None
-        return (
-            f"mix(stop='never') runs on {lanes} lanes, each with its own files or items of "
-            f"{label(walk(uneven)[0])}. A lane that gets none goes on without that source, so the weights do "
-            "not hold, and one that gets few repeats them long before the source is spent. Use blend()."
+    def _empty_input(self, place: int, lanes: int) -> ValueError:
+        where = f" in one of the {lanes} lanes" * (lanes > 1)
+        fix = "Use blend(), or no more lanes than it has files or items" if lanes > 1 else "Leave it out"
+        source = label(walk(self.datapipes[place])[0])
+        return ValueError(
+            f"Pipe {place + 1} of {label(self)}, from {source}, is empty{where}, so the weights cannot hold. {fix}."
         )
 
     def __len__(self) -> int:
@@ -145,8 +128,8 @@ class Mixer(Seeded, Combiner[T_co]):
                     if item is not END:
                         yield item
                         continue
-                    if self.stop == "never" and self._advice(ctx.reader.lanes) is None:
-                        warn(f"Pipe {last} of {label(self)} is empty in a lane, which goes on without it.")
+                    if self.stop == "never":
+                        raise self._empty_input(last, ctx.reader.lanes)
                     live = () if self.stop == "first" else tuple(place for place in live if place != last)
                     bounds = list(accumulate(self.weights[place] for place in live))
                     break
@@ -171,8 +154,8 @@ def mix(weights: Mapping[Any, float], stop: Stop = "all") -> IterDataPipe[Any]:
     """Draw each item from one of several pipes, with a chance in proportion to its weight.
 
     `stop` says what happens when a chosen pipe has ended. "first": the mix ends. "all": the others go on, so
-    every item comes once. "never": the pipe starts again, with new shuffles. The loader seeds the choices.
-    For weights that hold on any number of ranks and workers, use `blend`.
+    every item comes once. "never": the pipe starts again, with new shuffles, and an empty one is an error.
+    The loader seeds the choices. For weights that hold on any number of ranks and workers, use `blend`.
 
     >>> from datapipes.iter import IterableWrapper
     >>> sorted(mix({IterableWrapper("ab"): 3, IterableWrapper("xy"): 1}, stop="all"))

@@ -10,7 +10,7 @@ import torch
 from conformance import SERVICES, assert_same, spoil
 
 from dataloader2 import DataLoader2
-from datapipes._samples.columns import as_columns
+from datapipes._samples.stacking import Stack, stacked
 from datapipes.iter import IterableWrapper
 from reading_service._engine import schedulers
 
@@ -54,7 +54,8 @@ ALIKE = {
     "labels": lambda n: [ROWS[n], LABELS[n], np.int16(n)],
     "dict": lambda n: {"row": ROWS[n].numpy(), "name": str(n), "weight": None if n % 2 else 0.5},
     "constant": lambda n: (ROWS[0], n),
-    "empty tensor": lambda n: ROWS[n][:0],
+    "nested": lambda n: (ROWS[n], [n, {"deep": ROWS[n].T}]),
+    "bfloat16": lambda n: ROWS[n].bfloat16(),
 }
 UNLIKE = {
     "shapes": lambda n: (ROWS[n][: 1 + n % 2], n),
@@ -63,9 +64,10 @@ UNLIKE = {
     "keys": lambda n: {"a": n, "b": -n} if n % 2 else {"b": -n, "a": n},
     "records": lambda n: [ROWS[n], n] if n % 2 else (ROWS[n], n),
     "libraries": lambda n: ROWS[n].numpy() if n % 2 else ROWS[n],
-    "nested": lambda n: (ROWS[n], [n]),
-    "bfloat16": lambda n: ROWS[n].bfloat16(),
-    "transposed": lambda n: ROWS[n].T if n % 2 else ROWS[n].view(3, 2),
+    "empty tensor": lambda n: ROWS[n][:0],
+    "sparse": lambda n: ROWS[n].to_sparse() if n % 2 else ROWS[n],
+    "negated view": lambda n: torch.complex(ROWS[n], ROWS[n]).conj().imag if n % 2 else ROWS[n],
+    "large": lambda n: torch.full((3000,), n),
     "attributes": with_attribute,
     "one object twice": lambda n: (ROWS[n],) * 2,
     "nothing": lambda n: (),
@@ -73,14 +75,19 @@ UNLIKE = {
 
 
 @pytest.mark.parametrize("name", ALIKE)
-def test_columns_give_the_samples_back(name):
+def test_a_stack_gives_the_samples_back(name):
     samples = list(map(ALIKE[name], range(10)))
-    assert repr(list(pickle.loads(pickle.dumps(as_columns(samples))))) == repr(samples)
+    stack = Stack(samples[0], 64)
+    assert stack.is_light and stack.fill(samples) == []
+    assert repr(list(pickle.loads(pickle.dumps(stack)))) == repr(samples)
 
 
 @pytest.mark.parametrize("name", UNLIKE)
-def test_samples_that_stacking_would_change_have_no_columns(name):
-    assert as_columns(list(map(UNLIKE[name], range(10)))) is None
+def test_samples_that_stacking_would_change_stay_as_they_are(name):
+    samples = list(map(UNLIKE[name], range(10)))
+    stack = Stack(samples[0], 64)
+    assert not stack.is_light or stack.fill(samples)
+    assert repr(list(stacked(10, None, iter(samples)))) == repr(samples)
 
 
 @pytest.mark.parametrize("name", ["tuple", "labels", "dict", "constant", "shapes", "dtypes", "nested"])

@@ -1,5 +1,6 @@
 """Exceptions and bad samples, wherever the work runs."""
 
+import errno
 import logging
 import threading
 import traceback
@@ -222,3 +223,55 @@ def test_retries_come_before_the_handler(make):
     with make(skipping(4, bad, None, on_error=handle, retries=1)) as loader:
         assert list(loader) == [0, 1]
     assert (list(tries), list(handled)) == ([1, 2, 2, 2], [0, 0, 1, 1])
+
+
+def _raised_from(cause):
+    error = OSError("The request failed.")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda item: item if item % 2 else undefined,  # noqa: F821
+        lambda item: item if item % 2 else logging.wrning,
+        lambda item: item if item % 2 else __import__("no_such_package"),
+        raising(MemoryError),
+        raising(lambda: OSError(errno.EMFILE, "Too many open files")),
+        raising(lambda: _raised_from(ConnectionRefusedError())),
+    ],
+)
+def test_a_mistake_or_an_outage_is_not_skipped(load):
+    _, error = until_error(in_process(IterableWrapper(range(9)).map(load, on_error="skip")))
+    assert "skips only bad data" in notes(error)
+
+
+def test_a_function_as_on_error_may_skip_an_outage():
+    assert list(IterableWrapper(range(5)).map(raising(ConnectionError), on_error=id)) == [0, 1, 2, 4]
+
+
+@everywhere
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_a_pass_in_which_nothing_succeeds_raises(make, lanes):
+    with make(skipping(6, lambda x: True, lanes, on_error="skip")) as loader:
+        _, error = until_error(loader)
+    assert "failed on everything" in str(error) + notes(error)
+    with make(skipping(6, bool, lanes, on_error="skip")) as loader:  # one lane has only bad samples
+        assert next(iter(loader)) == 0
+        loader.load_state_dict(loader.state_dict())
+        assert (list(loader), list(loader)) == ([], [0])
+
+
+def test_a_plain_pass_in_which_nothing_succeeds_raises():
+    with pytest.raises(KeyError, match="img"):
+        list(IterableWrapper([{"image": 1}] * 3).map(abs, input_col="img", on_error="skip"))
+
+
+@everywhere
+@pytest.mark.parametrize("lanes", [None, 3])
+def test_what_every_worker_reads_of_the_head_is_counted_once(make, lanes):
+    head = IterableWrapper(range(50)).map(lambda x: 1 // (x % 10), on_error="skip").batch(2, drop_last=True)
+    with make(head.unbatch().sharding_filter(lanes=lanes).map(abs)) as loader:
+        assert len(list(loader)) == 44
+        assert (loader.stats().skipped, loader.stats().dropped) == (5, 1)

@@ -1,5 +1,6 @@
 """The time-out covers the pipeline's code in the training process, and leaves it on its thread."""
 
+import logging
 import random
 import socket
 import sqlite3
@@ -112,16 +113,23 @@ def test_code_that_swallows_the_interrupt_delivers_nothing_made_up():
         next(iter(loader))
 
 
-def test_a_loop_on_another_thread_is_interrupted_between_instructions(trap):
+def test_a_loop_on_another_thread_is_reported_and_raises_when_its_call_returns(trap):
     def rows():
-        while not trap.cured.wait(0.01):
-            pass
+        trap.cured.wait(20)
         yield 0
+
+    class Cures(logging.Handler):
+        def emit(self, record):
+            assert "in rows" in record.getMessage()
+            trap.cured.set()
+
+    logging.getLogger("datapipes").addHandler(handler := Cures())
 
     with on_threads(IterableWrapper(rows()).map(abs), timeout=LIMIT) as loader, ThreadPoolExecutor() as pool:
         try:
-            assert isinstance(pool.submit(list, loader).exception(10), TimeoutError)
+            assert isinstance(pool.submit(list, loader).exception(15), TimeoutError)
         finally:
+            logging.getLogger("datapipes").removeHandler(handler)
             trap.cured.set()
 
 

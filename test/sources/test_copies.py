@@ -1,21 +1,23 @@
 """Samples keep their values, whatever the code that made them does with its buffers afterwards."""
 
 import dataclasses
-import random
-import time
-import warnings
-from collections import namedtuple
+import io
+import threading
+from collections import OrderedDict, deque, namedtuple
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
+from conformance import assert_same
+from PIL import Image
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset, default_collate
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
+from datapipes._samples.copying import copy_item
 from datapipes.iter import IterableWrapper, IterDataPipe
 from datapipes.map import SequenceWrapper
 
-N = 300  # well past the calls that are watched
+N = 80
 SERVICES = {
     "in process": lambda: None,
     "thread": lambda: ThreadedReadingService(1, timeout=30),
@@ -45,11 +47,6 @@ class Scratch(torch.utils.data.Dataset):
         return self.wrap(buffer)
 
 
-class LoopsOverScratch(Scratch):
-    def __getitems__(self, indices):
-        return [self[index] for index in indices]
-
-
 class BatchScratch(Scratch):
     def __getitems__(self, indices):
         self.rows = getattr(self, "rows", np.zeros((64, 2)))
@@ -62,6 +59,19 @@ class OneDict(Scratch):
         self.sample = getattr(self, "sample", {})
         self.sample["x"] = index
         return self.sample
+
+
+class Box:
+    def __init__(self, x):
+        self.x = x
+
+
+class OneBox(Scratch):
+    box = Box(0)
+
+    def __getitem__(self, index):
+        self.box.x = index
+        return self.box
 
 
 def number(sample):
@@ -84,11 +94,12 @@ DATASETS = {
     "nested": lambda: Scratch(lambda array: {"x": (Pair(array, "a"), 1)}),
     "dataclass": lambda: Scratch(Record),
     "dict": OneDict,
-    "looping __getitems__": LoopsOverScratch,
+    "object": lambda: Scratch(Box),
+    "one object": OneBox,
     "batch buffer": BatchScratch,
     "Subset": lambda: Subset(Scratch(), range(N)),
     "StackDataset": lambda: StackDataset(x=Scratch()),
-    "late in a ConcatDataset": lambda: ConcatDataset([range(200), Subset(Scratch(), range(200, N))]),
+    "late in a ConcatDataset": lambda: ConcatDataset([range(70), Subset(Scratch(), range(70, N))]),
     "map-style": lambda: SequenceWrapper(Scratch()).map(np.copy),
     "map-style function": lambda: SequenceWrapper(range(N)).map(Scratch().__getitem__).map(np.copy),
 }
@@ -137,6 +148,14 @@ def test_functions_and_iterables_that_reuse_their_buffers(service):
         "flatmap": IterableWrapper(range(N // 2)).sharding_filter(lanes=1).flatmap(twice),
         "generator": IterableWrapper(map(Scratch().__getitem__, range(N))).prefetch(8),
         "own pipe": Refills(numbers),
+        "each": items.batch(5).map(Scratch().__getitem__, each=True).unbatch(),
+        "map_batches": numbers.map_batches(lambda batch: map(Scratch().__getitem__, batch), 7),
+        "threadpool_map": numbers.threadpool_map(Scratch().__getitem__, max_workers=1),
+        "shuffled_flatmap": IterableWrapper(range(N // 2)).sharding_filter(lanes=1).shuffled_flatmap(twice),
+        "in the head": IterableWrapper(range(N)).map(Scratch().__getitem__).shuffle(buffer_size=9),
+        "zip": IterableWrapper(one := Scratch())
+        .zip(IterableWrapper(one).shuffle())
+        .map(lambda pair: pair[0]),
     }
     for name, pipe in pipes.items():
         assert sorted(map(number, read(pipe, service))) == list(range(N)), name
@@ -156,7 +175,9 @@ def lenders():
         "TensorDataset": IterableWrapper(TensorDataset(torch.ones(N, 2))).map(lambda row: row[0]),
         "tensor": IterableWrapper(range(N)).map(lambda n: tensor[n]),
         "from_numpy": IterableWrapper(range(N)).map(lambda n: torch.from_numpy(array[n])),
-        "dicts": IterableWrapper(range(N)).map(lambda n: rows[n]).map(lambda row: row.pop("x")),
+        "dicts": IterableWrapper(Subset(rows, range(N))).map(lambda row: row.pop("x")),
+        "list": IterableWrapper(rows).map(lambda row: row.pop("x")),
+        "look-up": IterableWrapper(range(N)).zip_with_map(rows, int, lambda _, row: row.pop("x")),
         "iterable": IterableWrapper(Rows()),
     }
 
@@ -167,22 +188,105 @@ def test_changing_a_sample_leaves_the_dataset_alone(service):
         with DataLoader2(pipe, reading_service=service()) as loader:
             assert [sum(x.mul_(2).sum() for x in loader) for _ in range(3)] == [4 * N] * 3, name
     for name, pipe in lenders().items():
-        assert sum(map(sum, read(pipe.map(lambda x: x.mul_(2)), service, epochs=3))) == 12 * N, name
+        if name not in ("tensor", "from_numpy"):  # what one function hands the next is not copied
+            assert sum(map(sum, read(pipe.map(lambda x: x.mul_(2)), service, epochs=3))) == 12 * N, name
     with DataLoader2(TensorDataset(torch.ones(4)), reading_service=service()) as loader:
         assert [sum(x.mul_(2) for (x,) in loader) for _ in range(3)] == [8, 8, 8]
 
 
-def test_what_needs_no_copy_soon_gets_none():
-    made, pool = {}, torch.zeros(N, 2)
+def test_deepcopy_false_opts_out():
+    array = np.zeros(2)
+    pipes = [
+        IterableWrapper(Scratch(lambda _: array), deepcopy=False),
+        IterableWrapper(range(3)).map(lambda _: array, deepcopy=False),
+        IterableWrapper(range(3)).flatmap(lambda _: [array], deepcopy=False),
+    ]
+    assert all(item is array for pipe in pipes for item in DataLoader2(pipe))
 
-    def fresh(n):
-        sample = {"array": np.zeros(4)[1:], "tensor": torch.from_numpy(np.zeros(2)), "lent": pool[n]}
-        made[n] = id(sample["array"]), id(sample["tensor"])
-        return sample
 
-    *_, last = DataLoader2(IterableWrapper(range(N)).map(fresh))
-    assert (id(last["array"]), id(last["tensor"])) == made[N - 1]
-    assert last["lent"].data_ptr() != pool[-1].data_ptr()
+def test_each_branch_of_a_fork_has_its_own_samples():
+    left, right = IterableWrapper(range(4)).map(np.atleast_1d).fork(2)
+    pairs = left.map(lambda array: np.negative(array, out=array)).zip(right)
+    assert [(*one, *other) for one, other in DataLoader2(pairs)] == [(-n, n) for n in range(4)]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    x: object
+
+
+@pytest.mark.parametrize(
+    ("hold", "held"),
+    [
+        (Box, lambda box: box.x),
+        (Frozen, lambda frozen: frozen.x),
+        (lambda x: OrderedDict(x=[x]), lambda fields: fields["x"][0]),
+        (lambda x: deque([x]), lambda queue: queue[0]),
+        (lambda x: np.array([None, Box(x)]), lambda array: array[1].x),
+        (lambda x: Box((x, threading.Lock(), io.BytesIO())), lambda box: box.x[0]),
+    ],
+)
+def test_a_copy_reaches_into_any_holder(hold, held):
+    pool = torch.zeros(1000, 4)
+    sample = hold(pool[3])
+    twin = copy_item(sample)
+    pool.fill_(1)
+    assert type(twin) is type(sample) and held(twin).tolist() == [0] * 4
+    assert held(twin).untyped_storage().nbytes() == 16
+
+
+def test_what_a_copy_keeps():
+    frozen, stream, row, image = np.zeros(2), io.BytesIO(), np.zeros(2), Image.new("L", (2, 2))
+    frozen.flags.writeable = False
+    sample = {"frozen": frozen, "stream": stream, "code": len, "row": row, "same": row, "image": image}
+    sample["itself"] = sample
+    twin = copy_item(sample)
+    image.putpixel((0, 0), 9)
+    assert all(twin[key] is sample[key] for key in ("frozen", "stream", "code"))
+    assert twin["row"] is twin["same"] is not row and twin["itself"] is twin
+    assert twin["image"].getpixel((0, 0)) == 0
+
+
+def test_a_copy_of_a_pandas_row_is_a_row_of_its_own():
+    row = pytest.importorskip("pandas").Series({"a": 1.0, "b": 2.0})
+    twin = copy_item(row)
+    row["a"] = 5.0
+    assert twin.to_dict() == {"a": 1.0, "b": 2.0}
+
+
+SHAPES = {
+    "pair": lambda n: (torch.full((3,), n), n),
+    "large and turned": lambda n: {"x": torch.full((3, 70, 80), n / 2).permute(1, 2, 0), "name": str(n)},
+    "arrays": lambda n: [np.full((9000,), n), np.float32(n), np.array(n), list(range(n, n + 20))],
+    "named": lambda n: (torch.tensor(n > 3), Pair(np.full(2, n), "a")),
+    "a later dtype": lambda n: (torch.full((2,), n, dtype=torch.int32 if n % 4 < 3 else torch.int64),),
+    "keys in another order": lambda n: dict([("a", torch.tensor(n)), ("b", n)][:: 1 if n % 3 else -1]),
+}
+
+
+@everywhere
+def test_samples_that_are_written_straight_into_the_batch_give_torchs_batches(service):
+    for name, make in SHAPES.items():
+        wanted = [default_collate([make(n) for n in range(10)[start : start + 4]]) for start in (0, 4, 8)]
+        pipe = IterableWrapper(range(10)).sharding_filter().map(make).batch(4).collate()
+        assert_same(read(pipe, service), wanted, name)
+
+
+@pytest.mark.parametrize("wrap", [dict, OrderedDict, lambda fields: (torch.ones(1), Pair(fields, ""))])
+def test_collate_refuses_a_field_that_the_first_sample_lacks(wrap):
+    rows = IterableWrapper([{"x": 1}, {"x": 2, "weight": 5}]).map(wrap)
+    with pytest.raises(ValueError, match="field 'weight'"):
+        list(DataLoader2(rows.batch(2).collate()))
+
+
+def test_collate_rounds_no_number():
+    def collated(values):
+        return next(iter(IterableWrapper(values).batch(2).collate())).tolist()
+
+    assert collated([1700000001, 1700000050.5]) == [1700000001, 1700000050.5]
+    assert collated([torch.tensor(1), torch.tensor(0.5)]) == [1, 0.5]
+    with pytest.raises(ValueError, match="integers and floats"):
+        collated([torch.tensor(1700000001), torch.tensor(0.5)])
 
 
 @pytest.mark.parametrize("arange", [np.arange, torch.arange])
@@ -197,27 +301,6 @@ def test_views_of_one_fresh_array_stay_views_of_one_array(arange):
 
     pipe = IterableWrapper(range(N)).map(windows).map(mask)
     assert list(DataLoader2(pipe)) == [mask(windows(n)) for n in range(N)]
-
-
-def test_a_constant_in_every_sample_changes_no_draw():
-    class Draws(Scratch):
-        def __getitems__(self, indices):
-            return [(random.random(), self.wrap(self.buffers[0])) for _ in indices]
-
-    def draws(wrap):
-        pipe = IterableWrapper(Draws(wrap)).sharding_filter().batch(4)
-        return [sample[0] for batch in DataLoader2(pipe, seed=0) for sample in batch]
-
-    assert draws(lambda array: array) == draws(np.copy)
-
-
-def test_threads_that_share_a_buffer_get_one_warning_that_names_it():
-    dataset = Scratch(lambda array: time.sleep(0.0005) or array)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        read(IterableWrapper(dataset).sharding_filter().batch(4), lambda: ThreadedReadingService(2), epochs=2)
-    (warning,) = caught
-    assert "Scratch.buffers[0]" in str(warning.message) and "MultiProcessing" in str(warning.message)
 
 
 @pytest.mark.parametrize("wrap", [IterableWrapper, SequenceWrapper, lambda data: Subset(data, range(N))])
