@@ -101,6 +101,7 @@ def _plain_pass(pipe: IterDataPipe[Any]) -> Iterator[Any]:
             if isinstance(stage, Seeded):
                 stage._keep_seeded()
     ctx = ReadContext()
+    ctx.links.shared["plain root"] = pipe
     try:
         yield from pipe._cursor(ctx, None).without_holes()
     finally:

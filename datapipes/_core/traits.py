@@ -118,6 +118,7 @@ class StagePlan:
     sent: bool = False  # each output leaves the process as soon as it is made, which copies it
     old_defaults: bool = False  # the epoch began under a release whose defaults were others
     is_last: bool = False  # no later stage could keep a buffer that is going to be reused
+    partly_read: frozenset[Any] = frozenset()  # fields that a source may give as streams in place of bytes
     follows_regrouping: bool = False  # some stage before it `regroups_shards`
     ranks_evened: bool = False  # a reading service ends all ranks together
 

@@ -75,7 +75,7 @@ def test_a_seed_that_one_stage_sets_holds_in_the_next(service):
 
     pipe = IterableWrapper(range(12)).sharding_filter().map(load).map(lambda _: np.random.rand()).batch(4)
     with DataLoader2(pipe, reading_service=SERVICES[service]()) as loader:
-        assert sum(loader, []) == [np.random.RandomState(index).rand() for index in range(12)]
+        assert np.ravel(list(loader)).tolist() == [np.random.RandomState(index).rand() for index in range(12)]
 
 
 def batches():

@@ -57,7 +57,7 @@ def test_held_generators_differ_between_batches_and_resume(make):
         running = iter(first)
         early, state = [next(running)], first.state_dict()
         rest, following = list(running), list(first)
-        assert len(set(sum(early + rest + following, []))) == 24
+        assert len(set(np.ravel(early + rest + following))) == 24
         second.load_state_dict(state)
         assert (list(second), list(second)) == (rest, following)
 

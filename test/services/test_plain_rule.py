@@ -6,7 +6,7 @@ nothing of this library.
 
 import random
 import threading
-from itertools import islice
+from itertools import chain, islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -40,7 +40,7 @@ FORMS = [
 
 
 class Maker:
-    """Makes samples of one form. From number `reuse_from` on, it writes all into one, which is its thread's."""
+    """Makes samples of one form. From number `reuse_from` on, it writes all into its thread's own."""
 
     def __init__(self, draw):
         self.new, self.read, self.write = draw.choice(FORMS)
@@ -168,7 +168,7 @@ class Program:
     def read(self, loader):
         batches = [[item] if self.size is None else item for item in loader]
         numbers = [[self.make.read(sample) for sample in batch] for batch in batches]  # only now, at the end
-        return numbers if self.keeps_order else self.arranged(sum(numbers, []))
+        return numbers if self.keeps_order else self.arranged(chain(*numbers))
 
 
 PLAIN = {

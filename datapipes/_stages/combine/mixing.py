@@ -96,7 +96,8 @@ class Mixer(Seeded, Combiner[T_co]):
         fix = "Use blend(), or no more lanes than it has files or items" if lanes > 1 else "Leave it out"
         source = label(walk(self.datapipes[place])[0])
         return ValueError(
-            f"Pipe {place + 1} of {label(self)}, from {source}, is empty{where}, so the weights cannot hold. {fix}."
+            f"Pipe {place + 1} of {label(self)}, from {source}, is empty{where}, so the weights "
+            f"cannot hold. {fix}."
         )
 
     def __len__(self) -> int:
