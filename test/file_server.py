@@ -72,7 +72,7 @@ class _Handler(socketserver.StreamRequestHandler):
 
 
 class Server(socketserver.ThreadingTCPServer):
-    daemon_threads = True
+    daemon_threads, request_queue_size = True, 256
 
     def play(self, *answers):
         """Give these answers in turn, and the last one again and again."""
@@ -83,10 +83,17 @@ class Server(socketserver.ThreadingTCPServer):
         """Clients hang up on purpose."""
 
 
-@contextmanager
-def file_server(monkeypatch):
+def impatient(monkeypatch):
+    """A server that fails is tried about ten times, without a pause."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("datapipes._errors.retry.FIRST_PAUSE", 0)
+    monkeypatch.setattr("datapipes._store.outages.PATIENCE", 15)
+    monkeypatch.setattr("datapipes._store.outages._SHARE_OF_TIMEOUT", 0.01)
+
+
+@contextmanager
+def file_server(monkeypatch):
+    impatient(monkeypatch)
     with Server(("127.0.0.1", 0), _Handler) as server:
         server.play(Answer())
         server.host = f"127.0.0.1:{server.server_address[1]}"

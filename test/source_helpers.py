@@ -78,7 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
-    request_queue_size = 64
+    request_queue_size = 256
 
     def handle_error(self, *_):
         """A client hangs up once it has seen the headers."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from datapipes._core.cursor import Holes
+from datapipes._core.lazy_fetch import combined, is_lent, samples_of
 from datapipes._errors.errors import Origin
 from datapipes._random.permutation import Places
 from datapipes._samples.collate import Allocate
@@ -56,7 +57,7 @@ class Index:
     gather: Callable[[Places], FetchBatch] | None = None
     trace: Callable[[int], Trace] | None = None
     move: Callable[[Places], Places] | None = None  # what `through` was given
-    keeps_values: bool = False  # it is known that loading an item changes no buffer of those before it
+    keeps_values: bool = False
 
     def traced(self, place: int) -> Trace:
         if self.trace is not None:
@@ -81,7 +82,6 @@ class Index:
             gather=gather and (lambda places: gather(move(places))),
             trace=lambda place: self.traced(moved(place)),
             move=move,
-            keeps_values=self.keeps_values,
         )
 
 
@@ -126,14 +126,14 @@ def joined(
         which, turns, fetches = divided(places, lambda index, local: index.select(local))
         numbers, offsets = which.tolist(), turns.tolist()
 
-        def fetch(start: int, stop: int) -> list[Any]:
+        def samples(start: int, stop: int) -> Iterator[Any]:
             spans: dict[int, list[int]] = {}
             for number, offset in zip(numbers[start:stop], offsets[start:stop]):
                 spans.setdefault(number, [offset, offset])[1] = offset + 1
-            loaded = {number: iter(fetches[number](*span)) for number, span in spans.items()}
-            return [next(loaded[number]) for number in numbers[start:stop]]
+            loaded = {number: samples_of(fetches[number], *span) for number, span in spans.items()}
+            return map(next, map(loaded.__getitem__, numbers[start:stop]))
 
-        return fetch
+        return combined(list(fetches.values()), samples, any(map(is_lent, fetches.values())))
 
     def found(place: int) -> tuple[Index, int]:
         which, local = locate(np.array([place], np.int64))

@@ -1,6 +1,6 @@
-"""Keeps the secrets in URLs (passwords, signatures and tokens) out of what is shown or saved.
+"""Keeps the secrets in URLs out of what is shown or saved. Any login and any query counts as one.
 
-`mask` is for text, and `mask_error` for an exception. `masked` is for a name that goes into a sample, and
+`mask` is for text, and `mask_error` for an exception. `masked` is for the name of an open stream, and
 `revealed` gives that name's real URL back. Code that hands a URL to a library runs under `masking_errors`.
 """
 
@@ -10,7 +10,7 @@ import functools
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -27,53 +27,54 @@ _LOGIN = r"""
     | \bhttps?://(?P<user>[^/?\#\s]+)(?=@)
     | (?<!github)://(?P<login>[^/?\#\s:]*:[^/?\#\s]*)(?=@)
 """
-# A parameter is known by the end of its name. Its value ends before the punctuation of a sentence.
-_PARAMETER = r"""
-    [?&;\#][\w.%-]{0,64}?
-    (?:(?P<proof>sig|signature|hmac|credentials?|access_?(?:key_?)?id|(?<![a-z])pass|passw(?:or)?d|pwd)
-        |token|secret|key|auth|authorization|jwt|sas|policy|session_?(?:id)?|ticket|code(?==[^&\s]{20}))
-    =(?!\*\*\*)(?P<value>[^&\#\s]+?)(?=[.,:;'")\]>}]{0,8}(?:[&\#\s]|$)|::)
+# Libraries also quote a URL's path alone. A query ends before the punctuation of a sentence.
+_QUERY = r"""
+    (?:\bhttps?://[^\s?;\#]*\?|/[^\s/?;\#]*[?;\#](?=[\w.%-]+=))
+    (?!\*\*\*)(?P<query>\S+?)(?=[.,:;'")\]>}]{0,8}(?:\s|$)|::)
 """
-_SECRET = re.compile(f"{_LOGIN}|{_PARAMETER}", re.VERBOSE | re.IGNORECASE)
+_SECRETS = [re.compile(pattern, re.VERBOSE | re.IGNORECASE) for pattern in (_LOGIN, _QUERY)]
 # These log the URLs that they are given.
 _LOGGERS = ("urllib3.connection", "urllib3.connectionpool", "fsspec", "fsspec.http", "fsspec.cached", "s3fs")
 
 
 def _covered(match: re.Match[str]) -> str:
     cover, part = MASK, match.lastgroup or 0
-    if part == "value" and not match["proof"]:  # a token may be all that tells two files apart
+    if part == "query":  # it may be all that tells two files apart
         cover += hashlib.blake2b(match[part].encode(errors="replace"), digest_size=6).hexdigest()
     return match.string[match.start() : match.start(part)] + cover
 
 
 def mask(text: str) -> str:
-    """`text` without the secrets of any URL in it.
+    """`text` without the login and the query of any URL in it.
 
     >>> mask("No answer from 'https://ann:hunter2@example.com/a.tar?part=1&sig=c2ln'.")
-    "No answer from 'https://***@example.com/a.tar?part=1&sig=***'."
+    "No answer from 'https://***@example.com/a.tar?***4abad97bbb70'."
     """
-    return _SECRET.sub(_covered, text) if "=" in text or "://" in text else text
+    if "=" in text or "://" in text:
+        for secret in _SECRETS:
+            text = secret.sub(_covered, text)
+    return text
 
 
 class MaskedName(str):
-    """A string without secrets that remembers them, as do the strings that its methods make of it."""
+    """The name of an open stream or of a member in it, which remembers the URL that it starts with."""
 
-    _secrets: tuple[tuple[str, str], ...]  # each masked part and the real one, from left to right
-    _to_open: bool
+    _url: str
 
-    def __new__(
-        cls, text: str, secrets: tuple[tuple[str, str], ...] = (), to_open: bool = False
-    ) -> MaskedName:
+    def __new__(cls, text: str, url: str) -> MaskedName:
         self = super().__new__(cls, text)
-        self._secrets, self._to_open = secrets, to_open
+        self._url = url
         return self
+
+    def __add__(self, rest: str) -> MaskedName:
+        return MaskedName(str.__add__(self, rest), self._url)
 
     def with_secrets(self) -> tuple[Any, ...]:
         """The `__reduce__` for the way between a loader's own processes."""
-        return MaskedName, (str.__str__(self), self._secrets, self._to_open)
+        return MaskedName, (str.__str__(self), self._url)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.with_secrets() if self._to_open else (str, (str.__str__(self),))
+        return str, (str.__str__(self),)
 
     def __str__(self) -> str:
         return self
@@ -85,65 +86,26 @@ class MaskedName(str):
         return self
 
 
-def _remembering(method: Callable[..., Any]) -> Callable[..., Any]:
-    def derive(name: MaskedName, *arguments: Any, **keywords: Any) -> Any:
-        def adopt(text: Any) -> Any:
-            keeps = isinstance(text, str) and MASK in text
-            return MaskedName(text, name._secrets, name._to_open) if keeps else text
-
-        made = method(name, *arguments, **keywords)
-        return type(made)(map(adopt, made)) if isinstance(made, tuple) else adopt(made)
-
-    return derive
-
-
-_METHODS = (
-    "__add__",
-    "__getitem__",
-    "partition",
-    "removeprefix",
-    "removesuffix",
-    "replace",
-    "rpartition",
-    "rstrip",
-    "strip",
-)
-for _method in _METHODS:
-    setattr(MaskedName, _method, _remembering(getattr(str, _method)))
-
-
 def masked(url: str, to_open: bool = False) -> str:
-    """The name of `url` in a sample. Only a name that is still `to_open` keeps its secrets when pickled.
+    """The name of `url` in a sample.
 
-    >>> member = masked("https://example.com/a.tar?sig=c2ln") + "/b.txt"
+    >>> member = masked("https://ann:hunter2@example.com/a.tar") + "/b.txt"
     >>> member, revealed(member)
-    ('https://example.com/a.tar?sig=***/b.txt', 'https://example.com/a.tar?sig=c2ln/b.txt')
+    ('https://***@example.com/a.tar/b.txt', 'https://ann:hunter2@example.com/a.tar/b.txt')
     """
-    if isinstance(url, MaskedName):
-        return MaskedName(str.__str__(url), url._secrets, to_open)
-    if "://" not in url or (shown := mask(url)) == url:
-        return url
-    return MaskedName(shown, tuple((_covered(match), match[0]) for match in _SECRET.finditer(url)), to_open)
+    return url if to_open or "://" not in url or (shown := mask(url)) == url else MaskedName(shown, url)
 
 
 def revealed(name: T) -> T | str:
     """`name` with the secrets that `masked` took out. Any other value is returned as it is."""
-    if not isinstance(name, MaskedName):
-        return name
-    text = str.__str__(name)
-    for shown, real in name._secrets:
-        text = text.replace(shown, real, 1)
-    return text
+    return name._url + name.removeprefix(mask(name._url)) if isinstance(name, MaskedName) else name
 
 
 def url_to_open(name: str) -> str:
     """`revealed(name)`, or an error if the name has forgotten its secrets."""
     url = revealed(name)
-    if f"://{MASK}@" in url or ("://" in url and f"={MASK}" in url):
-        raise ValueError(
-            f"{url!r} has lost the secret behind its {MASK}, as happens in an f-string or a text file. "
-            "Pass it on as it was listed, or give the credentials as arguments and not in the URL."
-        )
+    if f"://{MASK}@" in url or ("://" in url and f"?{MASK}" in url):
+        raise ValueError(f"{url!r} is a masked name, and its {MASK} hides a secret. Pass the real URL.")
     return url
 
 

@@ -21,6 +21,7 @@ def retry(
     wait_after: Callable[[Exception], float | None] = lambda error: 0,
     *,
     pauses: tuple[float, float] | None = None,
+    sleep: Callable[[float], object] | None = None,
 ) -> T:
     """Return `action()`, calling it up to `retries` more times while it raises. The last error is raised.
 
@@ -38,11 +39,6 @@ def retry(
         except Exception as error:
             if (least := wait_after(error)) is None:
                 raise
-        time.sleep(least + _JITTER.uniform(pause / 2, pause))
+        (sleep or time.sleep)(least + _JITTER.uniform(pause / 2, pause))
         pause = min(2 * pause, longest)
     return action()
-
-
-def unless_refused(error: Exception) -> float | None:
-    """A `wait_after` for file systems, where a missing or forbidden file stays so."""
-    return None if isinstance(error, FileNotFoundError | PermissionError) else 0

@@ -1,4 +1,4 @@
-"""The file in which an index is stored: named arrays that can be mapped. docs/sources.md gives the layout."""
+"""The file in which an index is stored: named arrays that can be mapped. docs/formats.md has the layout."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ FORMAT = 1
 _MAGIC = b"DPINDEX\0"
 _START = struct.Struct("<8sII")  # the magic, the format and the length of the header
 _ALIGNMENT = 8
+# A larger file of the cache is trusted, as the chunks are: a start should read only the parts that it needs.
+_VERIFIED_UP_TO = 1 << 22
 
 
 class StoredIndex(NamedTuple):
@@ -61,6 +63,7 @@ def map_index(path: str) -> StoredIndex | None:
     """The index in a local file. None also if there is no such file."""
     try:
         with open(path, "rb") as file:
-            return parse_index(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return parse_index(data, verify=len(data) <= _VERIFIED_UP_TO)
     except (OSError, ValueError):  # an empty file cannot be mapped
         return None

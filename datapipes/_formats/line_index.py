@@ -6,7 +6,6 @@ Lines end as they do for `Text`: at LF, CRLF or a lone CR.
 from __future__ import annotations
 
 import codecs
-import os
 from collections.abc import Callable, Iterator
 from typing import IO
 
@@ -31,17 +30,25 @@ def _line_breaks(block: bytes) -> tuple[Places, Places]:
     return breaks[begins], breaks[ends] + 1
 
 
-def _is_blank(descriptor: int, start: int, stop: int) -> bool:
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+def _is_blank(stream: IO[bytes], block: bytes, start: int, stop: int) -> bool:
+    """`block` is what was last read. A line that began before it is read again."""
+    decoder, end = codecs.getincrementaldecoder("utf-8")("replace"), stream.tell()
+    first = end - len(block)
     for at in range(start, stop, 4096):
-        text = decoder.decode(os.pread(descriptor, min(4096, stop - at), at), final=at + 4096 >= stop)
-        if text.replace("\ufeff", "").strip():
+        size = min(4096, stop - at)
+        if at >= first:
+            data = block[at - first : at - first + size]
+        else:
+            stream.seek(at)
+            data = stream.read(size)
+            stream.seek(end)
+        if decoder.decode(data, final=at + size == stop).replace("\ufeff", "").strip():
             return False
     return True
 
 
-def _lines(stream: IO[bytes]) -> Iterator[tuple[Places, Places, Places, int]]:
-    """For each block, the start, end and first byte of the lines that end in it, and the bytes read."""
+def _lines(stream: IO[bytes]) -> Iterator[tuple[Places, Places, Places, bytes]]:
+    """For each block, the start, end and first byte of the lines that end in it, and the block."""
     offset = start = first_byte = 0  # `start` and `first_byte` are of the line that has not ended yet
     while block := stream.read(_BLOCK):
         if block[-1] == _CR:  # keep a CRLF in one block
@@ -52,20 +59,20 @@ def _lines(stream: IO[bytes]) -> Iterator[tuple[Places, Places, Places, int]]:
         first_bytes = np.frombuffer(block, np.uint8).take(starts, mode="clip").astype(np.int64)
         if start < offset:
             first_bytes[0] = first_byte
-        yield starts[:-1] + offset, stops + offset, first_bytes[:-1], offset + len(block)
+        yield starts[:-1] + offset, stops + offset, first_bytes[:-1], block
         start, first_byte, offset = int(starts[-1]) + offset, int(first_bytes[-1]), offset + len(block)
-    yield np.array([start]), np.array([offset]), np.array([first_byte]), offset
+    yield np.array([start]), np.array([offset]), np.array([first_byte]), b""
 
 
 def index_lines(stream: IO[bytes], skip: int, report: Callable[[int], None]) -> tuple[Places, Places, Places]:
-    """The offset, size and number of each line of a local file after the first `skip` that is not blank."""
+    """The offset, size and number of each line of a file after the first `skip` that is not blank."""
     found, count = [], 0
-    for starts, stops, first_bytes, offset in _lines(stream):
+    for starts, stops, first_bytes, block in _lines(stream):
         numbers = np.arange(count + 1, (count := count + len(starts)) + 1)
         kept = (stops > starts) & (numbers > skip)
         for turn in np.flatnonzero(kept & ((first_bytes <= 0x20) | (first_bytes >= 0x80))).tolist():
-            kept[turn] = not _is_blank(stream.fileno(), int(starts[turn]), int(stops[turn]))
+            kept[turn] = not _is_blank(stream, block, int(starts[turn]), int(stops[turn]))
         found.append((starts[kept], (stops - starts)[kept], numbers[kept]))
-        report(offset)
+        report(stream.tell())
     starts, sizes, numbers = (np.concatenate(parts, dtype=np.int64) for parts in zip(*found))
     return starts, sizes, numbers

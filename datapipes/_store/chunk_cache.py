@@ -11,18 +11,21 @@ import errno
 import getpass
 import hashlib
 import os
+import random
 import re
 import secrets
 import shutil
+import stat
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from datapipes._store.atomic import atomic
+from datapipes._store.held import remove_unless_held
 
 T = TypeVar("T")
 Pieces = Callable[[], Iterable[Any]]  # makes the bytes of an entry
@@ -33,12 +36,19 @@ CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACC
 _SHARE_OF_DISK = 0.2
 # Eviction lists the whole folder, so it makes room for more than one entry.
 _EVICT_TO = 0.9
-# A partial file that has not grown for so long is a killed writer's.
+# A partial file that has not grown for so long is a killed writer's, also where locks cannot tell.
 _ABANDONED_SECONDS = 600
+# So many entries are being fetched ahead at a time, by all the processes of a machine.
+MOST_FETCHED_AHEAD = 64
+_POLL_SECONDS = 0.005
+_PARTS = ("chunks", "indexes", "items", "locks")
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _UNUSED_INDEX_SECONDS = 30 * 24 * 3600
 # Others can evict an entry between its writing and its opening, but hardly so many times in a row.
 _ATTEMPTS = 20
 _OURS = re.compile(r"\.?[0-9a-f]{32}")
+_RANDOM = random.SystemRandom()
+_swept: set[tuple[int, str]] = set()  # the processes and folders that have been cleared of partial files
 
 
 def entry_name(*parts: object) -> str:
@@ -57,10 +67,10 @@ class ChunkCache:
 
     def __init__(self) -> None:
         chosen = os.environ.get(FOLDER_VARIABLE)
-        user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
-        default = os.path.join(tempfile.gettempdir(), f"datapipes-{user}")
-        self.folder = os.path.abspath(os.path.expanduser(chosen or default))
-        self._owner = None if chosen or isinstance(user, str) else user
+        self._user = os.getuid() if hasattr(os, "getuid") else None
+        name = f"datapipes-{getpass.getuser() if self._user is None else self._user}"
+        self.folder = os.path.abspath(os.path.expanduser(chosen or os.path.join(tempfile.gettempdir(), name)))
+        self._is_chosen = bool(chosen)
         self._limit = _bytes(size) if (size := os.environ.get(SIZE_VARIABLE)) else None
 
     @property
@@ -73,43 +83,90 @@ class ChunkCache:
             self._limit = int(shutil.disk_usage(folder).total * _SHARE_OF_DISK)
         return self._limit
 
-    def _path(self, part: str, name: str) -> str:
-        os.makedirs(self.folder, 0o700, exist_ok=True)
-        # Anybody can make a folder of this name in the temporary one, and would then decide what we read.
-        if self._owner is not None and os.lstat(self.folder).st_uid != self._owner:
-            raise PermissionError(errno.EACCES, "It belongs to another user", self.folder)
-        os.makedirs(os.path.join(self.folder, part), exist_ok=True)
-        return os.path.join(self.folder, part, name)
+    def path(self, part: str, name: str) -> str:
+        """The place of an entry, in a folder that only this user can enter, since data may be private."""
+        folder = os.path.join(self.folder, part)
+        if not self._is_private(folder):
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+            folders = [os.path.join(self.folder, each) for each in _PARTS]
+            for each in folders if self._is_chosen else [self.folder, *folders]:
+                os.makedirs(each, 0o700, exist_ok=True)
+                # Anybody may have made a folder of this name, and would then decide what we read.
+                if self._user is not None and os.lstat(each).st_uid != self._user:
+                    raise PermissionError(errno.EACCES, "It belongs to another user", each)
+                with suppress(PermissionError):  # some file systems have no modes
+                    os.chmod(each, 0o700)
+        return os.path.join(folder, name)
+
+    def _is_private(self, folder: str) -> bool:
+        try:
+            status = os.stat(folder)
+        except OSError:
+            return False
+        return self._user is None or (
+            status.st_uid == self._user and not stat.S_IMODE(status.st_mode) & 0o077
+        )
+
+    def chunk_path(self, name: str) -> str:
+        """For reading. It does not fail where the folder cannot be made, since `fill` then says why."""
+        try:
+            return self.path("chunks", name)
+        except OSError:
+            return os.path.join(os.devnull, name)
 
     @contextmanager
-    def locked(self, name: str) -> Iterator[None]:
-        """Wait until no other thread or process is making the entry `name`."""
-        path = self._path("locks", name)
-        with FileLock(path):
-            yield
-            with suppress(OSError):  # those who wait for it will find the entry
-                os.unlink(path)
+    def _lock(self, name: str, waits: bool = True) -> Iterator[bool]:
+        """Gives whether the lock is ours. Where the file system has none, all go ahead."""
+        with ExitStack() as held:
+            try:
+                lock = FileLock(self.path("locks", name))
+                held.enter_context(lock.acquire(-1 if waits else 0, _POLL_SECONDS))
+                is_ours = True
+            except Timeout:
+                is_ours = False
+            except (OSError, NotImplementedError) as error:
+                if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+                    raise
+                is_ours = True
+            yield is_ours
+
+    @contextmanager
+    def locked(self, name: str, waits: bool = True) -> Iterator[bool]:
+        """Wait until no other thread or process is making the entry `name`, or else say whether one is."""
+        with self._lock(name, waits) as is_ours:
+            yield is_ours
+            if is_ours:
+                with suppress(OSError):  # those who wait for it will find the entry
+                    os.unlink(os.path.join(self.folder, "locks", name))
 
     def index_path(self, name: str) -> str:
         """Indexes are small and slow to build, so they are apart from the chunks and from the limit."""
-        return self._path("indexes", name)
+        return self.path("indexes", name)
 
     def remove_unused_indexes(self) -> None:
-        _entries(self.index_path(""), _UNUSED_INDEX_SECONDS)
+        self._entries("indexes", _UNUSED_INDEX_SECONDS)
 
     def has(self, name: str) -> bool:
         return os.path.exists(os.path.join(self.folder, "chunks", name))
 
+    def remove(self, name: str) -> None:
+        with suppress(OSError):
+            os.unlink(os.path.join(self.folder, "chunks", name))
+
+    def despite_deletion(self, work: Callable[[], T]) -> T:
+        """`work()`, again if somebody deletes the folder meanwhile."""
+        for _ in range(_ATTEMPTS):
+            try:
+                return work()
+            except (FileNotFoundError, FileExistsError) as error:
+                if not str(error.filename).startswith(self.folder):
+                    raise
+        return work()
+
     def fill(self, name: str, pieces: Pieces) -> str:
         """The path of a chunk, which is written if it is missing. It may be evicted at any moment."""
         try:
-            for _ in range(_ATTEMPTS):
-                try:
-                    return self._fill(name, pieces)
-                except (FileNotFoundError, FileExistsError) as error:  # somebody is deleting the folder
-                    if not str(error.filename).startswith(self.folder):
-                        raise
-            return self._fill(name, pieces)
+            return self.despite_deletion(lambda: self._fill(name, pieces))
         except OSError as error:
             is_ours = error.filename is None or self.folder.startswith(error.filename[: len(self.folder)])
             if error.errno not in CANNOT_WRITE or not is_ours:
@@ -121,12 +178,23 @@ class ChunkCache:
             ) from error
 
     def _fill(self, name: str, pieces: Pieces) -> str:
-        path = self._path("chunks", name)
+        path = self.path("chunks", name)
         if not touch(path):
             with self.locked(name):
                 if not touch(path):
                     self._write_or_make_room(path, pieces)
         return path
+
+    def offer(self, name: str, pieces: Pieces, sleep: Callable[[float], None]) -> None:
+        """Write a chunk that is not needed yet, unless another process is at it."""
+        while not touch(path := self.path("chunks", name)):
+            with self._lock(f"ahead-{_RANDOM.randrange(MOST_FETCHED_AHEAD)}", waits=False) as has_turn:
+                if has_turn:
+                    with self.locked(name, waits=False) as is_ours:
+                        if is_ours and not touch(path):
+                            self._write(path, pieces)
+                    return
+            sleep(_POLL_SECONDS)
 
     def open(self, name: str, pieces: Pieces, opener: Callable[[str], T]) -> T:
         """What `opener` gives for the path of a chunk."""
@@ -149,36 +217,78 @@ class ChunkCache:
             self._write(path, pieces)
 
     def _write(self, path: str, pieces: Pieces) -> None:
-        with atomic(path, secrets.token_hex(16)) as file:
-            file.writelines(pieces())
-            file.flush()
-            os.fsync(file.fileno())  # or a power cut could leave the name without the contents
-            self._account(file.tell())
+        if (sweep := (os.getpid(), self.folder)) not in _swept:
+            _swept.add(sweep)
+            self._entries("chunks", only_partial=True)
+        write_private(path, pieces, self._account)
         touch(path)
 
-    def _account(self, size: int) -> None:
+    def reserve(self, size: int) -> bool:
+        """Count bytes that are written into `items`, unless there is no room for them."""
+        return self._account(size, must=False)
+
+    def _account(self, size: int, must: bool = True) -> bool:
         """Add to the count of bytes in use. It errs upwards, and each eviction corrects it."""
-        path = self._path("locks", "usage")
-        with FileLock(path + ".lock"), open(path, "a+b") as ledger:
+        with self._lock("usage.lock"), open(self.path("locks", "usage"), "a+b") as ledger:
             ledger.seek(0)
             text = ledger.read()
             used = int(text) if text.isdigit() else self.limit
-            if used + size > self.limit:
-                used = self._evict(int(self.limit * _EVICT_TO) - size)
+            most = self.limit if must else int(self.limit * _EVICT_TO)
+            if used + size > most:
+                used = self._evict(int(most * _EVICT_TO) - size)
+            fits = must or used + size <= most
             ledger.truncate(0)
-            ledger.write(b"%d" % (used + size))
+            ledger.write(b"%d" % (used + size * fits))
+        return fits
 
     def _evict(self, down_to: int) -> int:
-        """Remove the chunks that were used longest ago, and return the size of the rest."""
-        entries = sorted(_entries(self._path("chunks", ""), float("inf")))
-        used = sum(size for _, size, _ in entries)
+        """Remove the entries that were used longest ago, and return the size of the rest."""
+        entries = sorted([*self._entries("chunks"), *self._entries("items")])
+        used, items = sum(size for _, size, _ in entries), self.path("items", "")
         for _, size, path in entries:
             if used <= down_to:
                 break
+            if path.startswith(items):
+                used -= size * remove_unless_held(path)
+                continue
             with suppress(OSError):
                 os.unlink(path)
                 used -= size
         return used
+
+    def _entries(
+        self, part: str, oldest: float = float("inf"), only_partial: bool = False
+    ) -> list[tuple[int, int, str]]:
+        """The time of use, size and path of each entry. Removes older ones, and what killed writers left."""
+        found, now = [], time.time()
+        for entry in os.scandir(self.path(part, "")):
+            partial = entry.name.startswith(".")
+            if (partial or not only_partial) and _OURS.match(entry.name):
+                with suppress(OSError):
+                    status = entry.stat()
+                    if now - status.st_mtime > (_ABANDONED_SECONDS if partial else oldest):
+                        os.unlink(entry.path)
+                    elif not partial:
+                        found.append((status.st_mtime_ns, status.st_size, entry.path))
+                    elif part == "chunks" and self._has_lost_its_writer(entry.name[1:].partition("-")[0]):
+                        os.unlink(entry.path)
+        return found
+
+    def _has_lost_its_writer(self, name: str) -> bool:
+        """Only a second lock that fails shows that locks work here."""
+        with self.locked(name, waits=False) as is_free, self._lock(name, waits=False) as again:
+            return is_free and not again
+
+
+def write_private(path: str, pieces: Pieces, written: Callable[[int], object] = lambda size: None) -> None:
+    """Write an entry, which appears whole and which only this user can read."""
+    with atomic(path, f"{os.path.basename(path)}-{secrets.token_hex(4)}") as file:
+        with suppress(PermissionError):
+            os.chmod(file.name, 0o600)
+        file.writelines(pieces())
+        file.flush()
+        os.fsync(file.fileno())  # or a power cut could leave the name without the contents
+        written(file.tell())
 
 
 def touch(path: str) -> bool:
@@ -188,17 +298,3 @@ def touch(path: str) -> bool:
     except OSError:
         return os.path.exists(path)
     return True
-
-
-def _entries(folder: str, oldest: float) -> list[tuple[int, int, str]]:
-    """The time of use, size and path of each entry. Removes older ones, and what killed writers left."""
-    found, now = [], time.time()
-    for entry in os.scandir(folder):
-        if _OURS.match(entry.name):
-            with suppress(OSError):
-                status, partial = entry.stat(), entry.name.startswith(".")
-                if now - status.st_mtime > (_ABANDONED_SECONDS if partial else oldest):
-                    os.unlink(entry.path)
-                elif not partial:
-                    found.append((status.st_mtime_ns, status.st_size, entry.path))
-    return found

@@ -14,8 +14,12 @@ from typing import IO, Any
 from datapipes._errors.errors import ChangedDataError
 from datapipes._errors.masking import mask
 from datapipes._store.chunk_cache import ChunkCache, entry_name
-from datapipes._store.reading import chunks
-from datapipes._store.storage import FileSystem, Options, Status, Storage, storage_of
+from datapipes._store.members import _Ranges as exact_stream
+from datapipes._store.range_stream import RangeStream
+from datapipes._store.reading import CHUNK, chunks
+from datapipes._store.side_by_side import MOST_REQUESTS, REQUESTS, in_order
+from datapipes._store.storage import storage_of
+from datapipes._store.store import SMALL_FILE, Options, Status, Store, changed
 
 _SECOND = 10**9
 
@@ -25,7 +29,7 @@ class DataFile:
     path: str  # absolute, or a URL
     name: str  # as messages and samples show it
     status: Status
-    storage: Storage | None  # None for a local file
+    storage: Store | None  # None for a local file
     partner: DataFile | None = None  # a second file that describes this one, such as Megatron's .idx
 
     @property
@@ -37,9 +41,15 @@ class DataFile:
         return self.storage is not None
 
     @property
+    def has_ranges(self) -> bool:
+        """Whether it is remote, and a part of it can be fetched alone."""
+        return self.storage is not None and self.status.has_ranges
+
+    @property
     def key(self) -> list[Any]:
         """Tells this version of this file from all else in the machine's cache."""
         size, modified, etag, salt, _ = self.status
+        salt += self.storage.identity if self.storage else ""
         return [self.path, size, etag or modified, salt, self.partner and self.partner.key]
 
     @property
@@ -52,48 +62,55 @@ class DataFile:
 
     def check(self) -> None:
         """Raise unless the file is as it was when it was listed."""
-        size, modified, etag = self.status[:3]
         try:
             if self.storage is None:
                 found = os.stat(self.path)
-                if found.st_size == size and found.st_mtime_ns == modified:
+                if found.st_size == self.status.size and found.st_mtime_ns == self.status.modified:
                     return
-            else:
-                now = self.storage.status(self.path)
-                if now.size == size and (now.etag == etag if etag else now.modified == modified):
-                    return
-            what = "changed"
+            elif self.status.is_still(self.storage.status(self.path)):
+                return
         except FileNotFoundError:
-            what = "been removed"
-        raise ChangedDataError(
-            f"{self.name} has {what} since the source listed it, so its index no longer fits. Leave the "
-            "files alone while they are read, and make a new source to read them as they are now."
-        )
+            raise changed(self.name, "been removed") from None
+        raise changed(self.name)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """Check the file after some reading, also where that failed: a change is then the likely cause."""
+        if self.has_ranges:  # each answer has shown its version
+            yield
+            return
         try:
             yield
         except Exception as error:
             try:
                 self.check()
-            except ChangedDataError as changed:
-                raise changed from error
+            except ChangedDataError as change:
+                raise change from error
             except Exception:
                 pass
             raise
         self.check()
 
     def stream(self) -> IO[bytes]:
-        return open(self.path, "rb") if self.storage is None else self.storage.stream(self.path)
+        """For reading on and on. Use it within `unchanged()`."""
+        if self.storage is None:
+            return open(self.path, "rb")
+        if not self.has_ranges:
+            return self.storage.open(self.path)
+        return io.BufferedReader(RangeStream(self._request, self.size, eager=True), CHUNK)
 
     def pieces(self) -> Iterator[bytes]:
         with self.unchanged():
             yield from chunks(self.stream())
 
-    def read(self, start: int, stop: int, cache: ChunkCache) -> bytes:
-        """Some of the bytes. Where the server sends only whole files, the file is kept in `cache`."""
+    def _request(self, start: int, stop: int) -> bytes:
+        assert self.storage is not None
+        return self.storage.read(self.path, start, stop, self.status)
+
+    def read(self, start: int, stop: int, cache: object = None) -> bytes:
+        """Some of the bytes. Where the server sends only whole files, the file is kept in the cache."""
+        if self.has_ranges:
+            return read_ranges([(self, start, min(stop, self.size))])[0]
 
         def read_local(path: str) -> bytes:
             with open(path, "rb") as file:
@@ -104,44 +121,43 @@ class DataFile:
             return b""
         if self.storage is None:
             data = read_local(self.path)
-        elif self.status.has_ranges:
-            data = self.storage.read(self.path, start, stop)
         else:
-            data = cache.open(entry_name("whole", self.key), self.pieces, read_local)
+            data = ChunkCache().open(entry_name("whole", self.key), self.pieces, read_local)
         if len(data) != stop - start:
             raise OSError(errno.EIO, f"Asked for {stop - start:,} bytes of {self.name}, got {len(data):,}.")
         return data
 
-    def seekable(self, cache: ChunkCache, spans: Iterable[Sequence[int]] = ()) -> io.RawIOBase:
+    def seekable(self, cache: object = None, spans: Iterable[Sequence[int]] = ()) -> io.RawIOBase:
         """A stream that fetches only what is read. Each start and stop in `spans` is fetched at once."""
-        return _Ranges(self, cache, {start: self.read(start, stop, cache) for start, stop in spans})
+        wanted = [(self, start, min(stop, self.size)) for start, stop in spans]
+        at_hand = list(zip(wanted, read_ranges(wanted)))
+
+        def read(start: int, stop: int) -> bytes:
+            for (_, first, last), data in at_hand:
+                if first <= start and stop <= last:
+                    return data[start - first : stop - first]
+            return self.read(start, stop)
+
+        return exact_stream(self.name, self.size, read)
 
 
-class _Ranges(io.RawIOBase):
-    def __init__(self, file: DataFile, cache: ChunkCache, fetched: dict[int, bytes]) -> None:
-        self._file, self._cache, self._fetched, self._offset = file, cache, fetched, 0
+def read_ranges(ranges: Sequence[tuple[DataFile, int, int]]) -> list[bytes]:
+    """The bytes between two offsets of each file. Remote ones come side by side, and long ones in parts."""
+    parts = [
+        (turn, file, first, min(first + SMALL_FILE, stop))
+        for turn, (file, start, stop) in enumerate(ranges)
+        if file.has_ranges
+        for first in range(start, stop, SMALL_FILE)
+    ]
+    found = [[] if file.has_ranges else [file.read(start, stop)] for file, start, stop in ranges]
 
-    def readable(self) -> bool:
-        return True
+    def fetch(part: tuple[int, DataFile, int, int]) -> bytes:
+        return part[1]._request(*part[2:])
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._offset = offset + (0, self._offset, self._file.size)[whence]
-        return self._offset
-
-    def readinto(self, buffer: Any) -> int:
-        start, stop = self._offset, self._offset + len(buffer)
-        for first, part in self._fetched.items():
-            if first <= start and stop <= first + len(part):
-                data = part[start - first : stop - first]
-                break
-        else:
-            data = self._file.read(start, stop, self._cache)
-        buffer[: len(data)] = data
-        self._offset += len(data)
-        return len(data)
+    fetched = in_order(REQUESTS, fetch, parts, 4 * MOST_REQUESTS) if len(parts) > 1 else map(fetch, parts)
+    for data, part in zip(fetched, parts):
+        found[part[0]].append(data)
+    return list(map(b"".join, found))
 
 
 def _same_version(one: list[Any], other: list[Any]) -> bool:
@@ -155,7 +171,7 @@ def _same_version(one: list[Any], other: list[Any]) -> bool:
     return bool(modified // unit == other_modified // unit)
 
 
-def remote_file(url: str, status: Status, storage: Storage) -> DataFile:
+def remote_file(url: str, status: Status, storage: Store) -> DataFile:
     if status.modified is None and not status.etag:  # nothing can show that a later run sees the same file
         status = status._replace(salt=secrets.token_hex(8))
     return DataFile(url, mask(url), status, storage)
@@ -174,14 +190,9 @@ def data_file(path: str, options: Options) -> DataFile:
 def files_below(url: str, options: Options) -> tuple[str, dict[str, DataFile]]:
     """The files below a remote folder or pattern, by their paths, and the path of `url` in that spelling."""
     storage = storage_of(url, options)
-    assert isinstance(storage, FileSystem)
-    root, statuses = storage.below(url)
-    # A file system leaves the protocol, and some the host, out of its paths.
-    before, _, after = url.rpartition(root.strip("/"))
-    return root, {
-        name: remote_file(before + name.lstrip("/") + after.lstrip("/"), status, storage)
-        for name, status in statuses.items()
-    }
+    assert storage is not None
+    root, files = storage.below(url)
+    return root, {path: remote_file(*found, storage) for path, found in files.items()}
 
 
 def sibling_path(path: str, name: str) -> str:

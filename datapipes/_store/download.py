@@ -9,37 +9,41 @@ from __future__ import annotations
 
 import io
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import google_crc32c
 
 from datapipes._errors.checks import require
-from datapipes._errors.errors import add_note
-from datapipes._errors.masking import masked, masking_errors, url_to_open
-from datapipes._errors.retry import retry
-from datapipes._store.http_headers import Part, Version, retry_after, strong_validator
+from datapipes._errors.errors import never_skipped
+from datapipes._errors.masking import masked
+from datapipes._store.http_client import Client, is_broken, release
+from datapipes._store.http_headers import Part, Version, strong_validator
+from datapipes._store.outages import check_wanted, is_outage
 from datapipes._store.reading import CHUNK
 
-_FILE_STATUSES = (200, 203, 206)
-# Any other status would come back the same. 202 says that the file is not ready.
-_PASSING_STATUSES = (202, 408, 425, 429, 500, 502, 503, 504)
-# A server that asks for more seconds than these would look like a hang.
-LONGEST_RETRY_AFTER = 600
+
+def check_status(response: Any) -> None:
+    """Raise unless the response holds the file, or a part of it."""
+    if response.status_code not in (200, 203, 206):
+        release(response)
+        response.raise_for_status()
+        fix = "Allow redirects." if response.is_redirect else "Check the URL."
+        raise require("requests", "http").HTTPError(
+            f"{response.url!r} answered {response.status_code}, not the file. {fix}", response=response
+        )
 
 
 class Download(io.RawIOBase):
-    """The file at `url`. `options` go to `requests.get`, and `retries` counts failures without progress."""
+    """The file at `url`. `persistently` runs each step, and tries it again where it makes no progress."""
 
-    def __init__(self, url: str, retries: int, options: dict[str, Any]) -> None:
+    def __init__(self, url: str, client: Client, persistently: Callable[[Callable[[], None]], None]) -> None:
         self._response: Any = None
         self.name = masked(url)
-        self._url, self._retries, self._options = url_to_open(url), retries, options
-        self._requests, urllib3 = require("requests", "http"), require("urllib3", "http")
-        errors = self._requests.exceptions
-        self._broken = (
-            *(errors.ConnectionError, errors.Timeout, errors.ChunkedEncodingError),
-            *(urllib3.exceptions.HTTPError, ConnectionError),
+        self._url, self._client, self._persistently = url, client, persistently
+        self.ranged_headers: Any = (
+            None  # those of the file, if any part of just this version can be asked for
         )
         self._part = Part(0, None, None)  # what the open response holds
         self._version: Version | None = None
@@ -54,10 +58,18 @@ class Download(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def start(self) -> None:
-        """Fetch the first bytes. For a small file that is all of it, and no connection stays open."""
-        while len(self._ahead) < CHUNK and not self._ended:
+    @property
+    def size(self) -> int | None:
+        return None if self._version is None else self._version.size
+
+    def fetch_up_to(self, count: int) -> bool:
+        """Have so many bytes at hand, and return whether the file ends within them."""
+        while len(self._ahead) < count and not self._ended:
             self._fetch()
+        return self._ended
+
+    def fetched(self) -> bytes:
+        return bytes(self._ahead)
 
     def readinto(self, buffer: Any) -> int:
         with self._busy:
@@ -85,31 +97,16 @@ class Download(io.RawIOBase):
             response.close()
 
     def _fetch(self) -> None:
+        check_wanted()
         try:
-            with masking_errors():
-                retry(self._receive, self._retries, self._wait_after)
-        except self._broken as error:
-            if self._version is None:
-                add_note(error, f"{self.name} was tried {self._retries + 1} times. See retries=, timeout=.")
+            self._persistently(self._receive)
+        except OSError as error:
+            if self._version is None or not is_broken(error):
                 raise
-            raise ConnectionError(
-                f"The download of {self.name!r} is cut short at byte {self._received:,}, after "
-                f"{self._retries} retries: {error}. Raise retries=, or check the server."
-            ) from error
-
-    def _wait_after(self, error: Exception) -> float | None:
-        if not isinstance(error, self._requests.HTTPError):
-            return 0 if isinstance(error, self._broken) else None
-        if error.response.status_code not in _PASSING_STATUSES:
-            return None
-        if (asked := retry_after(error.response.headers)) > LONGEST_RETRY_AFTER:
-            add_note(
-                error,
-                f"Its Retry-After asks for {asked:,.0f} seconds, and a download waits at most "
-                f"{LONGEST_RETRY_AFTER}. Try again later.",
+            cut = ConnectionError(
+                f"The download of {self.name!r} is cut short at byte {self._received:,}: {error}."
             )
-            return None
-        return asked
+            raise (never_skipped(cut) if is_outage(error) else cut) from error
 
     def _receive(self) -> None:
         """Add bytes to `_ahead`, or finish a response."""
@@ -161,21 +158,18 @@ class Download(io.RawIOBase):
         return not (advanced and self._validator and self._response.headers.get("Accept-Ranges") == "bytes")
 
     def _connect(self) -> None:
-        headers = self._requests.structures.CaseInsensitiveDict({"Accept-Encoding": "identity"})
-        headers.update(self._options.get("headers") or {})
-        own_range = headers.get("Range")
-        if continues := bool(self._received and self._validator):
-            headers.update({"Range": f"bytes={self._received}-", "If-Range": self._validator})
-        self._response = response = self._requests.get(
-            self._url, **{**self._options, "headers": headers, "stream": True}
-        )
+        given = self._client.options.get("headers") or {}
+        own_range = next((value for name, value in given.items() if name.lower() == "range"), None)
+        continues = bool(self._received and self._validator)
+        headers = {"Range": f"bytes={self._received}-", "If-Range": self._validator} if continues else {}
+        self._response = response = self._client.get(self._url, headers)
         if continues and response.status_code == 416:
             at_end = response.headers.get("Content-Range", "").lower() == f"bytes */{self._received}"
             if not at_end or self._has_changed(Version.of(response.headers, self._received)):
                 return self._start_again()
             self._ended = True
             return self._disconnect()
-        self._check_status()
+        check_status(response)
         part = Part.of_range(response, own_range) if own_range else Part.of(response)
         version = Version.of(response.headers, part.size)
         if self._received and self._has_changed(version):
@@ -192,19 +186,14 @@ class Download(io.RawIOBase):
                 raise self._changed()
             self._validator = None if own_range else strong_validator(response.headers)
             self._encoding = response.headers.get("Content-Encoding", "")
+            has_ranges = (
+                self._validator and not self._encoding and response.headers.get("Accept-Ranges") == "bytes"
+            )
+            self.ranged_headers = response.headers if has_ranges else None
         if self._received and self._version is not None:
             size = self._version.size if part.size is None else part.size
             version = replace(self._version if part.start else version, size=size)
         self._version, self._part, self._connected_at = version, part, self._received
-
-    def _check_status(self) -> None:
-        response = self._response
-        response.raise_for_status()
-        if response.status_code not in _FILE_STATUSES:
-            fix = "Allow redirects." if response.is_redirect else "Check the URL."
-            raise self._requests.HTTPError(
-                f"{self.name!r} answered {response.status_code}, not the file. {fix}", response=response
-            )
 
     def _has_changed(self, version: Version) -> bool:
         return self._version is not None and self._version.contradicts(version)

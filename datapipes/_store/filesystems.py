@@ -1,17 +1,19 @@
-"""Finds, opens and writes files on the file systems that fsspec knows. URLs may be masked."""
+"""Finds, opens and writes files on the file systems that fsspec knows."""
 
 from __future__ import annotations
 
+import functools
 import io
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from datapipes._errors.checks import require
 from datapipes._errors.masking import masked, masking_errors, url_to_open
 from datapipes._store.atomic import partial_name
+from datapipes._store.http_client import HARMLESS_HEADERS
 from datapipes._store.portable import Portable
 
 # fsspec chains file systems with "::". Nothing can follow these, so in their paths it is part of a name.
@@ -34,8 +36,58 @@ def first_link(url: str) -> tuple[str, str]:
     return url[:cut], url[cut:]
 
 
+def url_maker(root: str, path: str) -> Callable[[str], str]:
+    """From a path that a file system lists to its URL. `path` is how it spells the URL `root`.
+
+    >>> url_maker("abfss://data@account/web/*.tar", "data/web/*.tar")("data/web/a.tar")
+    'abfss://data@account/web/a.tar'
+    >>> url_maker("zip://data::data.zip", "data")("data/a"), url_maker("sftp://host/a/", "/a")("/a/b")
+    ('zip://data/a::data.zip', 'sftp://host/a/b')
+    """
+    first, chain = first_link(root) if "://" in root.partition("::")[0] else (root, "")
+    protocol, separator, place = first.partition("://")
+    # What the two spellings have in common at their ends stays. What comes before that is exchanged.
+    given, spelled = place.rstrip("/").split("/"), path.rstrip("/").split("/")
+    while given and spelled and given[-1] == spelled[-1]:
+        del given[-1], spelled[-1]
+    start, replaced = "/".join(given), "/".join(spelled)
+
+    def url(name: str) -> str:
+        if not separator or re.match(r"[\w+.-]+://", name):
+            return name
+        rest = name.removeprefix(replaced)
+        return f"{protocol}://{start}{'/' * bool(start and rest[:1] != '/')}{rest}{chain}"
+
+    return url
+
+
+@functools.cache
+def _redirect_guard() -> Any:
+    """Has fsspec's HTTP client leave users' headers behind at a redirect to another origin, as ours does."""
+
+    async def strip(session: Any, context: Any, redirect: Any) -> None:
+        old = redirect.url
+        if old.join(type(old)(redirect.response.headers.get("Location", ""))).origin() != old.origin():
+            for name in {name for name in redirect.headers if name.lower() not in HARMLESS_HEADERS}:
+                redirect.headers.popall(name, None)
+
+    guard = require("aiohttp", "fsspec").TraceConfig()
+    guard.on_request_redirect.append(strip)
+    return guard
+
+
+def _guarded(options: dict[str, Any]) -> dict[str, Any]:
+    client = options.get("client_kwargs", {})
+    traces = [*client.get("trace_configs", ()), _redirect_guard()]
+    return {**options, "client_kwargs": {**client, "trace_configs": traces}}
+
+
 def locate(url: str, options: dict[str, Any]) -> tuple[Any, str]:
     """The file system that `options` configure for `url`, and the path on it."""
+    if url.startswith(("http://", "https://")):
+        options = _guarded(options)
+    elif chained := re.search(r"::(https?)://", url):
+        options = {**options, chained[1]: _guarded(options.get(chained[1], {}))}
     with masking_errors():
         filesystem, path = require("fsspec.core", "fsspec").url_to_fs(_escaped(url_to_open(url)), **options)
     return filesystem, path.replace(_COLONS, "::")

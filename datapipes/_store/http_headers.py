@@ -11,6 +11,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,19})-(\d{1,19})/(?:(\d{1,19})|\*)", re.IGNORECASE)
+_SPENT_QUOTA = re.compile(r";\s*r=0;\s*t=(\d{1,9})")  # how the Hugging Face Hub says it
 _ONE_RANGE = re.compile(r"bytes=(\d*)-(\d*)", re.IGNORECASE)
 
 
@@ -24,9 +25,11 @@ def _seconds(date: str | None) -> float | None:
 
 def retry_after(headers: Mapping[str, str]) -> float:
     """The seconds that the server asks to wait (10.2.3). A date is read by the server's own clock."""
-    asked = headers.get("Retry-After", "").strip()
+    asked = (headers.get("Retry-After") or headers.get("retry-after") or "").strip()
     if asked.isdecimal():
         return float(asked)
+    if spent := _SPENT_QUOTA.search(headers.get("RateLimit", "")):
+        return float(spent[1])
     return max(0, (_seconds(asked) or 0) - (_seconds(headers.get("Date")) or time.time()))
 
 
@@ -75,6 +78,16 @@ class Part:
             if start < stop and (size is None or stop <= size) and length in (None, stop - start):
                 return cls(start, stop, size)
         raise ConnectionError(f"the server sent a part that does not fit its Content-Range, {stated!r}")
+
+    @classmethod
+    def of_answer(cls, response: Any, start: int, stop: int) -> Part:
+        """For the answer to a request for these bytes. A part of just that length need not say more."""
+        unlabelled = response.status_code == 206 and "Content-Range" not in response.headers
+        return (
+            cls(start, stop, None)
+            if unlabelled and response.raw.length_remaining == stop - start
+            else cls.of(response)
+        )
 
     @classmethod
     def of_range(cls, response: Any, asked: str) -> Part:

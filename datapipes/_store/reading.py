@@ -6,7 +6,9 @@ import bz2
 import gzip
 import io
 import lzma
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +16,23 @@ from datapipes._store.streams import StreamWrapper
 
 # Large enough that calls into Python are rare, and small enough for one buffer per lane.
 CHUNK = 256 * 1024
+
+
+READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_seeking = threading.Lock()
+
+
+def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
+    with _seeking:
+        before = os.lseek(descriptor, 0, os.SEEK_CUR)
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        data = os.read(descriptor, size)
+        os.lseek(descriptor, before, os.SEEK_SET)
+    return data
+
+
+# Windows has none. It has no fork either, so no other process shares the descriptor's offset.
+pread: Callable[[int, int, int], bytes] = getattr(os, "pread", _seek_and_read)
 
 
 def unwrapped(stream: Any) -> Any:

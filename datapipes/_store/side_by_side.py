@@ -2,28 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from itertools import islice
+from typing import Any, TypeVar
 
-from datapipes._threads.daemons import DaemonExecutor
+from datapipes._store.outages import present_errand
+from datapipes._threads.daemons import join_briefly, start_daemon
 from datapipes._threads.watchdog import progress
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_THREADS = 8
+# With 30 ms for each, so many requests in flight are more than one core can handle.
+MOST_REQUESTS = 64
+_IDLE_SECONDS = 0.25
 
 
-def on_threads(function: Callable[[T], U], items: Sequence[T], worth_it: bool = True) -> Iterator[U]:
+class Crew:
+    """Threads that start when there is work, and end when there is none. Any thread may submit."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.forget()
+
+    def forget(self) -> None:
+        """A fork copies no thread."""
+        self._changed = threading.Condition(threading.Lock())
+        self._needed: deque[Any] = deque()
+        self._foreseen: deque[Any] = deque()
+        self._threads: dict[object, threading.Thread] = {}
+        self._idle, self._lingers = 0, True
+
+    def submit(self, work: Callable[..., U], *arguments: Any) -> Future[U]:
+        """Work that somebody waits for goes before work that is done ahead."""
+        future: Future[U] = Future()
+        errand = present_errand()
+        with self._changed:
+            queue = self._needed if errand.cancelled is None else self._foreseen
+            queue.append((future, errand, work, arguments))
+            self._lingers = True
+            self._changed.notify()
+            if len(self._needed) + len(self._foreseen) > self._idle and len(self._threads) < self._most:
+                token = object()
+                self._threads[token] = start_daemon("datapipes-fetch", lambda: self._serve(token), self._wake)
+        return future
+
+    def _serve(self, token: object) -> None:
+        while True:
+            with self._changed:
+                self._idle += 1
+                self._changed.wait_for(
+                    lambda: self._needed or self._foreseen or not self._lingers, _IDLE_SECONDS
+                )
+                self._idle -= 1
+                if not (queue := self._needed or self._foreseen):
+                    del self._threads[token]
+                    return
+                call = queue.popleft()
+            _complete(*call)
+            del call  # its result may be large
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._lingers = False
+            self._changed.notify_all()
+
+    def dismiss(self, wait: bool = False) -> None:
+        """End the threads as they run out of work. Unless told to `wait`, it waits only if all are idle."""
+        with self._changed:
+            threads = list(self._threads.values()) if wait or self._idle == len(self._threads) else []
+        self._wake()
+        join_briefly(threads)
+
+
+def _complete(future: Future[Any], errand: Any, work: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(errand.run(work, *arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+
+# For single requests, which never wait for this crew themselves. It bounds those in flight.
+REQUESTS = Crew(MOST_REQUESTS)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=REQUESTS.forget)
+
+
+def in_order(crew: Crew, function: Callable[[T], U], items: Iterable[T], ahead: int) -> Iterator[U]:
+    """`map` on a crew, with so many calls begun and not yet delivered."""
+    calls = (crew.submit(function, item) for item in items)
+    begun = deque(islice(calls, ahead))
+    try:
+        while begun:
+            result = begun.popleft().result()
+            progress()  # a time-out is for one item, not for all
+            begun.extend(islice(calls, 1))
+            yield result
+    finally:
+        for call in begun:
+            call.cancel()
+
+
+def on_threads(
+    function: Callable[[T], U], items: Sequence[T], worth_it: bool = True, threads: int = 32
+) -> Iterator[U]:
     """`map`, for work that waits on servers or decompresses. Only a few results are held at a time."""
-
-    def counted(item: T) -> U:
-        progress()  # a time-out is for one item, not for all
-        return function(item)
-
     if not worth_it or len(items) < 2:
-        yield from map(counted, items)
+        for item in items:
+            progress()
+            yield function(item)
         return
-    with DaemonExecutor(_THREADS, "datapipes-fetch") as pool:
-        for first in range(0, len(items), 8 * _THREADS):
-            yield from pool.map(counted, items[first : first + 8 * _THREADS])
+    crew = Crew(threads)
+    try:
+        yield from in_order(crew, function, items, 4 * threads)
+    finally:
+        crew.dismiss(wait=True)

@@ -94,7 +94,7 @@ def test_the_result_is_one_whole_version_or_an_error(server):
             stream = opened(server, retries=8, timeout=0.3)
             while piece := stream.read(rng.choice([1, 100_000, 262_144])):
                 data += piece
-                if rng.random() < 0.3:
+                if rng.random() < 0.3 and hasattr(stream, "raw"):  # a small file has come whole
                     stream.raw.suspend()
         except OSError as error:
             assert len(model.versions) > 1, f"seed {seed}: the file never changed, but {error}"

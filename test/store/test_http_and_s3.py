@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import requests
+from file_server import impatient
 from storage_files import FILES, contents, story, zip_bytes
 
-from datapipes._errors import retry
 from datapipes.iter import FSSpecFileLister, IterableWrapper
 from datapipes.testing import assert_resumes
 
@@ -52,8 +52,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def direct_and_quick(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(retry, "FIRST_PAUSE", 0)
+    impatient(monkeypatch)
 
 
 @pytest.fixture
@@ -117,11 +116,13 @@ def test_a_missing_file_is_not_retried_and_can_be_skipped(server):
     with pytest.raises(requests.HTTPError, match="404"):
         list(server.pipe.read_from_http())
     assert len(server.seen) == 1
-    assert list(server.pipe.read_from_http(skip_on_error=True)) == []
+    server.script = [{"status": 404}, {}]
+    twice = IterableWrapper([server.url] * 2).map(str)
+    assert contents(twice.read_from_http(skip_on_error=True)) == [(server.url, BODY)]
 
 
 def test_waiting_downloads_give_up_their_connections(server):
-    found = list(IterableWrapper([server.url] * 20).read_from_http())
+    found = list(IterableWrapper([server.url] * 20).map(str).read_from_http())
     assert sum(stream.raw._response is not None for _, stream in found) == 16
     assert pickle.loads(pickle.dumps(found[0][1])).read() == BODY
     assert contents(found) == [(server.url, BODY)] * 20
@@ -148,7 +149,7 @@ def test_download_unpack_and_cache(server, tmp_path):
 
 
 def test_refusals_come_before_any_request(monkeypatch):
-    monkeypatch.setattr(requests, "get", lambda *_, **__: pytest.fail("A request was made."))
+    monkeypatch.setattr(requests.Session, "send", lambda *_, **__: pytest.fail("A request was made."))
     with pytest.raises(ValueError, match="gdown"):
         list(IterableWrapper(["https://drive.google.com/uc?id=1"]).read_from_remote())
     with pytest.raises(TypeError, match="header="):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from datapipes._errors.retry import retry, unless_refused
+from datapipes._errors.retry import retry
 from datapipes.iter import IterableWrapper
 
 
@@ -37,7 +37,7 @@ def test_pauses_double_up_to_a_limit_and_the_last_error_is_raised(slept):
 
 def test_the_error_decides_whether_and_how_long_to_wait(slept):
     with pytest.raises(FileNotFoundError):
-        retry(failing(1, FileNotFoundError), 3, unless_refused)
+        retry(failing(1, FileNotFoundError), 3, lambda error: None)
     assert not slept
     assert retry(failing(1), 3, lambda error: 100) == "done"
     assert 100 < slept[0] < 101

@@ -21,6 +21,8 @@ class BuiltInSource(Source[T_co]):
     """A source with an index and a reader of its own, in place of `open`, `count` and `read`."""
 
     _traits = Traits(Kind.SOURCE)
+    _decodes_at_once = True
+    _scans_whole = False  # whether `_scan` reads all of a file
     _gathers = False  # whether it defines `_gather`
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -40,7 +42,7 @@ class BuiltInSource(Source[T_co]):
         raise NotImplementedError
 
     def _indexer(self) -> Indexer:
-        return Indexer(self._index_name(), self._scan, self._known.cache)
+        return Indexer(self._index_name(), self._scan, self._known.cache, scans_whole=self._scans_whole)
 
     def _whole_index(self, ctx: ReadContext) -> Index:
         index = super()._whole_index(ctx)

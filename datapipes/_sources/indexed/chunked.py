@@ -25,11 +25,13 @@ from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import Catalog
 from datapipes._sources.indexed.finding import Found
 from datapipes._sources.indexed.indexing import Indexer
-from datapipes._sources.indexed.open_chunks import OpenChunks, close_all
-from datapipes._state.identity import Identity
+from datapipes._sources.indexed.open_chunks import Asked, OpenChunks, close_all, decoded_at_once
+from datapipes._sources.indexed.remote_spans import RemoteFiles, RemoteSpans, Spans
+from datapipes._state.identity import Identity, files_identity
 from datapipes._store.chunk_cache import ChunkCache, Pieces, entry_name
 from datapipes._store.codecs import plain_name
-from datapipes._store.data_file import DataFile
+from datapipes._store.data_file import DataFile, read_ranges
+from datapipes._store.read_ahead import announce, follow, never_loaded
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -43,8 +45,10 @@ class _Known:
         self.arrays: Arrays | None = None  # only where no cache has them
         self.catalog: Catalog | None = None
         self.cached_sizes = np.zeros(0, np.int64)
-        self.in_place: list[bool] = []
-        self.identity: Identity = {}
+        self.remote: RemoteFiles | None = None
+        self.remote_bytes: int | None = None
+        self.layout: Identity = {}  # what the names, sizes and indexes show
+        self.identity: Identity | None = None
 
     def __getstate__(self) -> Any:
         return socket.gethostname(), self.cache, self.found, self.arrays
@@ -60,6 +64,8 @@ class ChunkedSource(IterDataPipe[T_co]):
     """Reads all the items of some files by index."""
 
     _unit = "item"  # what error notes call one
+    _holds_descriptors = True  # whether an open chunk keeps a file descriptor
+    _decodes_at_once = False  # whether making an entry of the cache takes its size in memory
 
     def __init__(self, on_error: OnError) -> None:
         self._known = _Known()
@@ -87,11 +93,21 @@ class ChunkedSource(IterDataPipe[T_co]):
 
     def _cached_sizes(self, catalog: Catalog) -> Places:
         """About how many bytes each chunk takes in the cache; 0 for one that is read where it is."""
-        return np.array([file.size * file.is_remote for file in catalog.files], np.int64)[catalog.chunk_files]
+        return np.array([max(file.size, 1) * file.is_remote for file in catalog.files], np.int64)[
+            catalog.chunk_files
+        ]
 
     def _entry(self, catalog: Catalog, chunk: int) -> tuple[str, Pieces]:
         """The name and the contents of a chunk in the cache."""
         return copy_of(catalog.file_of(chunk))
+
+    def _remote_files(self, catalog: Catalog) -> RemoteFiles | None:
+        """If some chunks are read by range."""
+        return None
+
+    def _spans_of(self, catalog: Catalog, places: Places, numbers: Places) -> Spans:
+        """The parts of their files that are read for these items, which lie in the chunks `numbers`."""
+        raise NotImplementedError
 
     def _origin(self, catalog: Catalog, place: int) -> Origin:
         file, number = catalog.in_file(place)
@@ -119,8 +135,8 @@ class ChunkedSource(IterDataPipe[T_co]):
         weakref.finalize(catalog, close_all, id(catalog))
         sizes = [file.size for file in files]
         known.cached_sizes = self._cached_sizes(catalog)
-        known.in_place = (known.cached_sizes == 0).tolist()
-        known.identity = {
+        known.remote = self._remote_files(catalog)
+        known.layout = {
             "length": catalog.length,
             "files": len(files),
             "names": crc32("\0".join(names).encode(errors="replace")),
@@ -142,26 +158,64 @@ class ChunkedSource(IterDataPipe[T_co]):
         self._catalog()
 
     def _identity(self) -> Identity:
+        """The contents of a remote file are not sampled, since the first batch would wait for that."""
         self._catalog()
-        return self._known.identity
+        if (known := self._known).identity is None:
+            files, names = self._found()
+
+            def read(ranges: list[tuple[int, int, int]]) -> list[bytes]:
+                return read_ranges([(files[number], start, stop) for number, start, stop in ranges])
+
+            remote = any(file.is_remote for file in files)
+            identity = files_identity(names, [file.size for file in files], None if remote else read)
+            identity.update(known.layout)
+            known.identity = identity
+        return known.identity
 
     def _contents(self) -> tuple[int, int]:
-        return self._identity()["length"], crc32(repr(self._identity()).encode())
+        length = self._catalog().length
+        return length, crc32(repr(self._known.layout).encode())
 
     def _open_chunks(self, ctx: ReadContext) -> OpenChunks:
-        catalog = self._catalog()
-        in_place = self._known.in_place
-        if ("chunks", id(catalog)) not in ctx.links.shared:
-            ctx.links.shared["chunks", id(catalog)] = catalog
-            # Our own handles on data files outlast a pass: mapping a file again costs a fault for every page.
-            ctx.links.closers.add(functools.partial(close_all, id(catalog), not self._traits.user_code))
-        return OpenChunks(
-            catalog,
-            lambda chunk: None if in_place[chunk] else self._entry(catalog, chunk),
+        catalog, known = self._catalog(), self._known
+        if (chunks := ctx.links.shared.get(("chunks", id(catalog)))) is not None:
+            return chunks
+
+        def entry_of(chunk: int) -> tuple[str, Pieces]:
+            name, pieces = self._entry(catalog, chunk)
+            size = known.cached_sizes.item(chunk)
+            return name, decoded_at_once(pieces, size) if self._decodes_at_once else pieces
+
+        opener, remote = (
             functools.partial(self._open_chunk, catalog),
-            in_place,
-            per_thread=self._traits.user_code,
+            known.remote and RemoteSpans(known.remote),
         )
+        chunks = OpenChunks(
+            catalog,
+            entry_of,
+            opener,
+            known.cached_sizes,
+            remote,
+            self._traits.user_code,
+            self._holds_descriptors,
+        )
+        ctx.links.shared["chunks", id(catalog)] = chunks
+        # Our own handles on data files outlast a pass: mapping a file again costs a fault for every page.
+        ctx.links.closers.add(functools.partial(close_all, id(catalog), not self._traits.user_code))
+        if remote is not None or chunks.has_entries:
+            follow(ctx)
+        return chunks
+
+    def _is_probed(self, chunks: OpenChunks, places: Places, spans: Any = None) -> bool:
+        """Whether these places are selected only to fetch ahead. `spans` may stand for `_spans_of`."""
+
+        def asked() -> Asked:
+            numbers = chunks.catalog.chunks_of(places)
+            return Asked(
+                numbers, chunks.remote and (spans or self._spans_of)(chunks.catalog, places, numbers)
+            )
+
+        return announce(chunks if chunks.remote or chunks.has_entries else None, places, asked)
 
     def _whole_index(self, ctx: ReadContext) -> Index:
         chunks, meter, on_error = self._open_chunks(ctx), ctx.meter(self), self.on_error
@@ -172,6 +226,8 @@ class ChunkedSource(IterDataPipe[T_co]):
             return [[Location(label(self), file.name, number)]]
 
         def select(places: Places) -> Fetch:
+            if self._is_probed(chunks, places):
+                return never_loaded
             load = self._select(chunks, places)
 
             def fetch(start: int, stop: int) -> list[Any]:

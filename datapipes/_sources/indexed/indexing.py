@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import logging
 import mmap
-import secrets
+import os
 import tempfile
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -22,14 +23,25 @@ from datapipes._formats.index_file import Arrays, index_pieces, map_index, parse
 from datapipes._sources.indexed.catalog import bounds_name, bounds_of
 from datapipes._store.atomic import atomic
 from datapipes._store.cache_entry import FOLDER
-from datapipes._store.chunk_cache import CANNOT_WRITE, FOLDER_VARIABLE, ChunkCache, entry_name, touch
+from datapipes._store.chunk_cache import (
+    CANNOT_WRITE,
+    FOLDER_VARIABLE,
+    ChunkCache,
+    entry_name,
+    touch,
+    write_private,
+)
 from datapipes._store.data_file import DataFile, sibling_path
+from datapipes._store.outages import is_outage
 from datapipes._store.progress import Report, progress_bar
 from datapipes._store.side_by_side import on_threads
 from datapipes._threads.watchdog import paused
 
 # A smaller local file is scanned about as quickly as an index of its own is found and checked.
 _KEPT_FROM = 1 << 20
+# Fetching so many bytes to index them is worth a warning.
+_WARNED_FROM = 32 << 20
+UNSCANNED = "unscanned"
 _log = logging.getLogger("datapipes")
 
 
@@ -42,12 +54,17 @@ class Indexer:
     cache: ChunkCache
     cached: bool = True  # whether the machine's cache keeps what is scanned
     threads: bool = True  # whether `scan` may run on several at once
+    scans_whole: bool = False  # whether it reads all of a file
+    # What may stand in for the scan of a remote file until that is fetched. It has the array `UNSCANNED`.
+    count: Callable[[DataFile], Arrays | None] = lambda file: None
+    # For a format whose scan has changed: whether an earlier release's index would now come out otherwise.
+    is_outdated: Callable[[Arrays], bool] | None = None
 
     def joined(self, files: list[DataFile]) -> Arrays:
         if self.name is None or not self.cached:
             return self._join(files, None)
         try:
-            return self._mapped(files)
+            return self.cache.despite_deletion(lambda: self._mapped(files))
         except OSError as error:
             if error.errno not in CANNOT_WRITE:
                 raise
@@ -59,16 +76,22 @@ class Indexer:
             return arrays
 
     def store_beside(self, files: list[DataFile]) -> None:
-        for file, arrays in zip(files, self._each(files, keep=False), strict=True):
+        for file, arrays in zip(files, self._each(files, keep=False, to_store=True), strict=True):
             pieces = index_pieces(file.versions, arrays)
             if file.storage is None:
-                _write(self._beside(file), pieces)
+                with atomic(self._beside(file)) as stored:
+                    stored.writelines(pieces)
             else:
                 file.storage.write(self._beside(file), b"".join(pieces))
+        with suppress(OSError):  # it may have only counts
+            os.unlink(self.cache.index_path(entry_name(self.name, [file.path for file in files])))
+
+    def _stamp(self, keys: Any) -> str:
+        return entry_name(keys) if self.is_outdated is None else entry_name(keys, "revised")
 
     def _mapped(self, files: list[DataFile]) -> Arrays:
         name = entry_name(self.name, [file.path for file in files])
-        path, stamp = self.cache.index_path(name), entry_name([file.key for file in files])
+        path, stamp = self.cache.index_path(name), self._stamp([file.key for file in files])
         if (arrays := _cached(path, stamp)) is not None:
             return arrays
         # Whoever builds it is timed. Those who wait for it may have to for longer than their time-out.
@@ -76,7 +99,8 @@ class Indexer:
             if (arrays := _cached(path, stamp)) is not None:
                 return arrays
             self.cache.remove_unused_indexes()
-            _write(path, index_pieces(stamp, arrays := self._join(files, self.cache.index_path(""))))
+            arrays = self._join(files, self.cache.index_path(""))
+            write_private(path, lambda: index_pieces(stamp, arrays))
             return _cached(path, stamp) or arrays
 
     def _join(self, files: list[DataFile], folder: str | None) -> Arrays:
@@ -102,36 +126,55 @@ class Indexer:
                 joined[name] = np.frombuffer(mapped, dtypes[name])
         return joined | {bounds_name(name): bounds_of(each) for name, each in lengths.items()}
 
-    def _each(self, files: list[DataFile], keep: bool) -> Iterator[Arrays]:
+    def _each(self, files: list[DataFile], keep: bool, to_store: bool = False) -> Iterator[Arrays]:
         """The index of each file. With `keep`, a run that is killed or a list that grows loses no scan."""
-        slow = self.threads and any(file.is_remote or file.size >= _KEPT_FROM for file in files)
+        remote = sum(file.size for file in files if file.is_remote)
+        slow = self.threads and (remote > 0 or any(file.size >= _KEPT_FROM for file in files))
+        unwarned = threading.Semaphore(not to_store and self.scans_whole and remote >= _WARNED_FROM)
         with progress_bar("Indexing", sum(file.size for file in files)) as report_of:
+
+            def made(file: DataFile, report: Report) -> Arrays:
+                if (stored := self._stored(file)) is not None:
+                    return stored
+                if file.is_remote and not to_store and (counted := self.count(file)) is not None:
+                    return counted
+                if file.is_remote and unwarned.acquire(blocking=False):
+                    warn(
+                        f"{file.name} has no stored index, so each machine fetches up to "
+                        f"{remote / 1e6:,.0f} MB before its first batch. Store the indexes once, with "
+                        "`dataloader2 index PATH` or the source's build_index()."
+                    )
+                with file.unchanged():
+                    return self.scan(file, report)
 
             def index(file: DataFile) -> Arrays:
                 report = report_of(file.size)
-                kept = keep and (file.is_remote or file.size >= _KEPT_FROM)
-                arrays = self._kept(file, report) if kept else self._found_or_scanned(file, report)
+                kept = keep and (file.size >= _KEPT_FROM or (file.is_remote and self.scans_whole))
+                arrays = self._kept(file, lambda: made(file, report)) if kept else made(file, report)
                 report(1)
                 return arrays
 
-            yield from on_threads(index, files, slow)
+            yield from on_threads(index, files, slow, 32 if remote else 8)
 
-    def _kept(self, file: DataFile, report: Report) -> Arrays:
-        path, stamp = self.cache.index_path(entry_name(self.name, file.path)), entry_name(file.key)
-        if (arrays := _cached(path, stamp)) is None:
-            _write(path, index_pieces(stamp, arrays := self._found_or_scanned(file, report)))
-        return arrays
+    def _kept(self, file: DataFile, make: Callable[[], Arrays]) -> Arrays:
+        path, stamp = self.cache.index_path(entry_name(self.name, file.path)), self._stamp(file.key)
+        if (arrays := _cached(path, stamp)) is not None:
+            return arrays
+        made = make()
+        if UNSCANNED not in made:
+            write_private(path, lambda: index_pieces(stamp, made))
+        return made
 
-    def _found_or_scanned(self, file: DataFile, report: Report) -> Arrays:
+    def _stored(self, file: DataFile) -> Arrays | None:
         if not file.size and file.partner is None:
             return {}
         if self.name is not None and (data := self._read_beside(file)) is not None:
             stored = parse_index(data)
-            if stored is not None and file.has_versions(stored.stamp):
+            fits = stored is not None and file.has_versions(stored.stamp)
+            if stored is not None and fits and not (self.is_outdated and self.is_outdated(stored.arrays)):
                 return stored.arrays
             _log.warning("The index beside %s is stale or damaged. build_index() renews it.", file.name)
-        with file.unchanged():
-            return self.scan(file, report)
+        return None
 
     def _beside(self, file: DataFile) -> str:
         return sibling_path(file.path, f"{FOLDER}/{{name}}.{self.name}.index")
@@ -139,9 +182,11 @@ class Indexer:
     def _read_beside(self, file: DataFile) -> bytes | None:
         path = self._beside(file)
         try:
-            with open(path, "rb") if file.storage is None else file.storage.stream(path) as stream:
+            with open(path, "rb") if file.storage is None else file.storage.open(path) as stream:
                 return stream.read()
-        except OSError:  # servers have many ways to say that there is none
+        except OSError as error:  # servers have many ways to say that there is none
+            if is_outage(error):
+                raise
             return None
 
 
@@ -151,8 +196,3 @@ def _cached(path: str, stamp: str) -> Arrays | None:
         return None
     touch(path)
     return stored.arrays
-
-
-def _write(path: str, pieces: Iterator[Any]) -> None:
-    with atomic(path, secrets.token_hex(16)) as file:
-        file.writelines(pieces)

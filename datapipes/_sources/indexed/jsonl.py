@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
-import io
 import json
-from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -15,28 +12,24 @@ from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least
 from datapipes._errors.errors import Failure, Origin
 from datapipes._formats.index_file import Arrays
-from datapipes._formats.json_text import BLANK, parse_line
+from datapipes._formats.json_text import BLANK, check_is_lines, parse_line
 from datapipes._formats.limits import MAX_SIZE
 from datapipes._formats.line_index import index_lines
-from datapipes._formats.text import Text, check_text_options
 from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.spans import read_spans
-from datapipes._sources.indexed.unpacked import UnpackedSource
-from datapipes._store.codecs import codec_by_magic, codec_by_name, decompressed
+from datapipes._sources.indexed.text import TextSource, checked_encoding
 from datapipes._store.data_file import DataFile
 from datapipes._store.errors import too_long, unreadable
-from datapipes._store.items import Opened
-from datapipes._store.local_file import ENCODING_FIX, encoding_of, is_utf8
+from datapipes._store.local_file import ENCODING_FIX
 from datapipes._store.progress import Report
-from datapipes._store.reading import CHUNK, Prefixed, chunks, read_up_to
 
 _LARGEST = 2**32 - 1  # of a size in the index, and of a line's number
 _DECODER = json.JSONDecoder()
 
 
-class JsonlSource(UnpackedSource[Any]):
+class JsonlSource(TextSource[Any]):
     r"""The values on the lines of JSON Lines files, read by index. Files may be compressed.
 
     Blank lines are no items. A line that is not JSON is an error that names its file and number, and
@@ -52,46 +45,34 @@ class JsonlSource(UnpackedSource[Any]):
     """
 
     _stage_name = "JsonlSource"
+    _padding = 2
     extensions = (".jsonl", ".ndjson", ".json")
 
     def __init__(
         self,
         paths: Any,
         *,
+        split: str | None = None,
         skip_lines: int = 0,
         encoding: str = "utf-8",
         max_size: int = MAX_SIZE,
         on_error: OnError = "raise",
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(paths, on_error=on_error, storage_options=storage_options)
-        check_text_options(encoding, "strict")
+        super().__init__(paths, split=split, on_error=on_error, storage_options=storage_options)
         self._skip_lines = at_least(0, "skip_lines", skip_lines)
-        self._encoding = "utf-8" if is_utf8(encoding) else codecs.lookup(encoding).name
+        self._encoding = checked_encoding(encoding)
         self._max_size = min(at_least(1, "max_size", max_size), _LARGEST - 1)
 
     def _index_name(self) -> str:
         encoding = f"-{self._encoding}" * (self._encoding != "utf-8")
         return "jsonl" + encoding + f"-skip{self._skip_lines}" * bool(self._skip_lines)
 
-    def _may_be_empty(self, file: DataFile) -> bool:
-        return codec_by_name(file.path) is None
-
-    def _is_plain(self, start: bytes) -> bool:
-        return codec_by_magic(start) is None and is_utf8(encoding_of(start[:4], self._encoding))
-
-    def _unpack(self, name: str, stream: IO[bytes]) -> Iterator[Any]:
-        start, stream = _peeked(stream)
-        if codec := codec_by_magic(start):
-            start, stream = _peeked(decompressed(name, stream, codec))
-        if is_utf8(encoding_of(start[:4], self._encoding)):
-            return chunks(stream)
-        # What cannot be decoded comes as surrogates. They are no UTF-8 either, so that line fails when read.
-        text = Text(name, Opened(stream, False), self._encoding, "strict")
-        return (piece.encode(errors="surrogatepass") for piece in text.chunks())
-
     def _scan_plain(self, file: DataFile, stream: IO[bytes], report: Report) -> Arrays:
         starts, sizes, lines = index_lines(stream, self._skip_lines, report)
+        if len(starts):
+            stream.seek(starts[0])
+            check_is_lines(file.name, stream.read(min(sizes[0], self._max_size)), len(starts))
         return {
             COUNTS: np.array([len(starts)], np.int64),
             "starts": starts,
@@ -102,11 +83,19 @@ class JsonlSource(UnpackedSource[Any]):
     def _origin(self, catalog: Catalog, place: int) -> Origin:
         return catalog.in_file(place)[0].name, "line", int(catalog["lines"][place])
 
+    def _extents(self, catalog: Catalog, places: Places) -> tuple[Places, Places]:
+        """Nothing is read of a line that is too long."""
+        starts, stated = catalog["starts"][places], catalog["sizes"][places]
+        return starts, starts + np.where(stated > self._max_size, 0, stated)
+
     def _select(self, chunks: OpenChunks, places: Places) -> Fetch:
         catalog = chunks.catalog
-        numbers, starts = catalog.chunks_of(places).tolist(), catalog["starts"][places].tolist()
-        stated = catalog["sizes"][places]
-        sizes = np.where(stated > self._max_size, 0, stated).tolist()
+        firsts, lasts = self._extents(catalog, places)
+        numbers, starts, sizes = (
+            catalog.chunks_of(places).tolist(),
+            firsts.tolist(),
+            (lasts - firsts).tolist(),
+        )
         scan = _DECODER.raw_decode
 
         def fetch(start: int, stop: int) -> list[Any]:
@@ -136,9 +125,3 @@ class JsonlSource(UnpackedSource[Any]):
         if value is BLANK:
             raise unreadable(name, f"its index does not fit line {number}, so it has changed")
         return value
-
-
-def _peeked(stream: IO[bytes]) -> tuple[bytes, IO[bytes]]:
-    """The first bytes of a stream, and a stream that still has them."""
-    start = read_up_to(stream, 8)
-    return start, io.BufferedReader(Prefixed(start, stream), CHUNK)

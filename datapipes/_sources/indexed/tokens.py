@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,18 +17,19 @@ from datapipes._core.index import Fetch, FetchBatch
 from datapipes._errors.checks import at_least
 from datapipes._errors.errors import Origin
 from datapipes._formats.index_file import Arrays
-from datapipes._formats.token_files import IDX_HEADER, NPY_HEADER_SIZE, document_bounds, idx_dtype, npy_layout
+from datapipes._formats.token_files import NPY_HEADER_SIZE, checked_idx_dtype, document_bounds, header_layout
 from datapipes._random.permutation import Places
 from datapipes._samples.collate import Allocate
 from datapipes._samples.gathering import empty_batch
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.finding import Found
 from datapipes._sources.indexed.open_chunks import OpenChunks
+from datapipes._sources.indexed.remote_spans import Spans
 from datapipes._sources.indexed.spans import SpanSource, join_spans, read_spans
-from datapipes._store.chunk_cache import Pieces, entry_name
 from datapipes._store.codecs import codec_by_name, plain_name
 from datapipes._store.data_file import DataFile, data_file, sibling_path
 from datapipes._store.progress import Report
+from datapipes._store.read_ahead import never_loaded
 from datapipes._store.side_by_side import on_threads
 
 # A chunk is the items that begin within so many tokens of a file. `shuffle(chunks=)` depends on it for ever.
@@ -56,7 +58,7 @@ class TokenSource(SpanSource[torch.Tensor]):
 
     _stage_name = "TokenSource"
     _gathers = True
-    extensions = (".bin", ".npy")
+    extensions = (".bin", ".npy", ".ds")
 
     def __init__(
         self,
@@ -65,9 +67,10 @@ class TokenSource(SpanSource[torch.Tensor]):
         length: int | None = None,
         stride: int | None = None,
         *,
+        split: str | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(paths, storage_options=storage_options)
+        super().__init__(paths, split=split, storage_options=storage_options)
         self._dtype = None if dtype is None else integer_dtype(dtype)
         if length is None and stride is not None:
             raise ValueError(f"stride={stride!r} is the step between windows. Pass length= too, or neither.")
@@ -98,7 +101,7 @@ class TokenSource(SpanSource[torch.Tensor]):
         return file.name, "document" if self._length is None else "window", number
 
     def _may_be_empty(self, file: DataFile) -> bool:
-        return plain_name(file.path).endswith(".bin")
+        return not plain_name(file.path).endswith(".npy")
 
     def _find(self) -> Found:
         files, names = super()._find()
@@ -138,6 +141,12 @@ class TokenSource(SpanSource[torch.Tensor]):
         else:
             tokens = (file.size - offset) // dtype.itemsize
             windows = max(0, (tokens - self._length) // self._stride + 1)
+            ends_corpus = file is self._found().files[-1] and file is not self._found().files[0]
+            if tokens and not windows and not ends_corpus:
+                raise ValueError(
+                    f"{file.name} has {tokens:,} tokens, fewer than a window of {self._length:,}, and would "
+                    "give nothing. Join short files, as write_tokens() does, or leave them out."
+                )
             cuts = -(-np.arange(0, tokens + 1, CHUNK_TOKENS) // self._stride)
             cuts = np.unique(np.append(np.minimum(cuts, windows), windows))
             first, last = cuts[:-1] * self._stride, (cuts[1:] - 1) * self._stride + self._length
@@ -150,10 +159,9 @@ class TokenSource(SpanSource[torch.Tensor]):
 
     def _layout(self, file: DataFile) -> tuple[np.dtype[Any], int]:
         """The dtype of a file's tokens, and the offset of the first."""
-        cache = self._known.cache
-        if file.partner is not None:
-            layout = idx_dtype(file.partner.name, file.partner.read(0, IDX_HEADER.size, cache)), 0
-        elif (found := npy_layout(file.name, file.read(0, NPY_HEADER_SIZE, cache), file.size)) is not None:
+        if (idx := file.partner) is not None:
+            layout = checked_idx_dtype(idx.name, idx.read, idx.size, file.size), 0
+        elif (found := header_layout(file.name, file.read(0, NPY_HEADER_SIZE), file.size)) is not None:
             layout = found
         elif self._dtype is not None:
             layout = self._dtype, 0
@@ -172,18 +180,32 @@ class TokenSource(SpanSource[torch.Tensor]):
         return layout
 
     def _cached_sizes(self, catalog: Catalog) -> Places:
-        remote = catalog.are_remote[catalog.chunk_files]
-        return np.maximum(catalog["chunk stops"] - catalog["chunk starts"], 1) * remote
+        """A file that its server sends only whole is opened as its first chunk."""
+        firsts = catalog.first_chunks[catalog.chunk_files] == np.arange(len(catalog.counts))
+        return super()._cached_sizes(catalog) * firsts
 
-    def _entry(self, catalog: Catalog, chunk: int) -> tuple[str, Pieces]:
-        file = catalog.file_of(chunk)
-        start, stop = int(catalog["chunk starts"][chunk]), int(catalog["chunk stops"][chunk])
+    def _located(
+        self, catalog: Catalog, places: Places, numbers: Places, within: tuple[Places, Places] | None = None
+    ) -> tuple[Places, Places, Places]:
+        """The offset, length and bytes for a token of each item, or of its part `within` two bounds."""
+        widths = catalog["dtypes"][numbers].view(np.uint8)[2::3].astype(np.int64) - ord("0")  # as in "<u2"
+        if self._length is None or self._stride is None:
+            starts, lengths = catalog["starts"][places], catalog["lengths"][places]
+        else:
+            steps = (places - catalog.chunk_starts[numbers]) * self._stride
+            starts, lengths = (
+                catalog["chunk starts"][numbers] + steps * widths,
+                np.full(len(places), self._length),
+            )
+        if within is not None:
+            starts, lengths = starts + within[0] * widths, within[1] - within[0]
+        return starts, lengths, widths
 
-        def pieces() -> Iterator[bytes]:
-            with file.unchanged():
-                yield file.read(start, stop, catalog.cache)
-
-        return entry_name("range", file.key, start, stop), pieces
+    def _spans_of(
+        self, catalog: Catalog, places: Places, numbers: Places, within: tuple[Places, Places] | None = None
+    ) -> Spans:
+        starts, lengths, widths = self._located(catalog, places, numbers, within)
+        return Spans(np.arange(len(places)), numbers, starts, starts + lengths * widths)
 
     def _spans(
         self, chunks: OpenChunks, places: Places, within: tuple[Places, Places] | None = None
@@ -191,25 +213,20 @@ class TokenSource(SpanSource[torch.Tensor]):
         """How to load the items at `places`, or the tokens `within` two bounds of each, and their lengths."""
         catalog = chunks.catalog
         numbers = catalog.chunks_of(places)
-        codes, chunk_starts = catalog["dtypes"][numbers], catalog["chunk starts"][numbers]
-        widths = codes.view(np.uint8)[2::3].astype(np.int64) - ord("0")  # a code is such as "<u2"
-        if self._length is None or self._stride is None:
-            starts, lengths = catalog["starts"][places], catalog["lengths"][places]
-        else:
-            starts = chunk_starts + (places - catalog.chunk_starts[numbers]) * self._stride * widths
-            lengths = np.full(len(places), self._length)
-        if within is not None:
-            starts, lengths = starts + within[0] * widths, within[1] - within[0]
-        # A local file is opened once, as its first chunk. A remote chunk is a file of its own in the cache.
-        remote = catalog.are_remote[files := catalog.chunk_files[numbers]]
-        opened = np.where(remote, numbers, catalog.first_chunks[files]).tolist()
-        offsets, sizes = (starts - chunk_starts * remote).tolist(), (lengths * widths).tolist()
+        starts, lengths, widths = self._located(catalog, places, numbers, within)
+        opened = catalog.first_chunks[
+            catalog.chunk_files[numbers]
+        ]  # a file is opened once, as its first chunk
+        if chunks.remote is not None:
+            opened = np.where(chunks.remote.ranged[numbers], numbers, opened)
+        codes, scattered = catalog["dtypes"][numbers], _are_scattered(places, numbers, len(catalog.counts))
+        held, offsets, sizes = opened.tolist(), starts.tolist(), (lengths * widths).tolist()
         only = np.dtype(codes[0].decode()) if len(codes) and (codes == codes[0]).all() else None
 
         def load(start: int, stop: int) -> NDArray[Any]:
-            spans = chunks, opened[start:stop], offsets[start:stop], sizes[start:stop]
+            spans = chunks, held[start:stop], offsets[start:stop], sizes[start:stop]
             if only is not None:
-                return np.frombuffer(join_spans(*spans), only)
+                return np.frombuffer(join_spans(*spans, scattered), only)
             parts = zip(read_spans(*spans), codes[start:stop])
             return np.concatenate(
                 [np.frombuffer(data, code.decode()).astype(np.int64) for data, code in parts]
@@ -219,7 +236,10 @@ class TokenSource(SpanSource[torch.Tensor]):
 
     def _parts(self, ctx: ReadContext, places: Places, starts: Places, stops: Places) -> Fetch:
         """As `Index.select`, for the tokens between two bounds of each item, as read-only arrays."""
-        load, lengths = self._spans(self._open_chunks(ctx), self._in_whole(places), (starts, stops))
+        chunks, places = self._open_chunks(ctx), self._in_whole(places)
+        if self._is_probed(chunks, places, functools.partial(self._spans_of, within=(starts, stops))):
+            return never_loaded
+        load, lengths = self._spans(chunks, places, (starts, stops))
 
         def fetch(start: int, stop: int) -> list[Any]:
             if not (wanted := lengths[start:stop]):
@@ -253,6 +273,12 @@ class TokenSource(SpanSource[torch.Tensor]):
             return torch.from_numpy(batch)
 
         return fetch
+
+
+def _are_scattered(places: Places, numbers: Places, chunks: int) -> bool:
+    """Whether the neighbours of these items will not be read soon: they are shuffled over most chunks."""
+    ascending = np.count_nonzero(places[1:] > places[:-1]) > 0.9 * (len(places) - 1)
+    return not ascending and 2 * len(set(numbers[:256].tolist())) > min(len(places), 256, chunks)
 
 
 def integer_dtype(given: Any) -> np.dtype[Any]:

@@ -94,7 +94,7 @@ class Blender(Seeded, Scheduled, IterDataPipe[T_co]):
         self._indexed(ReadContext(Seeds(0)))
 
     def _source_index(self, ctx: ReadContext, name: str, lap: int) -> Index:
-        index = ctx.lap(lap).index(self.sources[name], holes=True)
+        index = ctx.lap(lap, endless=True).index(self.sources[name], holes=True)
         if index is None:
             first = next(stage for stage in walk(self.sources[name]) if not is_indexed(stage))
             raise TypeError(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import io
 import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,13 +13,27 @@ from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, check_callable, require
-from datapipes._errors.masking import mask, masked, masking_errors, revealed, url_to_open
-from datapipes._errors.retry import retry, unless_refused
+from datapipes._errors.masking import mask, masked, revealed, url_to_open
 from datapipes._sources.listing import Masks, as_path, check_masks, matching, named_file
+from datapipes._stages.files.http import RemoteOpener, opened_over_http
 from datapipes._stages.files.saving import pieces_for
-from datapipes._store.filesystems import RemoteFile, first_link, locate, write
+from datapipes._store.filesystems import RemoteFile, first_link, locate, url_maker, write
+from datapipes._store.http_store import Http
 from datapipes._store.items import pair
+from datapipes._store.outages import persistently
+from datapipes._store.portable import Portable
+from datapipes._store.range_stream import stream_of
+from datapipes._store.storage import storage_of
+from datapipes._store.store import Head, Store
 from datapipes._store.streams import StreamWrapper
+
+# With just these options, our own client reads HTTP in place of fsspec's.
+_HTTP_OPTIONS = {"headers", "params", "cookies", "allow_redirects"}
+
+
+def _checked(retries: int | None) -> int | None:
+    """They are never the engine's, which would repeat a 404, and write a stream that is spent."""
+    return None if retries is None else at_least(0, "retries", retries)
 
 
 def _open_options(mode: str, given: dict[str, Any] | None) -> dict[str, Any]:
@@ -30,7 +44,7 @@ class FSSpecFileLister(ExpandStage[str]):
     """Yield, in sorted order, the URLs that fit `masks` in `root`: a URL, or a list or pipe of them.
 
     As in torchdata, the folders directly in `root` are listed too. `include_hidden` is as in `FileLister`.
-    Other keyword arguments go to the file system. A password is masked in the URLs, and they still open.
+    Other keyword arguments go to the file system.
 
     >>> list(FSSpecSaver([("memory://listed/a.txt", "hi")]))
     ['memory://listed/a.txt']
@@ -49,25 +63,24 @@ class FSSpecFileLister(ExpandStage[str]):
         *,
         include_hidden: bool | None = None,
         on_error: OnError = "raise",
-        retries: int = 0,
+        retries: int | None = None,
         **kwargs: Any,
     ) -> None:
         require("fsspec", "fsspec")
         super().__init__([root] if isinstance(root, str | os.PathLike) else root, on_error=on_error)
         self.masks = check_masks(masks)
         self.include_hidden = include_hidden
-        self.retries = at_least(0, "retries", retries)
+        self._retries = _checked(retries)
         self.kwargs_for_connection = kwargs
 
     def expand(self, item: Any) -> Iterator[str]:
         root = url_to_open(as_path(item))
-        with masking_errors():
-            files = retry(lambda: self._list(root), self.retries, unless_refused)
+        files = persistently(lambda: self._list(root), root, self._retries)
         if files is None:
             urls = named_file(root, os.path.basename(first_link(root)[0]), self.masks)
         else:
             urls = matching(root, sorted(files, key=lambda file: file[1]), self.masks, self.include_hidden)
-        return (masked(url, to_open=True) for url in urls)
+        return iter(urls)
 
     def _list(self, root: str) -> list[tuple[str, str]] | None:
         """Each file's path below `root` and its URL, or None if `root` is a file."""
@@ -75,20 +88,11 @@ class FSSpecFileLister(ExpandStage[str]):
         filesystem.invalidate_cache(path)  # or each process would keep the listing that it saw first
         if filesystem.isfile(path):
             return None
-        first, chain = first_link(root)
-        protocol, _, place = first.partition("://")
-        # Some file systems, such as SFTP, leave the host out of their paths.
-        before = place.rstrip("/").removesuffix(path.rstrip("/"))
-        host = before if path.startswith("/") and before != path.strip("/") else ""
-
-        def url(name: str) -> str:
-            whole = "://" not in root or re.match(r"[\w+.-]+://", name)
-            return name if whole else f"{protocol}://{host}{name}{chain}"
-
+        url = url_maker(root, path)
         return [(os.path.basename(name), url(name)) for name in filesystem.ls(path, detail=False)]
 
 
-class FSSpecFileOpener(ItemStage[tuple[str, StreamWrapper]]):
+class FSSpecFileOpener(RemoteOpener):
     """Turn each URL into `(url, stream)`. Text is UTF-8, unless `kwargs_for_open` names an `encoding`.
 
     Other keyword arguments go to the file system.
@@ -99,7 +103,6 @@ class FSSpecFileOpener(ItemStage[tuple[str, StreamWrapper]]):
     """
 
     _stage_name = "open_files_by_fsspec"
-    _traits = Traits(Kind.ITEM)
 
     def __init__(
         self,
@@ -108,20 +111,46 @@ class FSSpecFileOpener(ItemStage[tuple[str, StreamWrapper]]):
         *,
         kwargs_for_open: dict[str, Any] | None = None,
         on_error: OnError = "raise",
-        retries: int = 0,
+        retries: int | None = None,
         **kwargs: Any,
     ) -> None:
         require("fsspec", "fsspec")
-        super().__init__(source_datapipe, on_error=on_error, retries=retries)
+        super().__init__(source_datapipe, on_error=on_error)
+        self._retries = _checked(retries)
         if mode not in ("r", "rt", "t", "rb", "b"):
             raise ValueError(f"mode must be 'r' for text or 'rb' for bytes, got {mode!r}.")
         self.mode = "rb" if "b" in mode else "r"
         self.kwargs_for_open = _open_options(mode, kwargs_for_open)
         self.kwargs_for_connection = kwargs
 
-    def process(self, item: Any) -> tuple[str, StreamWrapper]:
-        url = as_path(item)
-        return masked(url), RemoteFile(url, self.mode, self.kwargs_for_open, self.kwargs_for_connection)
+    def _url(self, item: Any) -> str:
+        return url_to_open(as_path(item))
+
+    def _store(self, url: str, retries: int | None) -> Store | None:
+        """None where the file system's own stream serves: options ask for it, or it is no object store."""
+        options = self.kwargs_for_connection
+        if not set(self.kwargs_for_open) <= {"encoding", "errors", "newline"}:
+            return None
+        store = storage_of(url, options, retries)
+        if isinstance(store, Http):
+            return store if set(options) <= _HTTP_OPTIONS else None
+        return store if store is not None and store.is_object_store(url) else None
+
+    def _head(self, item: Any) -> Head | None:
+        store = self._store(url := self._url(item), 0)
+        return store and store.head(url)
+
+    def _open(self, item: Any, head: Head | None) -> tuple[str, StreamWrapper]:
+        name, store = masked(url := self._url(item)), self._store(url, self._retries)
+        if isinstance(store, Http):
+            stream = opened_over_http(store, url, head, seekable=True)
+        elif store is not None and (head := head or store.head(url)) is not None:
+            stream = stream_of(store, url, head, seekable=True)
+        else:
+            arguments = url, self.mode, self.kwargs_for_open, self.kwargs_for_connection
+            return name, persistently(lambda: RemoteFile(*arguments), url, self._retries)
+        text = self.mode == "r"
+        return name, Portable(io.TextIOWrapper(stream, **self.kwargs_for_open) if text else stream, name=name)
 
 
 class FSSpecSaver(ItemStage[str]):
@@ -143,15 +172,14 @@ class FSSpecSaver(ItemStage[str]):
         *,
         kwargs_for_open: dict[str, Any] | None = None,
         on_error: OnError = "raise",
-        retries: int = 0,
+        retries: int | None = None,
         **kwargs: Any,
     ) -> None:
         require("fsspec", "fsspec")
         super().__init__(source_datapipe, on_error=on_error)
         if mode not in ("w", "wt", "wb", "a", "at", "ab"):
             raise ValueError(f"mode must be 'w' or 'a' for text, or 'wb' or 'ab' for bytes, got {mode!r}.")
-        # Not the engine's retries: on a second try a stream would be spent, and the file short.
-        self._retries = at_least(0, "retries", retries)
+        self._retries = _checked(retries)
         if retries and "a" in mode:
             raise ValueError(f"A retry with mode={mode!r} could append the data twice. Leave out retries=.")
         self.mode = mode.replace("t", "")
@@ -163,11 +191,12 @@ class FSSpecSaver(ItemStage[str]):
         name, data = pair(item, "(name, data) pairs")
         url = as_path(name if self.filepath_fn is None else self.filepath_fn(revealed(name)))
         pieces = list(pieces_for(self.mode, data))  # kept for a retry
-        retry(
+        persistently(
             lambda: write(url, self.mode, pieces, self.kwargs_for_open, self.kwargs_for_connection),
-            self._retries,
+            url,
+            0 if "a" in self.mode else self._retries,
         )
-        return masked(url, to_open=True)
+        return url
 
 
 def _s3_options(timeout_ms: int, region: str, given: dict[str, Any] | None) -> dict[str, Any]:
@@ -211,7 +240,7 @@ class S3FileLister(FSSpecFileLister):
         include_hidden: bool | None = None,
         storage_options: dict[str, Any] | None = None,
         on_error: OnError = "raise",
-        retries: int = 0,
+        retries: int | None = None,
     ) -> None:
         super().__init__(
             source_datapipe, masks, include_hidden=include_hidden, on_error=on_error, retries=retries
@@ -260,11 +289,11 @@ class S3FileLoader(FSSpecFileOpener):
         *,
         storage_options: dict[str, Any] | None = None,
         on_error: OnError = "raise",
-        retries: int = 0,
+        retries: int | None = None,
     ) -> None:
         blocks = {} if buffer_size is None else {"block_size": at_least(1, "buffer_size", buffer_size)}
         super().__init__(source_datapipe, "rb", kwargs_for_open=blocks, on_error=on_error, retries=retries)
         self.kwargs_for_connection = _s3_options(request_timeout_ms, region, storage_options)
 
-    def process(self, item: Any) -> tuple[str, StreamWrapper]:
-        return super().process(_s3_url(item))
+    def _url(self, item: Any) -> str:
+        return super()._url(_s3_url(item))
