@@ -445,7 +445,7 @@ class IterMethods(Generic[T_co]):
         *,
         include_hidden: bool | None = None,
         on_error: OnError = "raise",
-        retries: int = 0,
+        retries: int | None = None,
         **kwargs: Any,
     ) -> IterDataPipe[str]:
         """Yield, in sorted order, the URLs that fit `masks` in `root`: a URL, or a list or pipe of them. See
@@ -465,7 +465,7 @@ class IterMethods(Generic[T_co]):
         include_hidden: bool | None = None,
         storage_options: dict[str, Any] | None = None,
         on_error: OnError = "raise",
-        retries: int = 0,
+        retries: int | None = None,
     ) -> IterDataPipe[str]:
         """Yield, in sorted order, the URLs of all objects whose key starts with each prefix, at any depth.
         See `S3FileLister`.
@@ -497,7 +497,7 @@ class IterMethods(Generic[T_co]):
         *,
         storage_options: dict[str, Any] | None = None,
         on_error: OnError = "raise",
-        retries: int = 0,
+        retries: int | None = None,
     ) -> IterDataPipe[tuple[str, Any]]:
         """Turn each S3 URL into `(url, binary stream)`, which fetches `buffer_size` bytes at a time. See
         `S3FileLoader`.
@@ -690,7 +690,7 @@ class IterMethods(Generic[T_co]):
         *,
         kwargs_for_open: dict[str, Any] | None = None,
         on_error: OnError = "raise",
-        retries: int = 0,
+        retries: int | None = None,
         **kwargs: Any,
     ) -> IterDataPipe[tuple[str, Any]]:
         """Turn each URL into `(url, stream)`. See `FSSpecFileOpener`."""
@@ -884,7 +884,7 @@ class IterMethods(Generic[T_co]):
         skip_on_error: bool = False,
         *,
         on_error: OnError = "raise",
-        retries: int = 3,
+        retries: int | None = None,
         **kwargs: Any,
     ) -> IterDataPipe[tuple[str, Any]]:
         """Turn each URL into `(url, stream)`. See `HttpReader`."""
@@ -896,7 +896,7 @@ class IterMethods(Generic[T_co]):
         timeout: float | None = None,
         skip_on_error: bool = False,
         on_error: OnError = "raise",
-        retries: int = 3,
+        retries: int | None = None,
         **kwargs: Any,
     ) -> IterDataPipe[tuple[str, Any]]:
         """`HttpReader`, but it refuses Google Drive links, which give a web page in place of a large file.
@@ -988,7 +988,7 @@ class IterMethods(Generic[T_co]):
         *,
         kwargs_for_open: dict[str, Any] | None = None,
         on_error: OnError = "raise",
-        retries: int = 0,
+        retries: int | None = None,
         **kwargs: Any,
     ) -> IterDataPipe[str]:
         """Write each `(name, data)` to the URL `filepath_fn(name)`, and yield that URL. See `FSSpecSaver`."""
