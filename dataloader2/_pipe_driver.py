@@ -13,8 +13,8 @@ from dataloader2._driver import Bookmark, Driver, Pass, Start
 from dataloader2._passes import Passes
 from datapipes._core.cursor import END
 from datapipes._core.position import Position
-from datapipes._errors.errors import LEAVE
 from datapipes._random.seeds import draw_seed
+from datapipes._state.refusal import StateRefused
 from reading_service._engine.epoch_pass import EpochPass
 from reading_service._ranks.progress import Progress
 from reading_service.interface import ReadingServiceInterface, checkpoint_of
@@ -127,30 +127,22 @@ class PipeDriver(Driver[PipePass, Progress]):
         positions = None if progress is None else progress.positions
         if self.current is not None and self.current.positions is not None:
             positions = self.current.positions()
-        stages = self.passes.latest_outline(progress is not None).stages
-        parts = stages, self.seed, self.epoch, progress, self.passes.memory()
+        record = self.passes.record() if progress is None else progress.record
+        parts = record, self.seed, self.epoch, progress, self.passes.memory()
         if self._encoder is None or not all(map(operator.is_, parts, self._encoder.made_from)):
             self._encoder = _state.Encoder(*parts)
         service = checkpoint_of(self._service) if service is None else service
         return functools.partial(self._encoder.encode, positions, self.step, service)
 
     def load(self, state: Mapping[str, Any]) -> None:
-        saved, passes = _state.decode(state), self.passes
-        outline = passes.take_outline()
+        saved = _state.decode(state)
         try:
-            outline.check(saved.pipeline)
-            passes.check_memory(saved.memory)
-            if saved.progress is not None and saved.service is None:
-                passes.watchdog.call(passes.engine().check, saved.progress, saved.seed, saved.epoch)
-        except ValueError as error:
-            if LEAVE not in str(error):
-                raise
+            self.passes.check(saved)
+        except StateRefused as error:
             coming = saved.epoch + (saved.progress is not None)
             calls = f"loader.seed({saved.seed}); loader.set_epoch({coming})"
-            instead = f"or start the next epoch without the state: {calls}"
-            raise ValueError(str(error).replace(LEAVE, instead)) from None
+            error.way_on = f"or start the next epoch without the state: {calls}"
+            raise
         self.move_to(Start(saved.epoch, saved.step, saved.progress))
         self.seed, self.seed_given, self.loaded = saved.seed, True, self.coming
-        passes.outline = outline
-        passes.load_memory(saved.memory)
-        passes.restore_service(saved.service)
+        self.passes.load(saved)

@@ -8,8 +8,8 @@ from typing import Any
 
 from dataloader2._envelope import Envelope, damaged, seal, sealed, to_json
 from datapipes._core.position import Position
-from datapipes._plan.outline import Stages
-from datapipes._plan.signature import Signature
+from datapipes._plan.record import Record
+from datapipes._plan.stored.format2 import upgraded
 from reading_service._ranks.progress import Progress
 
 SERIALIZED_DATAPIPE_KEY_NAME = "serialized_datapipe"
@@ -34,7 +34,7 @@ _NOTHING = seal(None)
 
 @dataclass
 class State:
-    pipeline: Stages
+    record: Record
     seed: int
     epoch: int
     memory: dict[str, Any] | None  # of the users' objects; see `Passes.memory`
@@ -48,13 +48,14 @@ class Encoder:
 
     def __init__(
         self,
-        pipeline: Stages,
+        record: Record,
         seed: int,
         epoch: int,
         start: Progress | None,
         memory: dict[str, Any] | None = None,
     ) -> None:
-        self.made_from = pipeline, seed, epoch, start, memory
+        pipeline = record.outline
+        self.made_from = record, seed, epoch, start, memory
         randomness = {"seed": seed, "epoch": epoch, **({"memory": memory} if memory else {})}
         self._pipeline, self._randomness = seal(pipeline), seal(randomness)
         self._rest = ""  # of the position, after its positions
@@ -63,8 +64,8 @@ class Encoder:
             stored = {
                 key: value for key, value in fields.items() if value not in (None, []) and value is not False
             }
-            if start.signature is not None:
-                stored["plan"] = start.signature.to_json()
+            if record.decisions is not None:
+                stored["plan"] = record.plan_to_json()
             # It repeats what it depends on, so that keys from two different states do not pass as one.
             self._rest = to_json({**stored, "of": seal([randomness, pipeline])[:8]})[1:]
 
@@ -79,15 +80,11 @@ class Encoder:
         )
 
 
-def _progress(stored: dict[str, Any], version: int) -> Progress:
-    """Format 1 has no plan, and the epochs of formats 1 and 2 began under the defaults of their release."""
-    if "plan" in stored and version < 3:
-        stored["plan"]["old_defaults"] = True
-    signature = Signature.from_json(stored.pop("plan")) if "plan" in stored else None
+def _progress(stored: dict[str, Any], record: Record) -> Progress:
     fields = {name: stored.pop(key) for name, key in _PROGRESS_KEYS.items() if key in stored}
     if list(stored) != ["positions"]:
         raise damaged(f"its position has the fields {list(stored)!r:.300}")
-    return Progress(stored["positions"], signature=signature, **fields)
+    return Progress(stored["positions"], record, **fields)
 
 
 def decode(state: Any) -> State:
@@ -98,6 +95,8 @@ def decode(state: Any) -> State:
         if position is not None and position.pop("of") != seal([randomness, pipeline])[:8]:
             raise damaged("its keys come from different states")
         step = 0 if position is None else position.pop("step", 0)
-        progress = None if position is None else _progress(position, version)
+        plan = position and position.pop("plan", None)  # format 1 has none
+        record = Record.from_json(pipeline, upgraded(plan) if plan and version == 2 else plan)
+        progress = None if position is None else _progress(position, record)
         service = None if service is None else base64.b64decode(service)
-        return State(pipeline, seed, epoch, randomness.get("memory"), progress, service, step)
+        return State(record, seed, epoch, randomness.get("memory"), progress, service, step)

@@ -240,9 +240,6 @@ class _HookedEngine(Engine):
 
     hooked = True
 
-    def _may_continue_per_worker(self, saved: Progress) -> bool:
-        return saved.per_worker
-
     def _consistency_check(self, shared: bool) -> ConsistencyCheck:
         return _FirstOutputs(shared, self.worker_count)
 
@@ -250,8 +247,8 @@ class _HookedEngine(Engine):
         self, plan: Plan, job: Job, ctx: ReadContext, rank_info: RankInfo, saved: Progress | None
     ) -> Plan:
         assert self.workers is not None
-        usual = self._plan_for(rank_info) if plan.per_worker else plan
-        own = plan if plan.per_worker else self._plan_for(rank_info, per_worker=True)
+        usual = self._planner.plan(rank_info) if plan.per_worker else plan
+        own = plan if plan.per_worker else self._planner.plan(rank_info, per_worker=True)
         make_reader = functools.partial(_HookedReader, self.workers.init_fn, self.workers.reset_fn)
         self._staff().start([usual, own], make_reader=make_reader, whole=own.body.root)
         answers = list(self._staff().probe(job, ctx))

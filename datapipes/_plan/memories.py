@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from datapipes._errors.errors import LEAVE
 from datapipes._plan.sources import sources_of
 from datapipes._state import plain_data
+from datapipes._state.refusal import StateRefused
 from datapipes._torch_shim import IterPipe
 
 
@@ -46,9 +46,9 @@ class Memories:
             return
         texts = [text for laps in stored["sources"] for each in laps.values() for text in each.values()]
         if not all(isinstance(plain_data.loads(text), int | float) for text in texts if text):
-            raise ValueError(
+            raise StateRefused(
                 f"With shard=False, this state holds the generators or the order of the source of rank "
-                f"{stored['rank']}, and this is rank {rank}. Load each rank's own state, {LEAVE}."
+                f"{stored['rank']}, and this is rank {rank}. Load each rank's own state"
             )
 
     def load(self, stored: dict[str, Any] | None) -> None:

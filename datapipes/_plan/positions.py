@@ -14,7 +14,7 @@ from datapipes._core.position import Position, find_tagged
 from datapipes._core.traits import Kind
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.plan import Plan
-from datapipes._plan.signature import refusal
+from datapipes._state.refusal import inexact
 from datapipes._torch_shim import IterPipe
 
 ITEMS, LANES = "items", "lanes"
@@ -77,13 +77,13 @@ def translator(kept: Decisions, plan: Plan) -> Callable[[Position], Position]:
     moved = [number for number in stages if now.body < number <= kept.body]  # from the body to the tail
     regrouped = sorted(set(kept.fused) ^ set(now.fused))
     if now.head != kept.head:
-        raise refusal("a device stage now comes before the stages that workers ran", "Move it")
+        raise inexact("a device stage now comes before the stages that workers ran", "Move it")
     for number in [*moved, *regrouped]:
         stage = stages[number]
         # In a lane, only an item stage that replays nothing has its input's present position.
         plain = kind_of(stage) is Kind.ITEM and (plan_of(stage).seed_interval == 1 or number > kept.body)
         if number <= now.body or not plan.flat_tail or (plan.body.lanes and not plain) or plan.per_worker:
-            raise refusal(
+            raise inexact(
                 f"{label(stage)} would now run in another place, where its saved position means nothing",
                 "Take out the to_device, pin_memory or on_error that was added before it",
             )

@@ -116,14 +116,26 @@ def _size(path: str) -> int:
         return 0
 
 
+def _changed(saved: Identity, present: Identity) -> list[str]:
+    return [key for key, value in present.items() if saved.get(key, value) != value]
+
+
+def changed_file(saved: Identity, present: Identity) -> str | None:
+    """Which of the same files has changed, in words, if that can be told."""
+    changed = _changed(saved, present)
+    if "files" in changed or "names" in changed:
+        return None
+    if isinstance(present, _OfFiles) and (words := present.resized(saved)):
+        return words
+    files = [key.removeprefix(FILE) for key in changed if key.startswith(FILE)]
+    return f"the file {files[0]!r} has other contents" if files else None
+
+
 def difference(saved: Identity, present: Identity) -> str | None:
     """How the data differs, in words, or None."""
-    changed = [key for key, value in present.items() if saved.get(key, value) != value]
-    same_files = "files" not in changed and "names" not in changed
-    if same_files and isinstance(present, _OfFiles) and (words := present.resized(saved)):
-        return words
-    if same_files and (files := [key for key in changed if key.startswith(FILE)]):
-        return f"the file {files[0].removeprefix(FILE)!r} has other contents"
+    if (file := changed_file(saved, present)) is not None:
+        return file
+    changed = _changed(saved, present)
     for key, words in _DIFFERENCES.items():
         if key in changed:
             return words.format(saved[key], present[key])

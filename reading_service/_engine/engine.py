@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from datapipes._core.base import affects_data, is_stage, label
 from datapipes._core.context import Links, ReadContext, Reader, Seeds
 from datapipes._core.graph import walk
-from datapipes._core.meters import Meters, Tally
+from datapipes._core.meters import Meters
 from datapipes._errors.errors import warn
-from datapipes._plan.decisions import Decisions
 from datapipes._plan.explain import advice, explain
 from datapipes._plan.hazards import hazards
 from datapipes._plan.identities import Identities
 from datapipes._plan.lengths import rank_length
-from datapipes._plan.plan import Plan, Setting
-from datapipes._plan.signature import sign
+from datapipes._plan.plan import Plan
+from datapipes._plan.record import Outline, Record, with_plan
 from datapipes._plan.sources import epoch_takers
 from datapipes._plan.telling import note_numbers, tell
 from datapipes._random.rng_streams import GlobalRngOwner, surely_followed
-from datapipes._state.identity import Identity
 from datapipes._threads.watchdog import Stuck
 from datapipes._torch_shim import IterPipe
 from reading_service._engine.epoch_pass import EpochPass, open_steps
-from reading_service._engine.given import items_given
+from reading_service._engine.lasting import Lasting
 from reading_service._engine.opening import BodyHere, BodySource, epoch_seed
+from reading_service._engine.planner import Planner
+from reading_service._engine.resuming import resume
 from reading_service._engine.steps import Steps
 from reading_service._engine.workforce import BodyOnWorkers, Workforce
 from reading_service._protocol.messages import Job
@@ -37,50 +37,38 @@ from reading_service._ranks.agreement import Terms, agree, decline
 from reading_service._ranks.consistency import ConsistencyCheck
 from reading_service._ranks.control import control_for
 from reading_service._ranks.dividing import check_dividable, check_undivided
-from reading_service._ranks.lockstep import UnevenStats, withdraw
-from reading_service._ranks.progress import Progress, continued
+from reading_service._ranks.lockstep import withdraw
+from reading_service._ranks.progress import Progress
 from reading_service._transport.recycling import Recycler
 
 T = TypeVar("T")
 
 
 class Engine:
-    """`per_pass` says that a service has changed `pipe` for one pass, and `local` that it is one rank's."""
+    """`per_pass` says that a service has changed `pipe` for one pass."""
 
     hooked = False  # whether worker hooks may change the pipeline
 
-    def __init__(
-        self, pipe: IterPipe, tally: Tally, uneven: UnevenStats, per_pass: bool = False, local: bool = False
-    ) -> None:
-        self._pipe, self._per_pass, self._local = pipe, per_pass, local
+    def __init__(self, pipe: IterPipe, lasting: Lasting, per_pass: bool = False) -> None:
+        self._lasting, self._per_pass = lasting, per_pass
         self.workers = workers_of(pipe)
         self._ranks = _at_most_one(
             [each for each in walk(pipe) if isinstance(each, RankPlacement)], "for ranks"
         )
-        if local and self._ranks is not None:
+        if lasting.local and self._ranks is not None:
             raise ValueError(
                 "local=True reads everything on this rank, and DistributedReadingService only a share. "
                 "Leave one of them out."
             )
-        self.tally, self.uneven = tally, uneven
-        self._plans: dict[tuple[Any, ...], Plan] = {}
-        self.plan = self._plan_for(RankInfo())  # of the latest pass
+        self.tally, self.uneven = lasting.tally, lasting.uneven
+        self._planner = Planner(pipe, self.workers)
+        self.plan = self._planner.plan(RankInfo())  # of the latest pass
         self._identities = Identities()
         self._workforce: Workforce | None = None
         self._recycler = Recycler()
         self._owner = GlobalRngOwner()  # of the latest pass
         self._passes = 0
         self._past_restarts = 0
-
-    def _plan_for(self, rank_info: RankInfo, kept: Decisions | None = None, per_worker: bool = False) -> Plan:
-        part = (rank_info.peer, rank_info.peers) if rank_info.split else (0, 1)
-        key = (part, kept, per_worker)
-        if key not in self._plans:
-            setting = Setting(
-                self.workers is not None, self.workers is not None and self.workers.threads, part
-            )
-            self._plans[key] = Plan(self._pipe, setting, per_worker, kept)
-        return self._plans[key]
 
     @property
     def worker_count(self) -> int:
@@ -121,10 +109,9 @@ class Engine:
     def _describe(self, saved: Progress | None) -> tuple[Plan, RankInfo, int]:
         """The plan, the ranks and the lanes of the present or coming pass."""
         rank_info = self._rank_info()
-        plan = self._plan_for(rank_info, per_worker=self.plan.per_worker)
-        if saved is not None and saved.signature is not None and not saved.per_worker:
-            kept = saved.signature.decisions
-            plan = plan if kept == plan.decisions else self._plan_for(rank_info, kept)
+        plan = self._planner.plan(rank_info, per_worker=self.plan.per_worker)
+        if saved is not None and (kept := saved.record.decisions) is not None and not saved.per_worker:
+            plan = plan if kept == plan.decisions else self._planner.plan(rank_info, kept)
         return plan, rank_info, (saved and saved.lanes) or self._lanes(plan, rank_info)
 
     def explain(self, saved: Progress | None) -> str:
@@ -143,44 +130,42 @@ class Engine:
 
     def check(self, saved: Progress, seed: int, epoch: int) -> None:
         """Refuse a state at once, if it is already clear that no pass could continue it."""
-        if saved.signature is not None and saved.signature.per_pass:
+        if saved.record.per_pass:
             return
         if self._ranks is None or (dist.is_available() and dist.is_initialized()):
             rank_info = self._rank_info()
         else:  # the process group may be yet to come, so suppose that it will be as it was
             rank_info = RankInfo(saved.only or 0, len(saved.positions), shard=saved.own_data is None)
-        self._continued(saved, Terms(rank_info, seed, epoch, self._data(rank_info, with_epoch=False)))
+        record = self._record(saved.record.outline, rank_info, with_epoch=False)
+        self._resume(saved, Terms(rank_info, seed, epoch, record))
 
-    def _continued(self, saved: Progress, terms: Terms) -> tuple[Plan, Progress]:
-        per_worker = self._may_continue_per_worker(saved)
-        plan_with = functools.partial(self._plan_for, terms.ranks, per_worker=per_worker)
-        given = functools.partial(items_given, epoch_seed(terms.seed, terms.epoch), terms.epoch)
-        return continued(saved, plan_with, terms.data, terms.ranks, given)
+    def _resume(self, saved: Progress, terms: Terms) -> tuple[Plan, Progress]:
+        return resume(saved, self._planner, terms, per_worker=self.hooked and saved.per_worker)
 
-    def _may_continue_per_worker(self, saved: Progress) -> bool:
-        return False
-
-    def _data(self, rank_info: RankInfo, with_epoch: bool) -> dict[str, Identity]:
+    def _record(self, outline: Outline, rank_info: RankInfo, with_epoch: bool) -> Record:
         """A state is the same on all ranks, so it cannot hold the identity of data that is one rank's own."""
-        return self._identities.of(self.plan, with_epoch) if rank_info.shard else {}
+        data = self._identities.of(self.plan, with_epoch) if rank_info.shard else {}
+        return Record(outline, data=data, per_pass=self._per_pass)
 
     def _own_terms(self, rank_info: RankInfo, seed: int, epoch: int) -> Terms:
-        """Tells the sources the epoch, since their data may follow from it."""
+        """Tells the sources the epoch first, since their data may follow from it."""
         tell(self.plan.output, epoch)
-        return Terms(rank_info, seed, epoch, self._data(rank_info, with_epoch=True))
+        return Terms(
+            rank_info, seed, epoch, self._record(self._lasting.outline(), rank_info, with_epoch=True)
+        )
 
     def steps(self, seed: int, epoch: int, saved: Progress | None) -> Steps:
         """The arithmetic of an epoch that has come as far as `saved`. It disturbs no pass."""
         rank_info = self._rank_info()
-        plan = self._plan_for(rank_info, per_worker=self.plan.per_worker)
+        plan = self._planner.plan(rank_info, per_worker=self.plan.per_worker)
         note_numbers(epoch_takers(plan.output))  # a pass that is running may have changed them
         terms = self._own_terms(rank_info, seed, epoch)
         if saved is not None:
-            plan, saved = self._continued(saved, terms)
+            plan, saved = self._resume(saved, terms)
         else:
-            saved = Progress([None] * rank_info.count, batch_sizes=plan.fixed_batch_sizes())
-        signature = sign(plan, terms.data, self._per_pass)
-        return Steps(plan, rank_info, epoch_seed(seed, epoch), epoch, replace(saved, signature=signature))
+            saved = Progress([None] * rank_info.count, terms.record, batch_sizes=plan.fixed_batch_sizes())
+        start = replace(saved, record=with_plan(terms.record, plan))
+        return Steps(plan, rank_info, epoch_seed(seed, epoch), epoch, start)
 
     def begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
         """Agree with the other ranks, if there are any, and start a pass."""
@@ -189,9 +174,9 @@ class Engine:
 
     def _begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
         rank_info = self._rank_info()
-        self.plan = self._plan_for(rank_info)
+        self.plan = self._planner.plan(rank_info)
         self._passes += 1
-        if self._ranks is None and not self._local:
+        if self._ranks is None and not self._lasting.local:
             check_undivided(self.plan, first_pass=self._passes == 1)
         if rank_info.count == rank_info.peers == 1:
             return self._start(self._own_terms(rank_info, seed, epoch), saved)
@@ -212,7 +197,7 @@ class Engine:
         """Settle the plan, start the workers, and open the tail over the body."""
         ranks, plan = terms.ranks, self.plan
         if saved is not None:
-            plan, saved = self._continued(saved, terms)
+            plan, saved = self._resume(saved, terms)
         for stage, value in zip(filter(affects_data, plan.pipes), terms.proposals):
             if value is not None and is_stage(stage):
                 stage._adopt(value)
@@ -283,6 +268,7 @@ class Engine:
             lanes = self._lanes(plan, ranks) if plan.body.lanes else None
             saved = Progress(
                 [None] * ranks.count,
+                terms.record,
                 lanes,
                 batch_sizes=plan.fixed_batch_sizes(),
                 own_data=own_data,
@@ -292,7 +278,7 @@ class Engine:
             raise ValueError(f"The ranks' sources had the lengths {saved.own_data}, and now have {own_data}.")
         shares_positions = ranks.uneven != "keep" or (plan.arithmetic and ranks.shard)
         only = None if ranks.count == 1 or shares_positions else ranks.index
-        return replace(saved, only=only, signature=sign(plan, terms.data, self._per_pass))
+        return replace(saved, only=only, record=with_plan(terms.record, plan))
 
     def close(self) -> None:
         """End the workers. A later pass starts new ones."""

@@ -60,9 +60,8 @@ def _furthest(layouts: list[list[int]]) -> int:
 
 def _by_reading(seed: int, epoch: int, plan: Plan, saved: Progress, bodies: list[Position]) -> int | None:
     """Have each lane or rank make its next output as the saved run would have, and see how far it reads."""
-    assert saved.signature is not None
     number = plan_of(plan.trunk[0]).number
-    schedule = saved.signature.schedules[str(number)]
+    schedule = saved.record.schedules[str(number)]
 
     def as_it_was(stage: IterPipe) -> IterPipe:
         if isinstance(stage, Scheduled) and plan_of(stage).number == number:

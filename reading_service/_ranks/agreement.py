@@ -11,11 +11,11 @@ from zlib import crc32
 from datapipes._core.base import affects_data, is_stage, kind_of, label, plan_of
 from datapipes._core.scheduled import Scheduled
 from datapipes._core.traits import Kind
-from datapipes._plan.outline import name_and_settings
 from datapipes._plan.plan import Plan
+from datapipes._plan.record import Record, name_and_settings
 from datapipes._plan.sources import contents, disagreement, other_data
 from datapipes._ranks.voting import OtherRankFailed, failure_text
-from datapipes._state.identity import Identity, difference
+from datapipes._state.identity import difference
 from datapipes._threads.watchdog import Stuck
 from datapipes._torch_shim import IterPipe
 from reading_service._protocol.placement import RankInfo
@@ -39,7 +39,7 @@ class Terms:
     ranks: RankInfo
     seed: int
     epoch: int
-    data: dict[str, Identity]  # of the sources, unless each rank has its own
+    record: Record  # so far with the outline and the data
     control: Control | None = None  # None for a single rank
     own_data: list[list[int]] | None = None  # each rank's source lengths, with shard=False
     proposals: Sequence[str | None] = ()  # the first rank's `Pipe._proposal` for each stage
@@ -91,7 +91,7 @@ def _describe(own: Terms, plan: Plan, workers: int, saved: Progress | None) -> d
     lanes = (saved and saved.lanes) or plan.fixed_lanes or rank_info.ranks * max(1, workers)
     return {
         "contents": contents(plan.output),
-        "data": [[labels[number], identity] for number, identity in own.data.items()],
+        "data": [[labels[number], identity] for number, identity in own.record.data.items()],
         "proposals": [stage._proposal() if is_stage(stage) else None for stage in stages],
         "restored position": "none" if saved is None else f"{crc32(json.dumps(restored).encode()):08x}",
         "pipeline": " -> ".join(map(_spell, stages)) if rank_info.shard else None,

@@ -1,30 +1,48 @@
-"""Frees the locks of the global generators in a forked worker.
+"""Keeps a forked worker from hanging on the lock of a global generator.
 
-A thread of the training process may have been drawing at the moment of the fork. It does not exist in the
-worker, so its lock would stay taken, and the worker would hang when it first seeds that generator.
+A thread of the training process may be drawing at the moment of the fork. It does not exist in the worker,
+so its lock would stay taken, and the worker would hang when it first seeds that generator.
 """
 
 from __future__ import annotations
 
-import ctypes
-import sys
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-# In torch's C++ generator, the mutex follows the table of virtual functions and the reference counts.
-_MUTEX_OFFSET, _MUTEX_BYTES = 16, 40
-# Add a version only when the test that forks while another thread draws has passed on it.
-_TESTED_TORCH = ("2.6.", "2.13.", "2.16.")
+_WAIT_SECONDS = 1
+_forking = threading.local()
+
+
+@contextmanager
+def between_draws() -> Iterator[None]:
+    """A fork by this thread inside the block waits for another thread's draw from torch's generator."""
+    _forking.waits = True
+    try:
+        yield
+    finally:
+        _forking.waits = False
+
+
+def _wait_for_draw() -> None:
+    if getattr(_forking, "waits", False):
+        torch.default_generator.get_state()  # it keeps the GIL, which that thread needs for its next draw
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_for_draw)
 
 
 def free_generator_locks() -> None:
+    """In a forked worker. If torch's is taken all the same, the worker ends, and another is started."""
     np.random.get_bit_generator().lock._at_fork_reinit()  # type: ignore[attr-defined]
-    if sys.platform != "linux" or not torch.__version__.startswith(_TESTED_TORCH):
-        return
-    # torch has no call for this. Write only where a new generator shows a free mutex, and ours a taken one.
-    fresh = torch.Generator()
-    theirs, ours = (each._cdata + _MUTEX_OFFSET for each in (fresh, torch.default_generator))  # type: ignore[attr-defined]
-    known_layout = ctypes.string_at(theirs, _MUTEX_BYTES) == bytes(_MUTEX_BYTES)
-    if known_layout and ctypes.c_int.from_address(ours).value in (1, 2):
-        ctypes.memset(ours, 0, _MUTEX_BYTES)
+    handler = signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_WAIT_SECONDS)
+    torch.default_generator.get_state()
+    signal.alarm(0)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL if handler is None else handler)

@@ -25,6 +25,7 @@ from reading_service._protocol.backend import WorkerBackend
 from reading_service._protocol.messages import Died, Setup
 from reading_service._protocol.pickling import dumps_pipeline
 from reading_service._transport import pidfd, segments, worker_process
+from reading_service._transport.after_fork import between_draws
 from reading_service._transport.file_positions import own_file_positions
 from reading_service._transport.long_lists import LongLists
 from reading_service._transport.segments import Segment
@@ -184,7 +185,7 @@ class ProcessBackend(WorkerBackend):
             resource_tracker.ensure_running()  # starting it lifts the mask
         before = signal.pthread_sigmask(signal.SIG_BLOCK, TRAINERS_SIGNALS) if masks else None
         try:
-            with own_file_positions():
+            with own_file_positions(), between_draws():
                 process.start()
         finally:
             if before is not None:
