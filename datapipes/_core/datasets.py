@@ -51,10 +51,6 @@ def has_index(source: object) -> bool:
     return hasattr(kind, "__getitem__") and not hasattr(kind, "__iter__")
 
 
-def counts_its_passes(source: object) -> None:
-    return None
-
-
 def sample_digest(source: object) -> int:
     """A digest of some items, to notice that two readers have different lists."""
     if isinstance(source, View):

@@ -54,7 +54,7 @@ class HeadReader:
         mark, check = split_check(mark)
         self.count: int = mark[0] if mark else 0
         self.cursor = ctx.open(pipe, mark[1] if mark else None, holes=True)
-        self._pipe = pipe
+        self._pipe, self._clock = pipe, ctx.meters.clock
         self._check_at: int = check[0] if check else -1
         self._check, self._seen = check[1] if check else 0, seen
         self._report = ctx.links.report if compare else None
@@ -76,6 +76,12 @@ class HeadReader:
         """Move on to item `number` and return it, or END."""
         if (skip := self.cursor.skip) is not None:
             self._pass_over(skip, number)
+        # What the head skips or drops on the way to an item counts for the reader whose item that is.
+        if self.count < number and self._clock.mutely(self._read_to, number - 1) is END:
+            return END
+        return self._read_to(number)
+
+    def _read_to(self, number: int) -> Any:
         for item in self.cursor.items:
             count = self.count
             self.count += 1

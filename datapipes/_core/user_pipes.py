@@ -16,7 +16,6 @@ from datapipes._core.base import has_method, kind_of, label, length_of, level_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.graph import all_inputs, input_fields, inputs, replace_inputs, walk
-from datapipes._core.guard import Guard
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.replay import replay
@@ -43,7 +42,7 @@ def open_copy(ctx: ReadContext, pipe: IterPipe, at: Position) -> Cursor:
     def start() -> Iterator[Any]:
         twin, inherited = _private_copy(ctx, pipe, rng)
         items = unhooked_iter(twin) if isinstance(twin, IterDataPipe) else iter(twin)
-        items = Guard.of(pipe, twin, exposed=not earlier).stream(items)
+        items = map(copying.copy_item, items)
         if ctx.reader.lanes > 1 and any(map(level_of, earlier)):
             return chain.from_iterable(_from_own_shard(twin, inherited, items))
         return items

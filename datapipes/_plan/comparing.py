@@ -52,7 +52,7 @@ def _spell(*stages: list[Any]) -> str:
 
 def check_stages(saved: Record, plan: Plan) -> None:
     """Comes before the saved decisions are used, since they mean nothing for other stages."""
-    if saved.checksum != stages_checksum(plan):
+    if saved.stages != stages_checksum(plan):
         raise inexact("the reading service adds other stages to the pipeline than it did", "Restore them")
 
 
@@ -70,8 +70,9 @@ def _stages_read(
         for own in sorted(stage._inputs_read(saved.schedules[key], given.get(id(stage)))):
             source, was = stage._named_inputs()[own], saved.named[key][own]
             if (outline := outline_of(source, lengths=False)) != was:
+                words = _difference(Record(was), outline, source)
                 raise inexact(
-                    f"the source {own!r}{where} has been read, and {_difference(Record(was), outline, source)}",
+                    f"the source {own!r}{where} has been read, and {words}",
                     "Restore it and add the new one under another name",
                 )
             yield from _stages_read(saved, source, {}, f" of the source {own!r}{where}")

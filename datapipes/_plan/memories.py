@@ -1,10 +1,16 @@
-"""What the wrapped iterables of a pipeline remember from earlier passes, as a part of a saved state."""
+"""What users' objects carry from epoch to epoch, as a part of a saved state.
+
+That is what wrapped iterables remember of earlier passes, and the keys of the generators that datasets and
+functions hold.
+"""
 
 from __future__ import annotations
 
 import operator
+from itertools import repeat
 from typing import Any
 
+from datapipes._core.held import Holdings
 from datapipes._plan.sources import sources_of
 from datapipes._state import plain_data
 from datapipes._state.refusal import StateRefused
@@ -16,6 +22,7 @@ class Memories:
 
     def __init__(self, pipe: IterPipe) -> None:
         self._sources = [starts for source in sources_of(pipe) if (starts := source._remember()) is not None]
+        self.holdings = Holdings()
         self._in_pass = False
         self._latest: tuple[list[Any], dict[str, Any] | None] | None = None
 
@@ -37,12 +44,15 @@ class Memories:
         laps = [starts.by_lap for starts in self._sources]
         if not (self._in_pass and self._latest and all(map(operator.is_, laps, self._latest[0]))):
             sources = [starts.stored() for starts in self._sources]
-            self._latest = laps, {"sources": sources, "rank": rank} if any(sources) else None
+            stored = {"sources": sources, "rank": rank} if any(sources) else {}
+            if self.holdings.keys:
+                stored["held"] = dict(self.holdings.keys)
+            self._latest = laps, stored or None
         return self._latest[1]
 
     def check(self, stored: dict[str, Any] | None, rank: int | None) -> None:
         """A count of passes fits any rank. Another rank's generators and orders do not."""
-        if stored is None or None in (rank, stored["rank"]) or rank == stored["rank"]:
+        if stored is None or None in (rank, stored.get("rank")) or rank == stored["rank"]:
             return
         texts = [text for laps in stored["sources"] for each in laps.values() for text in each.values()]
         if not all(isinstance(plain_data.loads(text), int | float) for text in texts if text):
@@ -52,6 +62,7 @@ class Memories:
             )
 
     def load(self, stored: dict[str, Any] | None) -> None:
-        for starts, laps in zip(self._sources, stored["sources"] if stored else [{}] * len(self._sources)):
+        stored = stored or {}
+        for starts, laps in zip(self._sources, stored.get("sources") or repeat({})):
             starts.load(laps)
-        self._in_pass = False
+        self.holdings.keys, self._in_pass = dict(stored.get("held", {})), False

@@ -30,7 +30,7 @@ from datapipes._core.traits import Kind, Level, StagePlan, Traits
 from datapipes._core.user_pipes import may_differ_on_replay
 from datapipes._plan.decisions import Decisions
 from datapipes._plan.partition import ITEM_KINDS, Partition, acts_per_rank, drops, may_skip, runs_user_code
-from datapipes._plan.stage_plans import plan_guards, set_plan
+from datapipes._plan.stage_plans import plan_copies, set_plan
 from datapipes._samples.copying import shallow_copy
 from datapipes._torch_shim import AnyPipe, IterPipe, TorchIterDataPipe
 
@@ -78,7 +78,6 @@ class Body:
     indexed: bool = False
     supplied: bool = False  # the training process reads the head, and sends the items
     first_ranks: int = 0  # as in `Decisions`
-    by_stage: bool = False  # which way of `Executor` hands out the global draws
 
     @property
     def lanes(self) -> bool:
@@ -109,7 +108,7 @@ class Plan(Partition):
             set_plan(self.body.root, replace(plan_of(self.body.root), is_last=True))
         if not per_worker:  # a hook may add any stage
             sent = setting.workers and not setting.threads and self.blocks_workers is None
-            plan_guards(self.body.root, sent, setting.threads)
+            plan_copies(self.body.root, sent)
         self.outlet = Outlet()
         self.reader = self.tail_over(self.outlet)
         self.decisions = self._decisions(kept is not None and kept.old_defaults)
@@ -136,18 +135,17 @@ class Plan(Partition):
         dispatches = traits_of(base).dispatches
         indexed = not dispatches and is_indexed(head)
         supplied = not indexed and (dispatches or not self._divided(base) or self._read_once(head))
-        # An epoch that began without `on_error` keeps its order of draws.
-        planned_loss = any(traits_of(each).filters for each in stages) or any(
-            map(plans_for_skips, [*walk(head), *stages])
-        )
-        by_stage = indexed and not (planned_loss and not sizes)
-        root = self.trunk[self.end - 1]
-        if sizes and traits_of(root).stacks and not runs_user_code(root):
-            for source in walk(root):  # collate copies anyway, and nothing before it changes an item
-                if kind_of(source) is Kind.SOURCE:
-                    set_plan(source, replace(plan_of(source), stacked_next=True))
         return Body(
-            root, head, stages, task_size, not sizes, loses, shared, indexed, supplied, first_ranks, by_stage
+            root=self.trunk[self.end - 1],
+            head=head,
+            stages=stages,
+            task_size=task_size,
+            itemwise=not sizes,
+            drops=loses,
+            shared_head=shared,
+            indexed=indexed,
+            supplied=supplied,
+            first_ranks=first_ranks,
         )
 
     def _lane_body(self, root: IterPipe) -> Body:

@@ -45,7 +45,7 @@ Outline = list[list[Any]]
 class Record:
     outline: Outline
     decisions: Decisions | None = None  # None between epochs and in format 1, where all that follows is empty
-    checksum: int = 0  # of the stages' names and settings, those that reading services add included
+    stages: int = 0  # a checksum of their names and settings, those that reading services add included
     inputs: dict[str, list[int]] = field(default_factory=dict)  # of those that do not read the stage before
     indexed: list[int] = field(default_factory=list)  # those that read by index, and could read in order
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)

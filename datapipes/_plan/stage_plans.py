@@ -54,7 +54,9 @@ def replan_stages(root: IterPipe) -> None:
 def _first_plan(node: int, number: int, kept: Decisions | None) -> StagePlan:
     if kept is None:
         return StagePlan(node, number)
-    return StagePlan(node, number, skips=number in kept.skips, fused=number in kept.fused)
+    return StagePlan(
+        node, number, skips=number in kept.skips, fused=number in kept.fused, old_defaults=kept.old_defaults
+    )
 
 
 def _write_plans(pipes: list[IterPipe], start: Callable[[int, int, StagePlan], StagePlan]) -> None:
@@ -96,10 +98,6 @@ def plan_copies(root: IterPipe, sent: bool) -> None:
         set_plan(
             pipe, replace(plan_of(pipe), copied_next=id(pipe) not in exposed, sent=sent and pipe is root)
         )
-
-
-def plan_guards(root: IterPipe, sent: bool, threads: bool) -> None:
-    plan_copies(root, sent)
 
 
 def _numbers(root: IterPipe, number: int) -> dict[int, int]:

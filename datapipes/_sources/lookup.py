@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 from torch.utils.data import IterableDataset
 
 from datapipes._core.context import ReadContext, Seeds
-from datapipes._core.datasets import CONTAINERS
 from datapipes._core.graph import clone
 from datapipes._core.map_stage import MapStage
 from datapipes._core.pipe import MapDataPipe, as_pipe
 from datapipes._errors.checks import check_callable
 from datapipes._errors.errors import warn
 from datapipes._plan.stage_plans import plan_stages
-from datapipes._samples.copying import copy_item, copy_items
+from datapipes._samples.copying import copy_item
 from datapipes._samples.gathering import Gatherer
 from datapipes._sources.tables import TableRows, as_rows
 
@@ -37,7 +36,7 @@ def check_lookup(source: Any) -> Any:
 class SequenceWrapper(MapStage[T_co]):
     """A map-style pipe over a sequence, a dict, a dataset, or the rows of a table.
 
-    With `deepcopy`, a container's mutable items are copied as they are fetched.
+    With `deepcopy`, its items are copied as they are fetched.
 
     >>> SequenceWrapper({"a": 1})["a"], list(SequenceWrapper("xy"))
     (1, ['x', 'y'])
@@ -60,10 +59,8 @@ class SequenceWrapper(MapStage[T_co]):
     def _gatherer(self, of: Callable[[Any], Gatherer | None]) -> Gatherer | None:
         return of(self.datapipe)
 
-    def _items(self, indices: Sequence[Any]) -> list[T_co]:
-        items = self._look_up(self.datapipe, indices)
-        copied = self.deepcopy and isinstance(self.datapipe, (*CONTAINERS, Mapping))
-        return copy_items(items) if copied else items
+    def _items(self, indices: Sequence[Any]) -> Iterable[T_co]:
+        return self._look_up(self.datapipe, indices)
 
 
 class _Table:

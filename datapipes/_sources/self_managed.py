@@ -48,7 +48,7 @@ def _has_position(file: io.IOBase) -> bool:
 def split_by_itself(ctx: ReadContext, pipe: IterableWrapper[Any], source: Any) -> Iterator[Any]:
     """Iterate `source` while `get_worker_info()` describes this lane."""
     info = make_worker_info(ctx.reader.lane, ctx.reader.lanes, ctx.key(pipe) >> 1, source)
-    return iterate_as(info, source)
+    return iterate_as(info, source, alone=not ctx.reader.lanes_share_process)
 
 
 def open_stateful(ctx: ReadContext, pipe: IterableWrapper[Any], at: Position, is_node: bool) -> Cursor:

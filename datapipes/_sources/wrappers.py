@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set, Sized
-from dataclasses import replace
-from operator import length_hint
 from typing import Any, ClassVar, TypeVar, overload
 
 from datapipes._core.base import label, unknown_length
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
-from datapipes._core.dataset_reader import DatasetReader
+from datapipes._core.dataset_fetch import dataset_fetch
 from datapipes._core.datasets import CONTAINERS, View, has_index, identity_of, sample_digest, type_name
-from datapipes._core.guard import Guard
-from datapipes._core.index import Fetch, Index, gathering
+from datapipes._core.index import Index, gathering
 from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.traits import Kind, Level, Traits
-from datapipes._errors.errors import add_note, blame
 from datapipes._plan.sources import datasets_with
 from datapipes._plan.telling import note_numbers
-from datapipes._random.permutation import Places
 from datapipes._random.rng_streams import NO_STREAM, RngStream
 from datapipes._samples import copying
-from datapipes._samples.copying import copy_item, copy_items
+from datapipes._samples.copying import copy_item
 from datapipes._sources.gatherers import gatherer_of
 from datapipes._sources.one_shot import OneShot, may_start_over
 from datapipes._sources.selection.wrapped import SelectableWrapper
@@ -178,43 +172,17 @@ class IterableWrapper(SelectableWrapper[T_co]):
             return ctx.index(self.iterable, holes=True)
         if not self._by_index:
             return None
-        name = label(self)
-        copies = self.deepcopy and isinstance(self.iterable, CONTAINERS) and not self._stage_plan.stacked_next
-        reader: DatasetReader | None = None
-
-        def select(positions: Places) -> Fetch:
-            nonlocal reader
-            guarded = self.deepcopy and not self._is_container
-            reader = reader or DatasetReader(self.iterable, self._guard if guarded else None)
-            load = self._load_together if reader.together else self._load
-            fetch = functools.partial(load, reader, positions.tolist())
-            return (lambda start, stop: copy_items(fetch(start, stop))) if copies else fetch
-
-        index = Index(
-            len(self.iterable), select, lambda place: (name, "index", place), not self._is_container
+        name, data, user_code = label(self), self.iterable, not self._is_container
+        # A container's items change only if somebody changes them, and a table makes each row anew.
+        exposed = isinstance(data, CONTAINERS) and not self._stage_plan.copied_next
+        copies = self.deepcopy and (user_code or exposed)
+        return Index(
+            len(data),
+            lambda places: dataset_fetch(data, places.tolist(), name, user_code, copies),
+            lambda place: (name, "index", place),
+            user_code,
+            gather=gathering(gatherer_of(data)),
         )
-        gather = gathering(gatherer_of(self.iterable))
-        return replace(index, gather=gather, keeps_values=self.deepcopy or self._is_container)
-
-    def _guard(self, kind: type, dataset: object) -> Guard:
-        return Guard.of(self, dataset, kind)
-
-    def _load_together(self, reader: DatasetReader, selected: list[int], start: int, stop: int) -> list[Any]:
-        keys = selected[start:stop]
-        try:
-            return reader.all_at_once(keys)
-        except Exception as error:
-            error = blame(error, label(self))
-            add_note(error, f"__getitems__ was given the indices {keys}.")
-            raise error
-
-    def _load(self, reader: DatasetReader, selected: list[int], start: int, stop: int) -> list[Any]:
-        keys = selected[start:stop]
-        left = iter(keys)
-        try:
-            return reader.one_by_one(left)
-        except Exception as error:
-            raise blame(error, label(self), (label(self), "index", keys[-1 - length_hint(left)]))  # noqa: B904
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         if self._wraps_pipe:
@@ -247,9 +215,7 @@ class IterableWrapper(SelectableWrapper[T_co]):
         return self._own_items(source, iter(source))
 
     def _own_items(self, source: object, items: Iterator[Any]) -> Iterator[Any]:
-        if not self.deepcopy:
-            return items
-        return map(copy_item, items) if self._is_container else Guard.of(self, source).stream(items)
+        return map(copy_item, items) if self.deepcopy else items
 
 
 class _Keyed(View):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -14,7 +16,6 @@ from datapipes._core.graph import walk
 from datapipes._core.meters import Meters
 from datapipes._errors.errors import warn
 from datapipes._plan.explain import advice, explain
-from datapipes._plan.hazards import hazards
 from datapipes._plan.identities import Identities
 from datapipes._plan.lengths import rank_length
 from datapipes._plan.plan import Plan
@@ -37,7 +38,7 @@ from reading_service._ranks.agreement import Terms, agree, decline
 from reading_service._ranks.consistency import ConsistencyCheck
 from reading_service._ranks.control import control_for
 from reading_service._ranks.dividing import check_dividable, check_undivided
-from reading_service._ranks.lockstep import withdraw
+from reading_service._ranks.lockstep import Delivery, withdraw
 from reading_service._ranks.progress import Progress
 from reading_service._transport.recycling import Recycler
 
@@ -63,7 +64,7 @@ class Engine:
         self.tally, self.uneven = lasting.tally, lasting.uneven
         self._planner = Planner(pipe, self.workers)
         self.plan = self._planner.plan(RankInfo())  # of the latest pass
-        self._identities = Identities()
+        self._identities, self._holdings = Identities(), lasting.memories.holdings
         self._workforce: Workforce | None = None
         self._recycler = Recycler()
         self._owner = GlobalRngOwner()  # of the latest pass
@@ -150,9 +151,8 @@ class Engine:
     def _own_terms(self, rank_info: RankInfo, seed: int, epoch: int) -> Terms:
         """Tells the sources the epoch first, since their data may follow from it."""
         tell(self.plan.output, epoch)
-        return Terms(
-            rank_info, seed, epoch, self._record(self._lasting.outline(), rank_info, with_epoch=True)
-        )
+        record = self._record(self._lasting.outline(), rank_info, with_epoch=True)
+        return Terms(rank_info, seed, epoch, record, self._holdings.generators(self.plan.output).keys)
 
     def steps(self, seed: int, epoch: int, saved: Progress | None) -> Steps:
         """The arithmetic of an epoch that has come as far as `saved`. It disturbs no pass."""
@@ -204,11 +204,10 @@ class Engine:
         self._look_over(plan, ranks, (saved and saved.lanes) or self._lanes(plan, ranks))
 
         salt = () if ranks.shard else (ranks.index,)
-        job = Job(
-            epoch_seed(terms.seed, terms.epoch), terms.epoch, ranks.rank, ranks.ranks, ranks.ranks, salt
-        )
+        seed, keys = epoch_seed(terms.seed, terms.epoch), terms.held_keys
+        job = Job(seed, terms.epoch, ranks.rank, ranks.ranks, ranks.ranks, salt, held_keys=keys)
         consistency = self._consistency_check(shared=ranks.ranks > 1 or ranks.peers > 1)
-        owner = self._owner = GlobalRngOwner()
+        owner = self._owner = GlobalRngOwner(self._holdings.generators(plan.output, keys) if keys else None)
         seeds = Seeds(job.seed, terms.epoch, (ranks.index,), owner=owner)
         ctx = ReadContext(seeds, Reader(), Meters(self.tally), Links(self._recycler.allocate, consistency))
         if self.worker_count:
@@ -229,21 +228,38 @@ class Engine:
             note_numbers(takers)
 
         steps = open_steps(body, ctx, terms, start, consistency, self.uneven)
+        if self.worker_count > 1 and plan.setting.threads:
+            steps = self._checking_files(steps, plan, job.lanes // ranks.ranks)
         return EpochPass(terms.seed, steps, start, owner.release, close)
 
     def _consistency_check(self, shared: bool) -> ConsistencyCheck:
         return ConsistencyCheck(shared)
 
     def _look_over(self, plan: Plan, rank_info: RankInfo, all_lanes: int) -> None:
-        if self._passes == 1:
-            lanes = (plan.fixed_lanes or 0) // rank_info.ranks or self.worker_count
-            risks = hazards(plan, self.worker_count, lanes, self.hooked)
-            for message in advice(plan, self.workers.count if self.workers else 0, all_lanes) + risks:
-                warn(message)
+        for message in (
+            advice(plan, self.workers.count if self.workers else 0, all_lanes) if self._passes == 1 else ()
+        ):
+            warn(message)
+        self._check_files(plan, all_lanes // rank_info.ranks)
+
+    def _check_files(self, plan: Plan, lanes: int) -> None:
+        """Refuse an open file that this rank's workers or lanes would share."""
+        lanes = lanes if plan.body.lanes else 0
+        if self.worker_count or lanes > 1:
+            body = plan.for_workers().root
+            self._holdings.check(body, self.worker_count, plan.setting.threads, lanes, self.hooked)
+
+    def _checking_files(self, steps: Iterator[Delivery], plan: Plan, lanes: int) -> Iterator[Delivery]:
+        """For threads, which also share a file that a dataset opens on first use."""
+        for step in islice(steps, 1):
+            self._check_files(plan, lanes)
+            yield step
+            del step
+        yield from steps
 
     def _staff(self) -> Workforce:
         assert self.workers is not None
-        self._workforce = self._workforce or Workforce(self.workers)
+        self._workforce = self._workforce or Workforce(self.workers, self._holdings)
         return self._workforce
 
     def _start_workers(

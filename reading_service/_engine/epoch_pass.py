@@ -10,6 +10,7 @@ from datapipes._core.base import label, traits_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.graph import never_ends
+from datapipes._core.meters import unless_all_failed
 from datapipes._core.sharding import shard_size
 from datapipes._plan.lengths import outputs_of, rank_length
 from datapipes._plan.partition import may_skip
@@ -52,16 +53,22 @@ def open_steps(
     ctx = replace(ctx, links=replace(ctx.links, open_body=body.open, offloaded=body.offloaded))
     at, fresh = start.positions[ranks.index], not any(start.positions) and not start.layouts
     if terms.control is None:
-        steps = _alone(open_tail(plan, ctx, at))
+        steps = _alone(_whole(open_tail(plan, ctx, at), plan, ctx, fresh))
         return _as_many_as_stated(plan, job, steps) if fresh else steps
     spare = spare_batch(plan, job, ctx, now=not fresh and ranks.uneven == "pad")
+    cursor = _whole(open_tail(plan, ctx, at), plan, ctx, fresh)
     may_drop = ranks.uneven_given or _is_for_training(plan)
-    lockstep = Lockstep(
-        terms.control, ranks, open_tail(plan, ctx, at), uneven, consistency, spare, fresh, may_drop
-    )
+    lockstep = Lockstep(terms.control, ranks, cursor, uneven, consistency, spare, fresh, may_drop)
     if plan.arithmetic and ranks.shard:
         return lockstep.counted(_counts(plan, job, ranks, start))
     return lockstep.kept() if ranks.uneven == "keep" else lockstep.voted()
+
+
+def _whole(cursor: Cursor, plan: Plan, ctx: ReadContext, fresh: bool) -> Cursor:
+    """The rest of a pass may rightly be all bad samples, and a whole one not."""
+    return (
+        replace(cursor, items=unless_all_failed(cursor.items, plan.output, ctx.meters)) if fresh else cursor
+    )
 
 
 def _alone(cursor: Cursor) -> Iterator[Delivery]:

@@ -10,12 +10,12 @@ from datapipes._core.cursor import Cursor, verified
 from datapipes._core.position import Position
 from datapipes._core.skips import Skips
 from datapipes._plan.plan import Body
-from datapipes._plan.positions import ITEMS, LANES
-from reading_service._worker.runs import Result
+from datapipes._plan.positions import ITEMS, LANES, items_at
+from reading_service._worker.results import Result
 
 
 def merge_tasks(body: Body, results: Iterator[Result], at: Position, skips: Skips) -> Cursor:
-    count, start, mark = at[ITEMS]
+    count, start, mark = items_at(at)
     size, itemwise = body.task_size, body.itemwise
 
     def items() -> Iterator[Any]:

@@ -22,7 +22,7 @@ from reading_service._engine.dispatch import Dispatcher
 from reading_service._engine.merging import merge_lanes, merge_tasks
 from reading_service._protocol.messages import Job
 from reading_service._worker.lanes import head_opener, read_lane
-from reading_service._worker.runs import Result
+from reading_service._worker.results import Result
 from reading_service._worker.tasks import Tasks
 
 
@@ -89,7 +89,7 @@ def _all_tasks(tasks: Tasks, start: int, size: int) -> Iterator[Result]:
     while True:
         stop = start
         for result in tasks.run(start, count):
-            stop = result[2]
+            stop = result.stop
             yield result
         if stop < (start := start + count * size):
             return

@@ -207,7 +207,7 @@ class TaskScheduler(Scheduler):
 
     def results(self) -> Iterator[Any]:
         for result in self._records(self._tickets):
-            self.job.mark = result[3]
+            self.job.mark = result.mark
             yield result
 
     def _issue(self) -> bool:

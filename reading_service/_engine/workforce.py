@@ -10,6 +10,7 @@ from datapipes._core.base import batching_of, kind_of, traits_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.graph import all_inputs, inputs, is_built_in, walk
+from datapipes._core.held import Holdings
 from datapipes._core.position import Position
 from datapipes._core.traits import Kind
 from datapipes._plan.plan import Plan
@@ -47,7 +48,8 @@ class Workforce:
     if the service asks for that, or if the body has nothing that a program could change.
     """
 
-    def __init__(self, settings: Workers) -> None:
+    def __init__(self, settings: Workers, holdings: Holdings) -> None:
+        self._shared: dict[str, Any] = {"holdings": holdings, "timeout": settings.timeout}  # by every `Setup`
         self._settings, self._budget = settings, PrefetchBudget(settings)
         self._freeze = copy_item if settings.threads else freeze
         self._pool: Pool | None = None
@@ -75,7 +77,7 @@ class Workforce:
         lengths = [length for _, length, _ in contents(root)]
         if stale := not (self._stay and plans == self._plans and lengths == self._lengths):
             self._dismiss()
-            self._hire(Setup(plans[0].for_workers(), not self._settings.threads, **more))
+            self._hire(Setup(plans[0].for_workers(), not self._settings.threads, **self._shared, **more))
             self._plans, self._lengths = plans, lengths
             early = self._settings.next_epoch is not False and self._is_fixed
             early = bool(self._settings.next_epoch or early) and not more.get("make_reader")

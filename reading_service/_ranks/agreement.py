@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from zlib import crc32
 
@@ -40,6 +40,7 @@ class Terms:
     seed: int
     epoch: int
     record: Record  # so far with the outline and the data
+    held_keys: dict[str, int] = field(default_factory=dict)  # as in `Job`
     control: Control | None = None  # None for a single rank
     own_data: list[list[int]] | None = None  # each rank's source lengths, with shard=False
     proposals: Sequence[str | None] = ()  # the first rank's `Pipe._proposal` for each stage
@@ -57,7 +58,12 @@ def agree(
     """Open a pass together, from each rank's `own` terms."""
     ranks = own.ranks
     try:
-        mine = {"seed": own.seed, "epoch": own.epoch, **_describe(own, plan, workers, saved)}
+        mine = {
+            "seed": own.seed,
+            "epoch": own.epoch,
+            "held": own.held_keys,
+            **_describe(own, plan, workers, saved),
+        }
     except (Exception, Stuck) as error:
         decline(control, error)
         raise
@@ -67,17 +73,20 @@ def agree(
             raise OtherRankFailed(record["error"])
     for rank, record in zip(control.members, records):
         _compare(f"Ranks {control.members[0]} and {rank}", records[0], record, ranks.shard)
-    seed = records[0]["seed"]
+    first = records[0]
     if ranks.peers > 1:
         try:
-            seed = _seed_of_replicas(control, ranks, records, seed_given)
+            first = _first_of_replicas(control, ranks, records, seed_given)
         except Exception as error:
             withdraw(control, error)
             raise
+    # Generators that nobody has seeded differ between ranks, and a state has the keys of only one.
+    held_keys = {path: first["held"].get(path, key) for path, key in own.held_keys.items()}
+    agreed = replace(own, seed=first["seed"], held_keys=held_keys, control=control)
     if ranks.shard or ranks.count == 1:
-        return replace(own, seed=seed, control=control, proposals=records[0]["proposals"])
+        return replace(agreed, proposals=records[0]["proposals"])
     lengths = [[source[1] for source in record["contents"]] for record in records]
-    return replace(own, seed=seed, control=control, own_data=lengths)
+    return replace(agreed, own_data=lengths)
 
 
 def _describe(own: Terms, plan: Plan, workers: int, saved: Progress | None) -> dict[str, Any]:
@@ -109,7 +118,7 @@ def _spell(stage: IterPipe) -> str:
     return f"{name}({', '.join(map(str, settings))})"
 
 
-def _seed_of_replicas(control: Control, rank_info: RankInfo, records: list[Any], seed_given: bool) -> int:
+def _first_of_replicas(control: Control, rank_info: RankInfo, records: list[Any], seed_given: bool) -> Any:
     # With a seed given, no peer waits for another: a middle pipeline stage may never fetch.
     ours = records[:1] if rank_info.shard else records
     agreed = control.agree(str(control.serial), ours, leads=seed_given or rank_info.peer == 0)
@@ -120,7 +129,7 @@ def _seed_of_replicas(control: Control, rank_info: RankInfo, records: list[Any],
             f"The ranks of one replica have the seeds {agreed[0]['seed']} and {ours[0]['seed']}, but must "
             "get the same batches. Pass the same seed on every rank."
         )
-    return int(agreed[0]["seed"])
+    return agreed[0]
 
 
 def _compare(who: str, first: dict[str, Any], other: dict[str, Any], same_data: bool) -> None:

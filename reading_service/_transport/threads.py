@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from datapipes._threads.devices import with_callers_device
 from reading_service._protocol.backend import Channel, WorkerBackend, drain
 from reading_service._protocol.messages import Died, HeadRequest, Ready, Reply, Setup
 from reading_service._transport.recycling import Recycler
@@ -74,7 +75,9 @@ class ThreadBackend(WorkerBackend):
     def start(self, worker: int) -> None:
         channel = _ThreadChannel(worker, self._inbox, self._recycler)
         arguments = (self._setup, worker, self._count, channel)
-        thread = threading.Thread(target=_work, args=arguments, name=f"dataloader2-{worker}", daemon=True)
+        thread = threading.Thread(
+            target=with_callers_device(_work), args=arguments, name=f"dataloader2-{worker}", daemon=True
+        )
         self._threads[worker] = (thread, channel)
         thread.start()
 

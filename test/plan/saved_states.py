@@ -34,7 +34,7 @@ def flat(outputs):
 def in_format(version, state):
     """`state` as that format has it. The released fixtures show that format 1 only lacks plans and checks."""
     position = json.loads(state["position"].partition(":")[2])
-    if version == 2 or position is None:
+    if version > 1 or position is None:
         return {**state, "format_version": version}
 
     def without_checks(part):

@@ -219,16 +219,16 @@ AFTER_A_SAMPLER = {
 }
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", AFTER_A_SAMPLER)
-def test_a_sampler_whose_generator_has_moved_on_is_noticed_after_one_batch(name, workers):
-    def make(seed):
-        sampler = SubsetRandomSampler(range(200), generator=torch.Generator().manual_seed(seed))
+def test_a_sampler_gets_its_generator_back_and_other_keys_are_noticed_after_one_batch(name, workers):
+    def make(seed, keys=range(200)):
+        sampler = SubsetRandomSampler(keys, generator=torch.Generator().manual_seed(seed))
         return AFTER_A_SAMPLER[name](IterableWrapper(sampler))
 
     _, state, rest = save(make(0), 1)
-    assert flat(resume(make(0), state, workers)) == flat(rest)
-    assert_no_batch(make(1), state, workers)
+    assert flat(resume(make(1), state, workers)) == flat(rest)
+    assert_no_batch(make(0, range(200)[::-1]), state, workers)
 
 
 class Stream:

@@ -326,7 +326,9 @@ def test_a_dispatched_epoch_moves_to_other_ranks_with_its_draws():
         )
 
     def on_two(rank):
-        return [save(dispatched(source), 2, DistributedReadingService(20)) for source in SOURCES]
+        return [
+            save(dispatched(source), 2, DistributedReadingService(20, uneven="drop")) for source in SOURCES
+        ]
 
     def on_three(rank, states):
         return [resume(dispatched(source), state, service(rank)) for source, state in zip(SOURCES, states)]
@@ -335,7 +337,7 @@ def test_a_dispatched_epoch_moves_to_other_ranks_with_its_draws():
     later, rests = [], []
     for source, (_, state, rest), (_, _, other) in zip(SOURCES, first, second):
         wanted = sorted(flat(rest + other))
-        for version, workers in (1, 0), (2, 2):
+        for version, workers in (1, 0), (3, 2):
             assert sorted(flat(resume(dispatched(source), in_format(version, state), workers))) == wanted
         with loader_of(dispatched(source)) as loader:
             loader.load_state_dict(state)

@@ -146,13 +146,10 @@ The sharding points ask for different lanes: [2, 3]. Give them one number.""",
 
 @pytest.mark.parametrize("lanes", [None, 2])
 def test_workers_that_see_different_orders_are_caught(lanes):
-    class Unseeded:
-        def __iter__(self):
-            return iter(random.Random(os.getpid()).sample(range(100), 100))
-
+    head = IterableWrapper([100]).flatmap(lambda n: random.Random(os.getpid()).sample(range(n), n))
     with pytest.raises(RuntimeError, match="disagree about item"):
-        read(IterableWrapper(Unseeded()).sharding_filter(lanes=lanes).batch(2))
-    assert sorted(read(IterableWrapper(Unseeded()).sharding_round_robin_dispatch())) == list(range(100))
+        read(head.sharding_filter(lanes=lanes).batch(2))
+    assert sorted(read(head.sharding_round_robin_dispatch())) == list(range(100))
 
 
 def test_dispatch_reads_its_head_once_in_the_training_process():

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from datapipes._core.base import has_method, kind_of
-from datapipes._core.graph import walk
+from datapipes._core.base import has_method, kind_of, traits_of
+from datapipes._core.graph import is_built_in, walk
 from datapipes._core.traits import Kind
 from datapipes._sources.wrappers import IterableWrapper
 from datapipes._stages.batch.grouping import MaxTokenBucketizer
@@ -19,6 +19,8 @@ def varies(pipe: IterPipe) -> bool:
         source = pipe.iterable
         draws = isinstance(source, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
         return draws or has_method(source, "set_epoch")
+    if kind_of(pipe) is Kind.ITEM and is_built_in(pipe):
+        return traits_of(pipe).takes_rng
     if isinstance(pipe, Mixer):
         return pipe.seed is None
     if isinstance(pipe, MaxTokenBucketizer):
