@@ -83,6 +83,7 @@ def check_record(saved: Record, now: Record, plan: Plan, lanes: int | None, give
 
     If the trunk starts with a scheduled stage, `given` may say how many items that has given.
     """
+    old = plan.decisions.old_defaults
     for stage, name in _stages_read(saved, plan.output, {id(plan.trunk[0]): given}):
         key = str(number := plan_of(stage).number)
         was, present = (each.inputs.get(key, [number - 1]) for each in (saved, now))
@@ -90,9 +91,11 @@ def check_record(saved: Record, now: Record, plan: Plan, lanes: int | None, give
             raise inexact(f"{name} read the stages {was}, and now reads {present}")
         if changed := _changed(saved.settings, now.settings, key):
             raise inexact(f"{name} {changed}")
-        # A later release may give a stage other tunables.
+        # Since format 2, item stages have got further arguments.
         both = saved.tunables.get(key, {}).keys() & now.tunables.get(key, {}).keys()
-        changed = _changed(saved.tunables, now.tunables, key, both)
+        changed = _changed(
+            saved.tunables, now.tunables, key, both if old and traits_of(stage).kind is Kind.ITEM else None
+        )
         if changed and (why := _read_twice(plan, stage, lanes)):
             raise inexact(f"{name} {changed}, and {why}")
         if words := difference(saved.data.get(key, {}), now.data.get(key, {})):

@@ -139,7 +139,9 @@ class Memory:
     def _holders(self) -> Iterator[_Holder]:
         for path, value in self._reached():
             if (values := _values_in(value)) is not None:
-                own = {name: part for name, part in values.items() if part is not self._ignored}
+                own = {
+                    name: part for name, part in values.items() if part is None or part is not self._ignored
+                }
                 yield _Holder(path, value, own)
 
     def _reached(self) -> Iterator[tuple[str, Any]]:
@@ -215,7 +217,8 @@ def _is_numeric(row: Any) -> bool:
 
 
 def _is_kept(value: object) -> bool:
-    return _is_number(value) or _is_row(value)
+    """None too, since `load_state_dict` may leave there a place for the next pass to start at."""
+    return value is None or _is_number(value) or _is_row(value)
 
 
 def _is_stored(value: object) -> bool:
@@ -230,7 +233,7 @@ def _kept(value: Any) -> Any:
     """A copy that later changes in place leave alone."""
     if type(value) is torch.Tensor:
         return value.detach().clone()
-    return list(value) if type(value) is deque else value if _is_number(value) else value.copy()
+    return list(value) if type(value) is deque else value.copy() if _is_row(value) else value
 
 
 def _same(value: Any, first: Any) -> bool:

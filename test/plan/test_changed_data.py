@@ -67,7 +67,7 @@ The state cannot be continued exactly: stage 1, list_files(), has other data: th
 The state belongs to another pipeline, so its position would mean other samples: IterableWrapper(list) had 12 items, and now has 13
 The state belongs to another pipeline, so its position would mean other samples: IterableWrapper(list) had 12 items, and now has 11
 The state cannot be continued exactly: stage 1, IterableWrapper(list), has other data: it has as many names as before, but other ones or in another order
-The state cannot be continued exactly: stage 1, IterableWrapper(list), has other data: the file '05.txt' has other contents""",
+The state cannot be continued exactly: stage 1, IterableWrapper(list), has other data: the file '05.txt' had 12 bytes, and now has 16""",
     )
 
 

@@ -19,7 +19,7 @@ from datapipes import GroupStage
 from datapipes.iter import IterableWrapper, IterDataPipe, mix
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-formats = pytest.mark.parametrize("version", [1, 2])
+formats = pytest.mark.parametrize("version", [1, 3])
 
 
 class Stream:

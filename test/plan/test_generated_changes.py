@@ -110,7 +110,7 @@ def changes(draw, spec, kinds):
     return changed
 
 
-def continue_with(changed, spec, step, version=2):
+def continue_with(changed, spec, step, version=3):
     """The samples before the state, after it, and those that the changed pipeline gives from it, if any."""
     with tempfile.TemporaryDirectory() as name:
         before, state, rest = save(build(spec, Path(name)), step)
