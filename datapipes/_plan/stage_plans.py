@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from datapipes._core.base import affects_data, is_stage, kind_of, plan_of, traits_of
 from datapipes._core.graph import clone, inputs, walk, walk_scope
+from datapipes._core.partial_reads import partly_read_fields
 from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import UNPLANNED, Kind, StagePlan
 from datapipes._core.user_pipes import open_copy
@@ -67,7 +68,7 @@ def _write_plans(pipes: list[IterPipe], start: Callable[[int, int, StagePlan], S
     records = _record_streams(pipes)
     evened = {id(each) for mark in pipes if traits_of(mark).evens_ranks for each in walk(mark)}
     regrouped: set[int] = set()
-    numbers = _numbers(pipes[-1], 0)
+    numbers, partly_read = _numbers(pipes[-1], 0), partly_read_fields(pipes[-1])
     for node, pipe in enumerate(pipes):
         later = consumers[id(pipe)]
         if id(pipe) in regrouped or traits_of(pipe).regroups_shards:
@@ -79,6 +80,7 @@ def _write_plans(pipes: list[IterPipe], start: Callable[[int, int, StagePlan], S
             stacked_next=kind_of(pipe) is Kind.BATCH
             and bool(later)
             and all(traits_of(each).stacks for each in later),
+            partly_read=partly_read[id(pipe)],
             follows_regrouping=id(pipe) in regrouped,
             ranks_evened=id(pipe) in evened,
         )
