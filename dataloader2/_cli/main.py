@@ -11,8 +11,6 @@ from collections.abc import Sequence
 
 from dataloader2._cli.report import Report, UsageError, described, printable
 
-FORMATS = ("parquet", "jsonl", "csv", "tar", "mds", "tokens", "images", "files")
-
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
@@ -47,7 +45,6 @@ def _parser() -> argparse.ArgumentParser:
         own = command(name, summary)
         own.add_argument("path", metavar="PATH", help="a file, a folder, a pattern or a URL")
         own.add_argument("--split", help="one of the folder's splits; by default each of them")
-        own.add_argument("--format", choices=FORMATS, help="by default the files' extensions tell")
         own.add_argument(
             "--set",
             type=_option,
