@@ -51,6 +51,14 @@ class IterMethods(Generic[T_co]):
         """Put items into lists of `batch_size`. See `Batcher`."""
         return stages.Batcher(self, batch_size, drop_last, wrapper_class)
 
+    def batch_by_size(
+        self, budget: float, sizes: Any, max_items: int | None = None, groups: Any = None
+    ) -> IterDataPipe[list[Any]]:
+        """Make batches of samples of about one size, whose count times their largest size fits `budget`. See
+        `SizeBatcher`.
+        """
+        return stages.SizeBatcher(self, budget, sizes, max_items, groups)
+
     def bucketbatch(
         self,
         batch_size: int,
@@ -1075,6 +1083,14 @@ class IterMethods(Generic[T_co]):
         items. See `map.IterToMapConverter`.
         """
         return map_stages.IterToMapConverter(self, key_value_fn)
+
+    def tokenize(
+        self, tokenizer: Any, input_col: Any = None, output_col: Any = None, *, on_error: OnError = "raise"
+    ) -> IterDataPipe[Any]:
+        """Turn each text, or the one in `input_col`, into its token ids, as an int64 array. See
+        `TextTokenizer`.
+        """
+        return stages.TextTokenizer(self, tokenizer, input_col, output_col, on_error=on_error)
 
     def unbatch(self, unbatch_level: int = 1) -> IterDataPipe[Any]:
         """Undo `unbatch_level` levels of lists; -1 undoes all. See `UnBatcher`."""

@@ -12,7 +12,8 @@ from datapipes._sources.listing import FileLister, ShardExpander
 from datapipes._sources.wrappers import IterableWrapper, MapToIterConverter
 from datapipes._stages.audio import AudioDecoder
 from datapipes._stages.batch.batching import Batcher, Collator, UnBatcher
-from datapipes._stages.batch.grouping import BucketBatcher, Grouper, InBatchShuffler, MaxTokenBucketizer
+from datapipes._stages.batch.by_key import Grouper
+from datapipes._stages.batch.grouping import BucketBatcher, InBatchShuffler, MaxTokenBucketizer
 from datapipes._stages.batch.padding import pad_collate
 from datapipes._stages.cache.disk import EndOnDiskCacheHolder, OnDiskCacheHolder
 from datapipes._stages.cache.items import CacheHolder
@@ -56,9 +57,11 @@ from datapipes._stages.order.shuffling import Shuffler
 from datapipes._stages.order.splitting import RandomSplitter
 from datapipes._stages.shard.fullsync import FullSync
 from datapipes._stages.shard.sharding import ShardingFilter, ShardingRoundRobinDispatcher
+from datapipes._stages.sized.batching import SizeBatcher
 from datapipes._stages.tokens.indexed_packing import IndexedPacker
 from datapipes._stages.tokens.packing import Packer
 from datapipes._stages.tokens.rows import cumulative_lengths
+from datapipes._stages.tokens.tokenizing import TextTokenizer
 from datapipes._stages.tokens.writing import write_tokens
 from datapipes._stages.transform.columns import Dropper, Flattener, IndexAdder, Rows2Columnar, Slicer
 from datapipes._stages.transform.concurrent import BatchAsyncMapper, ThreadPoolMapper
@@ -169,6 +172,7 @@ __all__ = [
     "ShardingRoundRobinDispatcher",
     "ShuffledFlatMapper",
     "Shuffler",
+    "SizeBatcher",
     "Slicer",
     "StreamReader",
     "TFRecordExample",
@@ -176,6 +180,7 @@ __all__ = [
     "TFRecordLoader",
     "TarArchiveLoader",
     "TarSource",
+    "TextTokenizer",
     "ThreadPoolMapper",
     "TokenSource",
     "UnBatcher",
