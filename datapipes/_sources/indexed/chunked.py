@@ -16,6 +16,7 @@ from datapipes._core.base import holes_of, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import HOLE
 from datapipes._core.index import Fetch, Index, Location, Trace
+from datapipes._core.partial_reads import partly_read
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.skips import OnError, check_on_error
 from datapipes._core.traits import Traits
@@ -105,7 +106,7 @@ class ChunkedSource(IterDataPipe[T_co]):
         """If some chunks are read by range."""
         return None
 
-    def _spans_of(self, catalog: Catalog, places: Places, numbers: Places) -> Spans:
+    def _spans_of(self, chunks: OpenChunks, places: Places, numbers: Places) -> Spans:
         """The parts of their files that are read for these items, which lie in the chunks `numbers`."""
         raise NotImplementedError
 
@@ -186,19 +187,13 @@ class ChunkedSource(IterDataPipe[T_co]):
             size = known.cached_sizes.item(chunk)
             return name, decoded_at_once(pieces, size) if self._decodes_at_once else pieces
 
-        opener, remote = (
-            functools.partial(self._open_chunk, catalog),
-            known.remote and RemoteSpans(known.remote),
-        )
+        in_parts = partly_read(self, ctx)
+        remote = known.remote and RemoteSpans(known.remote, whole_items=not in_parts)
+        opener, per_thread = functools.partial(self._open_chunk, catalog), self._traits.user_code
         chunks = OpenChunks(
-            catalog,
-            entry_of,
-            opener,
-            known.cached_sizes,
-            remote,
-            self._traits.user_code,
-            self._holds_descriptors,
+            catalog, entry_of, opener, known.cached_sizes, remote, per_thread, self._holds_descriptors
         )
+        chunks.partly_read = in_parts
         ctx.links.shared["chunks", id(catalog)] = chunks
         # Our own handles on data files outlast a pass: mapping a file again costs a fault for every page.
         ctx.links.closers.add(functools.partial(close_all, id(catalog), not self._traits.user_code))
@@ -211,9 +206,7 @@ class ChunkedSource(IterDataPipe[T_co]):
 
         def asked() -> Asked:
             numbers = chunks.catalog.chunks_of(places)
-            return Asked(
-                numbers, chunks.remote and (spans or self._spans_of)(chunks.catalog, places, numbers)
-            )
+            return Asked(numbers, chunks.remote and (spans or self._spans_of)(chunks, places, numbers))
 
         return announce(chunks if chunks.remote or chunks.has_entries else None, places, asked)
 

@@ -126,6 +126,8 @@ class Asked(NamedTuple):
 class OpenChunks(Fetcher):
     """Opens the chunks of one source on demand, for one pass, and says which of them to fetch ahead."""
 
+    partly_read: frozenset[Any] = frozenset()  # the fields that may be streams in this pass
+
     def __init__(
         self,
         catalog: Catalog,

@@ -109,11 +109,12 @@ class RemoteFiles:
 
 
 class RemoteSpans:
-    """One pass over `RemoteFiles`."""
+    """One pass over `RemoteFiles`. Unless it reads `whole_items`, blocks would be mostly wasted."""
 
-    def __init__(self, files: RemoteFiles) -> None:
+    def __init__(self, files: RemoteFiles, whole_items: bool) -> None:
         self._files, self._cache, self.ranged = files, files.catalog.cache, files.ranged
-        self._by_blocks = not files.are_loose and files.size <= USABLE * self._cache.limit
+        self._may_use_blocks = whole_items and not files.are_loose
+        self._by_blocks = self._may_use_blocks and files.size <= USABLE * self._cache.limit
         self._in_use = files.size
         self._packed: dict[tuple[int, int], tuple[Want, int, int]] = {}  # by chunk and start: offset, size
 
@@ -122,7 +123,7 @@ class RemoteSpans:
         self._in_use, files.fetched_twice = bytes_at_a_time(spans.chunks[items], files.chunk_sizes), 0
         by_range = probes * (int((spans.stops - spans.starts).sum()) + len(items) * _REQUEST_BYTES // 4)
         fits = min(files.size, 2 * ranks * self._in_use) <= room
-        self._by_blocks = fits and by_range >= files.size and not files.are_loose
+        self._by_blocks = fits and by_range >= files.size and self._may_use_blocks
         return Demand(self._in_use, files.size) if self._by_blocks else Demand(0, 0)
 
     def wants(self, spans: Spans, known: set[Any]) -> Iterator[tuple[int, Want]]:

@@ -55,8 +55,8 @@ class SpanSource(BuiltInSource[T_co]):
         """Where in its file each item starts and stops."""
         raise NotImplementedError
 
-    def _spans_of(self, catalog: Catalog, places: Places, numbers: Places) -> Spans:
-        return Spans(np.arange(len(places)), numbers, *self._extents(catalog, places))
+    def _spans_of(self, chunks: OpenChunks, places: Places, numbers: Places) -> Spans:
+        return Spans(np.arange(len(places)), numbers, *self._extents(chunks.catalog, places))
 
     def _ranged(self, catalog: Catalog) -> NDArray[np.bool_]:
         """Which chunks are read from their servers by range."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -29,7 +30,7 @@ from datapipes._sources.indexed.spans import read_spans
 from datapipes._sources.indexed.unpacked import UnpackedSource
 from datapipes._store.chunk_cache import entry_name
 from datapipes._store.data_file import DataFile
-from datapipes._store.members import Members
+from datapipes._store.members import Members, ranged
 from datapipes._store.progress import Report
 from datapipes._store.reading import CHUNK
 
@@ -133,12 +134,22 @@ class TarSource(UnpackedSource[dict[str, Any]]):
             "sizes": np.array([each.size for each in chain(*samples)], np.int64),
         }
 
-    def _spans_of(self, catalog: Catalog, places: Places, numbers: Places) -> Spans:
+    def _spans_of(self, chunks: OpenChunks, places: Places, numbers: Places) -> Spans:
+        catalog = chunks.catalog
         firsts, lasts = _bounds(catalog, places, numbers, "member bounds", "starts")
         turns = np.repeat(np.arange(len(places)), lasts - firsts)
         members = np.arange(len(turns)) + (firsts - bounds_of(lasts - firsts)[:-1])[turns]
         starts, sizes = catalog["starts"][members], catalog["sizes"][members]
-        return Spans(turns, numbers[turns], starts, starts + sizes * (sizes <= self._max_member_bytes))
+        are_read = sizes <= self._max_member_bytes
+        if chunks.partly_read and len(sizes):
+            bounds = _bounds(catalog, places, numbers, "name bounds", "names").T.tolist()
+            names = [name for a, b in bounds if a < b for name in _names(catalog["names"].data[a:b])]
+            are_read &= [self._extension(name) not in chunks.partly_read for name in names]
+        return Spans(turns, numbers[turns], starts, starts + sizes * are_read)
+
+    def _extension(self, name: str) -> str:
+        extension = (split_name(name) or ("", ""))[1]
+        return extension.lower() if self._lowercase else extension
 
     def _select(self, chunks: OpenChunks, places: Places) -> Fetch:
         catalog = chunks.catalog
@@ -166,7 +177,7 @@ class TarSource(UnpackedSource[dict[str, Any]]):
                     first, last = members["member bounds"][row : row + 2]
                 if (archive := archives.get(chunk)) is None:
                     archive = archives[chunk] = Members(catalog.file_of(chunk).name, self._max_member_bytes)
-                names = str(members["names"][name_start:name_stop], "utf-8", "surrogateescape").split("\0")
+                names = _names(members["names"][name_start:name_stop])
                 try:
                     sample = self._empty_sample(
                         archive, names, own_sizes := members["sizes"][first:last].tolist()
@@ -179,8 +190,18 @@ class TarSource(UnpackedSource[dict[str, Any]]):
                 opened += [chunk] * len(names)
                 starts += members["starts"][first:last]
                 sizes += own_sizes
+            streams = []
+            for turn, (sample, extension) in enumerate(slots if chunks.partly_read else ()):
+                if extension in chunks.partly_read:
+                    read = functools.partial(_read_part, chunks, opened[turn], starts[turn])
+                    streams.append(
+                        (sample, extension, ranged(sample["__key__"] + extension, sizes[turn], read))
+                    )
+                    sizes[turn] = 0
             for (sample, extension), data in zip(slots, read_spans(chunks, opened, starts, sizes)):
                 sample[extension] = data
+            for sample, extension, stream in streams:
+                sample[extension] = stream
             return items
 
         return fetch
@@ -198,6 +219,14 @@ class TarSource(UnpackedSource[dict[str, Any]]):
                 raise repeated_member(name, archive.archive)
             sample[extension] = None
         return sample
+
+
+def _names(stored: Any) -> list[str]:
+    return str(stored, "utf-8", "surrogateescape").split("\0")
+
+
+def _read_part(chunks: OpenChunks, chunk: int, offset: int, start: int, stop: int) -> bytes:
+    return read_spans(chunks, [chunk], [offset + start], [stop - start])[0]
 
 
 def _bounds(catalog: Catalog, places: Places, numbers: Places, bounds: str, array: str) -> Places:

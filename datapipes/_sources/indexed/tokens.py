@@ -202,9 +202,9 @@ class TokenSource(SpanSource[torch.Tensor]):
         return starts, lengths, widths
 
     def _spans_of(
-        self, catalog: Catalog, places: Places, numbers: Places, within: tuple[Places, Places] | None = None
+        self, chunks: OpenChunks, places: Places, numbers: Places, within: tuple[Places, Places] | None = None
     ) -> Spans:
-        starts, lengths, widths = self._located(catalog, places, numbers, within)
+        starts, lengths, widths = self._located(chunks.catalog, places, numbers, within)
         return Spans(np.arange(len(places)), numbers, starts, starts + lengths * widths)
 
     def _spans(
