@@ -37,6 +37,10 @@ class Shard(NamedTuple):
     columns: tuple[Column, ...]
     sizes: dict[str, int]  # of its plain file and then of any compressed one, by their paths beside the index
 
+    @property
+    def plain_size(self) -> int:
+        return next(iter(self.sizes.values()))
+
 
 def parse_index(name: str, data: bytes) -> list[Shard]:
     try:

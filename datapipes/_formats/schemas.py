@@ -9,6 +9,14 @@ from datapipes._errors.checks import require
 from datapipes._formats.parquet import check_columns
 
 
+def chosen_columns(columns: Sequence[str] | None) -> list[str] | None:
+    if columns is None:
+        return None
+    if isinstance(columns, str) or not (listed := list(dict.fromkeys(columns))):
+        raise ValueError(f"columns must be a list of names, or None for all, got {columns!r}.")
+    return listed
+
+
 def check_same_names(file: str, names: Sequence[str], first_file: str, first_names: Sequence[str]) -> None:
     if odd := sorted(set(names) ^ set(first_names)):
         has, lacks = (file, first_file) if odd[0] in names else (first_file, file)

@@ -45,9 +45,6 @@ def header_layout(name: str, start: bytes, size: int) -> tuple[np.dtype[Any], in
     return np.dtype(code), _LLM_C_HEADER_SIZE
 
 
-npy_layout = header_layout
-
-
 def _check_size(name: str, promised: int, size: int) -> None:
     if promised != size:
         raise unreadable(name, f"its header promises {promised:,} bytes, and it has {size:,}")

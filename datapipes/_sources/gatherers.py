@@ -16,6 +16,7 @@ from datapipes._formats.tables import Column, arrow_columns, batch_of
 from datapipes._random.permutation import Places
 from datapipes._samples.collate import Allocate, collate
 from datapipes._samples.gathering import Gatherer, array_gatherer, end_to_end, lazily, side_by_side
+from datapipes._sources.selection.selectable import Selectable
 from datapipes._sources.tables import TableRows, is_instance
 from datapipes._torch_shim import derives
 
@@ -24,6 +25,9 @@ def gatherer_of(source: Any) -> Gatherer | None:
     """How to take whole batches from a dataset, if its rows can be known without asking for each."""
     if isinstance(source, np.ndarray | torch.Tensor):
         return array_gatherer(source)
+    if derives(source, Selectable):
+        gather = source._own_index().gather
+        return gather and (lambda places, allocate: gather(places)(0, len(places), allocate))
     if isinstance(source, TableRows):
         return lazily(lambda: functools.partial(batch_of, source.columns()))
     if derives(source, MapStage) and _reads_as(source, MapStage):

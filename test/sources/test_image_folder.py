@@ -1,5 +1,6 @@
 import shutil
 
+import fsspec
 import pytest
 from conformance import check_promises
 
@@ -65,18 +66,43 @@ def test_linked_folders_are_followed_but_not_in_a_circle(root, tmp_path):
     assert list(ImageFolderSource(root)) == [*wanted(root), (str(root / "linked" / "a.jpg"), 6)]
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("cat/a.gif", "left out, such as 'cat/a.gif'"),
-        ("loose.jpg", "left out, such as 'loose.jpg'"),
-        ("__MACOSX/cat/._2.jpg", "torchvision makes it one"),
-        ("notes/a.txt", "'notes' .* has no image"),
-    ],
-)
-def test_what_may_be_a_mistake_gets_a_warning(root, name, message):
-    with pytest.warns(UserWarning, match=message):
-        assert list(ImageFolderSource(write(root, name))) == wanted(root)
+@pytest.mark.parametrize("name", ["cover.jpg", "__MACOSX/cat/._2.jpg", "notes/a.txt"])
+def test_what_is_in_no_class_is_no_item(root, name):
+    assert list(ImageFolderSource(write(root, name))) == wanted(root)
+
+
+def test_images_of_another_kind_are_not_lost_without_a_word(root):
+    with pytest.raises(ValueError, match=r"cat/a\.gif.*extensions="):
+        ImageFolderSource(write(root, "cat/a.gif"))
+    assert len(ImageFolderSource(root, extensions=[".png", ".gif"])) == 2
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_splits_share_the_labels_of_the_training_split(tmp_path, remote):
+    names = ["train/bus/1.jpg", "train/cat/1.jpg", "train/train/1.jpg", "val/train/1.jpg", "test/cat/1.jpg"]
+    root = str(write(tmp_path / "photos", *names, "test/dog/1.jpg"))
+    if remote:
+        fsspec.filesystem("memory").put(root, root, recursive=True)
+        root = "memory://" + root
+    train = ImageFolderSource(root, split="train")
+    assert train.classes == ImageFolderSource(f"{root}/train").classes == ["bus", "cat", "train"]
+    assert list(train)[1] == (b"x" if remote else f"{root}/train/cat/1.jpg", 1)
+    assert (
+        ImageFolderSource(root, split="validation").targets == ImageFolderSource(f"{root}/val").targets == [2]
+    )
+    with pytest.raises(ValueError, match=r"\['test', 'train', 'val'\].*split="):
+        ImageFolderSource(root)
+    with pytest.raises(ValueError, match=r"'dog', which the training split lacks.*classes="):
+        ImageFolderSource(f"{root}/test")
+    assert ImageFolderSource(root, split="all", classes=[*train.classes, "dog"]).targets == [0, 1, 1, 2, 2, 3]
+
+
+def test_images_are_selected_by_their_listing(root):
+    cats = ImageFolderSource(root).where([("class", "==", "cat")]).select([2, 0])
+    assert list(cats) == [wanted(root)[7], wanted(root)[5]] and cats.targets == cats.column(
+        "label"
+    ).tolist() == [5, 5]
+    assert sorted(cats.shuffle(chunks=2)) == sorted(cats)
 
 
 def test_a_set_that_lacks_classes_can_keep_the_labels(root, tmp_path):

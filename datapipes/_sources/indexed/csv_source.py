@@ -22,7 +22,7 @@ from datapipes._formats.index_file import Arrays
 from datapipes._formats.limits import MAX_SIZE
 from datapipes._formats.parquet import check_columns
 from datapipes._formats.plain_text import encoding_name, is_plain_text, plain_text
-from datapipes._formats.schemas import check_same_names
+from datapipes._formats.schemas import check_same_names, chosen_columns
 from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.open_chunks import OpenChunks
@@ -71,6 +71,7 @@ class CsvSource(TableSource):
     """
 
     _stage_name = "CsvSource"
+    _scans_whole = True
     extensions = (".csv", ".tsv", ".tab")
 
     def __init__(
@@ -91,7 +92,7 @@ class CsvSource(TableSource):
     ) -> None:
         require("pyarrow.csv", "parquet")
         super().__init__(paths, split=split, on_error=on_error, storage_options=storage_options)
-        self._choose_columns(columns)
+        self._columns = chosen_columns(columns)
         if not isinstance(types, Mapping | None):
             raise TypeError(f"types must be a dict such as {{'zip': str}}, got {types!r}. Is it columns=?")
         self._types = {name: _arrow_type(name, kind) for name, kind in (types or {}).items()}
@@ -126,7 +127,7 @@ class CsvSource(TableSource):
 
     def _scan(self, file: DataFile, report: Report) -> Arrays:
         """Each block's bytes and rows, the ragged rows, and as JSON the header and the types that fit."""
-        packed = not is_plain_text(file.read(0, 8, self._known.cache), self._encoding)
+        packed = not is_plain_text(file.read(0, 8), self._encoding)
         with self._open_plain(file, packed) as stream:
             data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if stream.read(1) else b""
         options = self._skip_lines, self._delimiter, self._quoted, self._fieldnames
@@ -199,7 +200,7 @@ class CsvSource(TableSource):
                 stream.seek(start)
                 block = stream.read(stop - start)
         else:
-            block = file.read(start, stop, catalog.cache)
+            block = file.read(start, stop)
         cells, columns = (
             csv_blocks.parse_block(file.name, block, table.headers[number], self._quoted).cells,
             {},

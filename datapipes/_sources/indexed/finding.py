@@ -111,7 +111,7 @@ def find_files(
 ) -> Found:
     """The data files. With `loose`, each is an item whatever it holds, so few count as sidecars."""
     named = [plain_name(each.path) for each in listings if each.folder is None]
-    wanted = iter(in_split("The list of files", _below_shared(named), split or ALL) if named else ())
+    wanted = iter(in_split("The list of files", below_shared(named), split or ALL) if named else ())
     found = Found([], [])
     for listed in listings:
         if listed.folder is None:
@@ -121,7 +121,7 @@ def find_files(
             kept = in_split(listed.name, paths, split or (ALL if listed.pattern else None), listed.folder)
             paths = [path for path, keep in zip(paths, kept) if keep]
         found.files.extend(files := list(map(listed.file, paths)))
-        found.names.extend(_below_shared([file.name.partition("?")[0] for file in files]))
+        found.names.extend(below_shared([file.name.partition("?")[0] for file in files]))
         if listed.folder is not None and not loose:
             check_each_once(files, packed_twins=True)
             check_complete(listed.name, paths, listed.last)
@@ -130,10 +130,14 @@ def find_files(
     return found
 
 
-def _below_shared(paths: list[str]) -> list[str]:
+def below_shared(paths: list[str]) -> list[str]:
     paths = [path.replace(os.sep, "/") for path in paths]
     shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (commonpath spoils URLs)
     return [path[shared:] for path in paths]
+
+
+def is_http(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
 
 
 def _expanded(path: str) -> Iterable[str]:
@@ -146,8 +150,7 @@ def _expanded(path: str) -> Iterable[str]:
 def _listed(path: str, options: dict[str, Any]) -> Listed:
     if "://" not in path:
         return _listed_here(path)
-    is_http = path.startswith(("http://", "https://"))
-    if is_http and ("*" in plain_name(path) or plain_name(path).endswith("/")):
+    if is_http(path) and ("*" in plain_name(path) or plain_name(path).endswith("/")):
         raise ValueError(
             f"HTTP cannot list the files of {mask(path)}. Pass a list of URLs, or a range such as "
             "'https://host/part-{000..127}.jsonl'."
@@ -155,7 +158,7 @@ def _listed(path: str, options: dict[str, Any]) -> Listed:
     try:
         return Listed(path, {_parts(plain_name(path))[-1]: data_file(path, options)})
     except (FileNotFoundError, IsADirectoryError) as error:
-        if is_http:
+        if is_http(path):
             raise
         is_pattern = isinstance(error, FileNotFoundError)
     root, files = files_below(path, options)

@@ -17,7 +17,7 @@ from datapipes._formats import parquet
 from datapipes._formats.hive import partition_values
 from datapipes._formats.index_file import Arrays
 from datapipes._formats.parquet_batches import read_batches
-from datapipes._formats.schemas import conformed, one_schema
+from datapipes._formats.schemas import chosen_columns, conformed, one_schema
 from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.table_source import Table, TableSource, by_chunk
@@ -70,7 +70,7 @@ class ParquetSource(TableSource):
     ) -> None:
         require("pyarrow.parquet", "parquet")
         super().__init__(paths, split=split, on_error=on_error, storage_options=storage_options)
-        self._choose_columns(columns)
+        self._columns = chosen_columns(columns)
         self._max_size = at_least(1, "max_size", max_size)
 
     def _index_name(self) -> str:
@@ -123,7 +123,7 @@ class ParquetSource(TableSource):
 
         def tables() -> Iterator[Any]:
             footer, rows = _footer(file, catalog.cache), int(catalog.counts[chunk])
-            source = _source(file, catalog.cache, footer, [group], self._columns)
+            source = _source(file, footer, [group], self._columns)
             batches = read_batches(
                 file.name, source, footer, group, self._columns, rows, self._max_size, False
             )
@@ -180,7 +180,7 @@ class ParquetSource(TableSource):
             )
             with file.unchanged():
                 footer = _footer(file, catalog.cache)
-                source = _source(file, catalog.cache, footer, groups, names)
+                source = _source(file, footer, groups, names)
                 with parquet.open_parquet(file.name, source, footer) as reader:
                     found = reader.read_row_groups(groups, names, use_threads=False)
             found = conformed(
@@ -203,17 +203,15 @@ class ParquetSource(TableSource):
                 report_of(1)(1)
 
 
-def _source(
-    file: DataFile, cache: ChunkCache, footer: Any, groups: list[int], columns: Sequence[str] | None
-) -> Any:
+def _source(file: DataFile, footer: Any, groups: list[int], columns: Sequence[str] | None) -> Any:
     """What pyarrow reads these columns of these row groups from."""
-    return file.seekable(cache, parquet.byte_spans(footer, groups, columns)) if file.is_remote else file.path
+    return file.seekable(spans=parquet.byte_spans(footer, groups, columns)) if file.is_remote else file.path
 
 
 @functools.lru_cache(64)  # parsing it for each row group would take quadratic time
 def _footer(file: DataFile, cache: ChunkCache) -> Any:
     def fetched() -> list[Any]:
-        with file.unchanged(), parquet.open_parquet(file.name, file.seekable(cache)) as reader:
+        with file.unchanged(), parquet.open_parquet(file.name, file.seekable()) as reader:
             return [parquet.footer_bytes(reader.metadata)]
 
     def parsed(path: str) -> Any:

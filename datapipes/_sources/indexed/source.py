@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
+from zlib import crc32
 
 import numpy as np
 
@@ -177,6 +178,12 @@ class Source(ChunkedSource[T_co], Selectable[T_co]):
 
     def _identity(self) -> Identity:
         return self._chosen_identity(super()._identity())
+
+    def _contents(self) -> tuple[int, int]:
+        length, digest = super()._contents()
+        return self._chosen_length(length), crc32(
+            self._chosen.digest.encode(), digest
+        ) if self._chosen else digest
 
     def _stored_under(self) -> tuple[ChunkCache, Any] | None:
         if self._traits.user_code:

@@ -21,6 +21,11 @@ def usual_name(split: str) -> str:
     return _USUAL.get(split.lower(), split)
 
 
+def is_split(name: str) -> bool:
+    """Whether a folder has the name of a split, and nothing more."""
+    return name.lower() in _USUAL
+
+
 def split_in(name: str) -> str | None:
     """The split that the name of one file or folder states. That of a Hive partition states a column."""
     found = () if "=" in name else _WORD.findall(name.lower())

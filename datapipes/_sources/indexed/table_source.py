@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -41,11 +41,6 @@ class TableSource(BuiltInSource[dict[str, Any]]):
     _gathers = True
     _holds_descriptors = False
     _columns: list[str] | None = None
-
-    def _choose_columns(self, columns: Sequence[str] | None) -> None:
-        self._columns = None if columns is None else list(dict.fromkeys(columns))
-        if isinstance(columns, str) or self._columns == []:
-            raise ValueError(f"columns must be a list of names, or None for all, got {columns!r}.")
 
     def _join(self, catalog: Catalog) -> Table:
         """Raises unless the files are one table."""

@@ -6,6 +6,7 @@ has the source's class, methods and files, and any number of selections in a row
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -93,6 +94,15 @@ class Selectable(IterDataPipe[T_co]):
             return fields.packed(column if turns is None else column.take(turns))
 
         return fields.unpacked(self._kept(["column", str(name)], make))
+
+    def fields(self) -> dict[str, str]:
+        """The name of each field's type: from a table's schema, or else from the first item.
+
+        >>> from datapipes.iter import IterableWrapper
+        >>> IterableWrapper([{"text": "a", "score": 1.5}]).fields()
+        {'text': 'str', 'score': 'float'}
+        """
+        return self._field_types()
 
     def select(self: S, indices: Any) -> S:
         """A source of the items with these numbers, in this order, or of those where a mask is true.
@@ -267,8 +277,10 @@ class Selectable(IterDataPipe[T_co]):
     def _chosen_identity(self, whole: Identity) -> Identity:
         if self._chosen is None:
             return whole
-        items = crc32(f"{whole.get('items')} {self._chosen.digest}".encode())
-        return {**whole, "length": len(self._chosen.places), "items": items}
+        identity = copy.copy(whole)  # its class may know the files' names
+        identity["length"] = len(self._chosen.places)
+        identity["items"] = crc32(f"{whole.get('items')} {self._chosen.digest}".encode())
+        return identity
 
     def _distinct(self) -> tuple[Places | None, Places | None]:
         """The places to read, ascending, and each item's turn among them if that is not its number."""

@@ -19,6 +19,7 @@ from datapipes._formats.hive import Partitions, with_partitions
 from datapipes._formats.limits import MAX_CONTENTS
 from datapipes._formats.parquet import check_columns, open_parquet
 from datapipes._formats.parquet_batches import read_batches
+from datapipes._formats.schemas import chosen_columns
 from datapipes._samples.copying import shallow_copy
 from datapipes._sources.listing import as_path, only_root
 from datapipes._stages.files.opening import FileOpener
@@ -162,9 +163,7 @@ class ParquetReader(ExpandStage[Any]):
     ) -> None:
         require("pyarrow.parquet", "parquet")
         super().__init__(source_datapipe, on_error=on_error)
-        self.columns = None if columns is None else list(columns)
-        if isinstance(columns, str) or self.columns == []:
-            raise ValueError(f"columns must be a list of names, or None for all, got {columns!r}.")
+        self.columns = chosen_columns(columns)
         self.batch_size = None if batch_size is None else at_least(1, "batch_size", batch_size)
         if not isinstance(partitions, bool | Mapping):
             raise TypeError(f"partitions must be True, False or a dict of pyarrow types, got {partitions!r}.")
