@@ -4,7 +4,9 @@ from datapipes._core.pipe import IterDataPipe
 from datapipes._sources.huggingface import HuggingFaceHubReader
 from datapipes._sources.image_folder import ImageFolderSource
 from datapipes._sources.indexed.csv_source import CsvSource
+from datapipes._sources.indexed.files import FileSource
 from datapipes._sources.indexed.jsonl import JsonlSource
+from datapipes._sources.indexed.mds import MdsSource
 from datapipes._sources.indexed.parquet import ParquetSource
 from datapipes._sources.indexed.tar import TarSource
 from datapipes._sources.indexed.tokens import TokenSource
@@ -108,6 +110,7 @@ __all__ = [
     "FSSpecSaver",
     "FileLister",
     "FileOpener",
+    "FileSource",
     "Filter",
     "FlatMapper",
     "Flattener",
@@ -142,6 +145,7 @@ __all__ = [
     "MapToIterConverter",
     "Mapper",
     "MaxTokenBucketizer",
+    "MdsSource",
     "Multiplexer",
     "MultiplexerLongest",
     "OnDiskCacheHolder",
