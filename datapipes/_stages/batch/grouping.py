@@ -21,7 +21,6 @@ from datapipes._errors.checks import at_least, check_callable
 from datapipes._random.permutation import shuffled
 from datapipes._random.seeds import derive
 from datapipes._stages import old_behaviour
-from datapipes._stages.batch.by_key import Grouper as Grouper
 from datapipes._torch_shim import DataChunk
 
 # A buffer that always gives its shortest item silts up with long ones and stops sorting. Emptying it after
