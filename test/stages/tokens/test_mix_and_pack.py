@@ -35,9 +35,8 @@ def test_each_lap_is_shuffled_anew():
 
 
 def test_an_empty_source_does_not_spin():
-    with pytest.warns(UserWarning, match="empty"):
-        assert list(mix({W(""): 9, W("a"): 1}, "never").header(20)) == ["a"] * 20
-        assert list(mix({W(""): 1}, "never")) == []
+    with pytest.raises(ValueError, match=r"Pipe 1 of mix.* is empty"):
+        list(mix({W(""): 9, W("a"): 1}, "never").header(20))
 
 
 def test_an_own_seed_holds_in_every_epoch():

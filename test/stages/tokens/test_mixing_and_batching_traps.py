@@ -23,13 +23,14 @@ def warnings_of(pipe, workers=0):
     return [str(each.message) for each in caught if each.category is UserWarning]
 
 
-@pytest.mark.parametrize(("lanes", "workers"), [(24, 0), (4, 2)])
-def test_an_endless_mix_of_sharded_files_warns_once(lanes, workers):
+@pytest.mark.parametrize(("lanes", "workers"), [(24, 0), (6, 2)])
+def test_an_endless_mix_of_sharded_files_needs_each_source_in_each_lane(lanes, workers):
     def files(count):
         return IterableWrapper(range(count)).sharding_filter(lanes=lanes).flatmap(lambda n: [n] * 50)
 
-    (message,) = warnings_of(mix({files(8): 5, files(4): 3, files(18): 2}, "never"), workers)
-    assert f"{lanes} lanes" in message and "blend()" in message
+    with pytest.raises(ValueError, match=f"one of the {lanes} lanes.*blend"):
+        warnings_of(mix({files(8): 5, files(4): 3, files(18): 2}, "never"), workers)
+    assert warnings_of(mix({files(24): 5, files(30): 3}, "never"), workers) == []
     rows = [IterableWrapper(range(size)).sharding_filter(lanes=lanes) for size in (500, 900)]
     assert warnings_of(mix(dict.fromkeys(rows, 1), "never")) == []
 
