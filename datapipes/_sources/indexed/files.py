@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -17,12 +18,14 @@ from datapipes._sources.indexed.catalog import COUNTS, Catalog, bounds_name
 from datapipes._sources.indexed.finding import Found, Listed, find_files, list_paths
 from datapipes._sources.indexed.indexing import Indexer
 from datapipes._sources.indexed.open_chunks import OpenChunks
+from datapipes._sources.indexed.remote_spans import Spans
 from datapipes._sources.indexed.spans import SpanSource, read_spans
 from datapipes._sources.indexed.stored_listing import store_listing, stored_listing
 from datapipes._sources.selection.conditions import Condition
 from datapipes._sources.selection.fields import no_column
 from datapipes._sources.selection.selectable import Block
 from datapipes._store.data_file import DataFile
+from datapipes._store.members import ranged
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -93,6 +96,11 @@ def _read(file: DataFile) -> bytes:
         return stream.read()
 
 
+def _read_part(file: DataFile, start: int, stop: int) -> bytes:
+    with file.unchanged():
+        return file.read(start, stop)
+
+
 class FileSource(LooseFiles[dict[str, Any]]):
     """`{"path": ..., "bytes": ...}` for each of many loose files, local or remote, read by index.
 
@@ -133,10 +141,23 @@ class FileSource(LooseFiles[dict[str, Any]]):
         files = chunks.catalog.files
 
         def fetch(start: int, stop: int) -> list[Any]:
-            contents = self._contents_of(chunks, wanted := places[start:stop].tolist())
+            wanted = places[start:stop].tolist()
+            if "bytes" in chunks.partly_read:
+                contents: list[Any] = [
+                    ranged(files[n].name, files[n].size, functools.partial(_read_part, files[n]))
+                    for n in wanted
+                ]
+            else:
+                contents = self._contents_of(chunks, wanted)
             return [{"path": files[place].name, "bytes": data} for place, data in zip(wanted, contents)]
 
         return fetch
+
+    def _spans_of(self, chunks: OpenChunks, places: Places, numbers: Places) -> Spans:
+        whole = slice(
+            0 if "bytes" in chunks.partly_read else None
+        )  # the parts that a stream reads are unknown
+        return super()._spans_of(chunks, places[whole], numbers[whole])
 
     def _listed_columns(self, places: Sequence[int]) -> dict[str, Any]:
         files = list(map(self._found().files.__getitem__, places))

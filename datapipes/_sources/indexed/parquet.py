@@ -198,7 +198,7 @@ class ParquetSource(TableSource):
         listed = [(number, list(chunks)) for number, chunks in in_files]
         runs = list(itertools.chain.from_iterable(on_threads(runs_of, listed, remote)))
         with progress_bar("Reading columns", len(runs), "parts") as report_of:
-            for block in on_threads(read, runs):
+            for block in on_threads(read, runs, threads=16 if remote else 4):
                 yield block
                 report_of(1)(1)
 

@@ -18,10 +18,10 @@ from datapipes._core.seeded import Shuffling
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
-from datapipes._errors.errors import warn
 from datapipes._random.seeds import derive
 from datapipes._sources.selection.parts import check_weights
 from datapipes._sources.wrappers import IterableWrapper
+from datapipes._stages.order.same_order import SeenItems
 from datapipes._stages.order.split_rows import SplitRows
 from datapipes._stages.order.stability import varies
 from datapipes._torch_shim import IterPipe
@@ -45,8 +45,11 @@ class Split(Stage[T_co]):
     _stage_name = "random_split"
     _traits = Traits(Kind.GROUP, scans_index=True)
 
-    def __init__(self, datapipe: Any, name: Hashable, ranks: range, total_length: int, seed: int) -> None:
+    def __init__(
+        self, datapipe: Any, name: Hashable, ranks: range, total_length: int, seed: int, seen: SeenItems
+    ) -> None:
         super().__init__(datapipe)
+        self._known = seen  # shared by all the parts
         self.target, self.total_length, self._ranks = name, total_length, ranks
         self.override_seed(seed)
 
@@ -107,7 +110,7 @@ class Split(Stage[T_co]):
             return ctx.scan(self, index, at)
         taken, inner = at or (0, None)
         # A row that on_error skips keeps its number, or one failure would move all later rows between splits.
-        source = ctx.open(self.datapipe, inner, holes=True)
+        source = self._known.watching(ctx, self.datapipe).open(self.datapipe, inner, holes=True)
         total, rows = self.total_length, self._rows()
 
         def items() -> Iterator[Any]:
@@ -129,7 +132,7 @@ class Split(Stage[T_co]):
                 if mine[(taken - 1) % BLOCK]:
                     yield item
             if taken < total:
-                warn(
+                raise ValueError(
                     f"random_split() got {taken} rows, not total_length={total}, so the parts are smaller "
                     "than their len(). Pass the true number."
                 )
@@ -141,7 +144,8 @@ class RandomSplitter:
     """Divide a pipe at random into parts of fixed size: a list in the order of `weights`, or only `target`.
 
     The parts follow from `seed` and each row's position alone, so they are the same in every epoch and
-    loader. Rows keep their order. A shuffle or a sharding point before the split is refused.
+    loader. Rows keep their order. A shuffle or a sharding point before the split is refused, and so is
+    an iterable that turns out to give another order on a later pass.
 
     >>> train, valid = RandomSplitter(range(10), {"train": 0.8, "valid": 0.2}, seed=0)
     >>> len(train), sorted([*train, *valid]) == list(range(10))
@@ -167,7 +171,8 @@ class RandomSplitter:
                 raise TypeError("random_split() needs the number of rows. Pass total_length=.") from error
         total, start = at_least(0, "total_length", total_length), 0
         splits: dict[Any, Split[Any]] = {}
+        seen = SeenItems()
         for name, size in zip(weights, _sizes(values, total)):
-            splits[name] = Split(source, name, range(start, start + size), total, seed)
+            splits[name] = Split(source, name, range(start, start + size), total, seed, seen)
             start += size
         return list(splits.values()) if target is None else splits[target]
