@@ -21,7 +21,7 @@ from datapipes._errors.checks import at_least
 from datapipes._random.seeds import derive
 from datapipes._sources.selection.parts import check_weights
 from datapipes._sources.wrappers import IterableWrapper
-from datapipes._stages.order.same_order import SeenItems
+from datapipes._stages.order.split_order import SeenItems
 from datapipes._stages.order.split_rows import SplitRows
 from datapipes._stages.order.stability import varies
 from datapipes._torch_shim import IterPipe
