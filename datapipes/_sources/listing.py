@@ -23,7 +23,7 @@ from datapipes._core.position import Position
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
 from datapipes._errors.errors import blame, warn
-from datapipes._errors.masking import MaskedName, mask, masked, revealed
+from datapipes._errors.masking import mask, revealed
 from datapipes._random.permutation import Places
 from datapipes._state.digest import digest
 from datapipes._state.identity import Identity, names_digest, sizes_identity
@@ -324,6 +324,6 @@ class ShardExpander(ExpandStage[str]):
             for first, count, width, text in reversed(ranges):  # the last range runs fastest
                 number, step = divmod(number, count)
                 end = str(first + step).zfill(width) + text + end
-            return masked(parts[0] + end, to_open=True) if isinstance(name, MaskedName) else parts[0] + end
+            return parts[0] + end
 
         return map(numbered, range(math.prod(count for _, count, _, _ in ranges)))

@@ -45,7 +45,9 @@ class _Shared:
 _OPEN_ARCHIVES: weakref.WeakSet[_Shared] = weakref.WeakSet()
 
 
-class _Ranges(io.RawIOBase):
+class ExactStream(io.RawIOBase):
+    """`size` bytes that are fetched with `read(start, stop)`, and none before it is asked for."""
+
     def __init__(self, name: str, size: int, read: ReadRange) -> None:
         self.name, self._size, self._at = name, size, 0
         self._read: ReadRange | None = read
@@ -82,10 +84,13 @@ class _Ranges(io.RawIOBase):
         self._read = None
 
 
+_Ranges = ExactStream
+
+
 def ranged(name: str, size: int, read: ReadRange) -> StreamWrapper:
     """A stream that fetches only what is read, with `read(start, stop)`."""
     # With a stated buffer, since Python 3.14 would give each member 128 KiB.
-    return Portable(io.BufferedReader(_Ranges(name, size, read), 8192), None, name)
+    return Portable(io.BufferedReader(ExactStream(name, size, read), 8192), None, name)
 
 
 def prefix_of(archive: str) -> str:

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from datapipes._errors.masking import mask, revealed
+from datapipes._stages.files.signed_urls import unsigned
 
 EVERYBODY, OWNER = 0o666, 0o600
-
-_LOGIN = re.compile(r"(?<=://)[^/?#]*@")
-# The parameters that S3, Google Cloud, CloudFront and Azure renew together with a signature.
-_SIGNING = re.compile(r"(x-amz-|x-goog-|response-|expires=|key-pair-id=|s[a-z]=|sk[a-z]+=|spr=|srt=)", re.I)
 
 
 def _parts(item: Any) -> Iterator[Any]:
@@ -29,17 +25,9 @@ def _parts(item: Any) -> Iterator[Any]:
         yield item
 
 
-def _unsigned(part: Any) -> Any:
-    """A URL without what changes when it is signed anew."""
-    if not isinstance(part, str) or "://" not in part or mask(part) == part:
-        return part
-    address, _, query = _LOGIN.sub("", part).partition("?")
-    kept = [each for each in query.split("&") if mask("?" + each) == "?" + each and not _SIGNING.match(each)]
-    return f"{address}?{'&'.join(kept)}".rstrip("?")
-
-
 def _digest(parts: list[Any], spell: Callable[[Any], Any]) -> str:
-    return hashlib.sha256(ascii([spell(_unsigned(part)) for part in parts]).encode()).hexdigest()[:32]
+    spelled = [unsigned(part) if type(part) is str and "://" in part else spell(part) for part in parts]
+    return hashlib.sha256(ascii(spelled).encode()).hexdigest()[:32]
 
 
 class Input:

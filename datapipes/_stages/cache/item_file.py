@@ -97,9 +97,10 @@ class ItemFile:
         return int.from_bytes(os.pread(self._file, _SLOT.size, _HEADER_BYTES + number * _SLOT.size), "little")
 
     def _bytes(self, start: int, size: int) -> Bytes:
-        if start + size > len(self._mapped) and start + size <= os.fstat(self._file).st_size:
-            self._mapped = np.frombuffer(mmap.mmap(self._file, 0, access=mmap.ACCESS_READ), np.uint8)
-        return self._mapped[start : start + size]
+        mapped = self._mapped
+        if len(mapped) < start + size <= os.fstat(self._file).st_size:
+            mapped = self._mapped = np.frombuffer(mmap.mmap(self._file, 0, access=mmap.ACCESS_READ), np.uint8)
+        return mapped[start : start + size]
 
     def read(self, number: int) -> tuple[Any, list[Bytes]] | None:
         """What `write` was given, with read-only views of the file as the buffers."""

@@ -23,12 +23,14 @@ from datapipes._core.base import Pipe, is_stage, kind_of, label, traits_of, wrap
 from datapipes._core.graph import inputs, is_built_in, walk
 from datapipes._core.traits import Kind
 from datapipes._sources.indexed.source import Source
+from datapipes._sources.selection.selectable import Chosen
 from datapipes._stages.cache.item_codec import encode
 from datapipes._store.chunk_cache import entry_name
 from datapipes._torch_shim import IterPipe, TorchIterDataPipe, derives
 
 # Attributes that say how a stage is run or what it has found out, and not what it makes.
-_INCIDENTAL = ("_stage_plan", "_known", "_kept", "_options", "_next_seed", "_last_seed", "_lease", "_name")
+_INCIDENTAL = frozenset({"_stage_plan", "_known", "_known_identity", "_kept", "_next_seed", "_last_seed"})
+_INCIDENTAL |= {"_lease", "_name", "_options", "_token", "_store", "_once"}
 _LONGEST_PATH = 4096
 _URL = re.compile(r"[a-z][a-z0-9+]*://\S+")
 
@@ -41,7 +43,9 @@ class _Hasher(pickle.Pickler):
             return "a pipe"
         if type(value) in (set, frozenset):  # whose order differs between runs
             return sorted(map(repr, value))
-        return getattr(value, "digest", None) if type(value).__name__ == "Chosen" else None
+        if type(value) is dict and value and all(map(callable, value.values())):  # a table of decoders
+            return sorted(value.items(), key=lambda pair: repr(pair[0]))
+        return value.digest if type(value) is Chosen else None
 
 
 def _hashed(value: Any) -> str:
@@ -59,14 +63,12 @@ def _plain(value: Any, depth: int = 3) -> Any:
         value = [value.func, value.args, value.keywords]
     if depth and isinstance(value, dict | list | tuple):
         return [_plain(part, depth - 1) for part in (value.items() if isinstance(value, dict) else value)]
-    return getattr(
-        value, "digest" if type(value).__name__ == "Chosen" else "__qualname__", type(value).__name__
-    )
+    return value.digest if type(value) is Chosen else getattr(value, "__qualname__", type(value).__name__)
 
 
 def _settings(stage: IterPipe) -> tuple[Any, bool]:
     """What a stage says of its items, and whether that is all that decides them."""
-    own = {name: value for name, value in sorted(vars(stage).items()) if not name.startswith(_INCIDENTAL)}
+    own = {name: value for name, value in sorted(vars(stage).items()) if name not in _INCIDENTAL}
     if (wrapped := wrapped_by(stage)) is not None:  # its items have stamps
         own = {name: _plain(value) for name, value in own.items() if value is not wrapped}
     own["on_error"] = own.get("on_error", "raise") == "raise"

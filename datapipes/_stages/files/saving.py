@@ -16,9 +16,10 @@ from datapipes._core.item_stage import ItemStage
 from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least, check_callable
 from datapipes._errors.errors import add_note
-from datapipes._errors.masking import mask, revealed
+from datapipes._errors.masking import revealed
 from datapipes._formats.extensions import encode
 from datapipes._sources.indexed.tar import TarSource
+from datapipes._stages.files.signed_urls import proofs
 from datapipes._store.atomic import atomic, local_path, numbered_pattern, remove_numbered
 from datapipes._store.codecs import CODECS, codec_by_name
 from datapipes._store.items import pair
@@ -40,11 +41,15 @@ def pieces_for(mode: str, data: Any) -> Iterator[Any]:
         yield piece
 
 
+def _shows(path: str, secrets: list[str]) -> bool:
+    return any(secret in path for secret in secrets)
+
+
 def path_for(name: Any, filepath_fn: Callable[[Any], Any] | None) -> str:
     """The local path for `name`. The function sees the real URL, so that stored files keep their names."""
     real = revealed(name)
     path = local_path(real if filepath_fn is None else filepath_fn(real))
-    if isinstance(real, str) and "://" in real and mask(path) != path and not os.path.exists(path):
+    if isinstance(real, str) and "://" in real and _shows(path, proofs(real)) and not os.path.exists(path):
         raise ValueError(
             "filepath_fn puts the signature or token of a URL into a file's path, where it cannot be masked. "
             "Leave out the query, as url.partition('?')[0] does."

@@ -16,7 +16,9 @@ import sys
 import threading
 from pathlib import Path
 
+import fsspec
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from PIL import Image
@@ -25,7 +27,14 @@ from storage_files import image_bytes, pixels
 
 from dataloader2 import DataLoader2
 from datapipes._stages.cache import item_file
-from datapipes.iter import ImageFolderSource, IterableWrapper, JsonlSource
+from datapipes.iter import (
+    ImageFolderSource,
+    IterableWrapper,
+    JsonlSource,
+    ParquetSource,
+    TarSource,
+    write_tar_shards,
+)
 from datapipes.testing import assert_resumes
 from datapipes.utils import clear_cache, list_cache
 from reading_service import DistributedReadingService, MultiProcessingReadingService, ThreadedReadingService
@@ -275,6 +284,42 @@ def test_changed_rows_and_other_selections_are_not_served_old_items():
     Path("a.jsonl").write_text("4\n5\n6\n")
     assert list(rows().select([0, 1]).cache()) == [4, 5]
     assert sorted(rows().cache().shuffle(chunks=2)) == [4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: TarSource("shards").decode(),
+        lambda: ParquetSource("a.parquet").where([("x", ">", 0)]),
+        lambda: IterableWrapper(np.arange(2)).zip(IterableWrapper("ab")).enumerate(),
+    ],
+)
+def test_a_pipe_that_is_built_again_finds_its_items(build):
+    write_tar_shards([{"cls": 1}, {"cls": 2}], "shards/%d.tar")
+    pyarrow.parquet.write_table(pyarrow.table({"x": [0, 1, 2]}), "a.parquet")
+    wanted = list(build())
+    assert [run_once(build().cache()) for _ in range(2)] == [(wanted, 0), (wanted, 2)]
+
+
+def test_a_pickled_copy_shares_the_items_of_its_pipe():
+    list(pipe := numbers(3)), made()
+    assert firsts(pickle.loads(pickle.dumps(pipe))) == [0, 1, 2] and not made()
+
+
+def test_a_download_is_cached_for_one_pipe():
+    def fetched(key=None):
+        return (
+            IterableWrapper(["memory://cached/a"])
+            .open_files_by_fsspec("rb")
+            .decode_image(None, input_col=1)
+            .cache(key)
+        )
+
+    for seed in range(2):
+        fsspec.filesystem("memory").pipe("cached/a", image_bytes(pixels(seed)))
+        ((_, image),) = pipe = fetched()
+        assert np.array_equal(image.permute(1, 2, 0), pixels(seed)) and run_once(pipe)[1] == 1
+    assert [run_once(fetched("v1"))[1] for _ in range(2)] == [0, 1]
 
 
 def test_an_edited_list_is_noticed():
