@@ -22,7 +22,7 @@ test: .venv/installed
 test-full: .venv/installed
 	$(PYTEST) --full $(ARGS)
 
-NEED_TRANSFORMERS = test/services/ranks/test_ranks_transformers.py
+NEED_TRANSFORMERS = $(wildcard test/*/*/test_*_transformers.py) test/services/ranks/test_ranks_stored_places.py
 test-transformers: .venv-transformers/installed
 	.venv-transformers/bin/python -m pytest $(NEED_TRANSFORMERS)
 	.venv-transformers/bin/python -m pytest test/test_docs.py -k transformers

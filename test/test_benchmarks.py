@@ -79,7 +79,7 @@ def test_the_language_model_rows_compare_like_with_like(tmp_path):
         corpora.write_megatron(tmp_path / f"{name}.bin", 40, 400)
     documents, theirs = list(TokenSource(tmp_path / "web.bin")), ahead._Packed(tmp_path / "web.bin")
     shuffled = IterableWrapper([documents[place] for place in np.random.default_rng(0).permutation(40)])
-    rows = list(shuffled.pack(ahead.LENGTH, eos_id=corpora.EOS))
+    rows = list(shuffled.pack(ahead.LENGTH, eos_id=corpora.EOS))[:-1]  # theirs has no short last row
     assert len(rows) == theirs.rows > 5
     for number, row in enumerate(rows):
         assert all(row[name].equal(field) for name, field in theirs.row(number).items())

@@ -50,7 +50,7 @@ def _element(value: Any, kind: str | None) -> str:
         from PIL import Image
 
         try:
-            pixels = ImageDecoder([], None, max_side=512).process(value)
+            (pixels,) = ImageDecoder([value], None, max_side=512)
         except (OSError, ValueError) as error:
             return html.escape(described(error))
         Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(file := io.BytesIO(), "PNG")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from argparse import Namespace
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tqdm import tqdm
@@ -20,31 +21,42 @@ from datapipes.iter import AudioDecoder, ImageDecoder, IterableWrapper, SampleDe
 _TASK_BYTES, _MOST_ITEMS = 1 << 21, 4096
 # Small outputs, since all that matters is that the whole file is decoded. Frames depend on those before
 # them, so so many cover all but very long videos.
-_DECODERS = {
-    "image": lambda: ImageDecoder([], 32),
-    "audio": lambda: AudioDecoder([], 8000, max_seconds=24 * 3600),
-    "video": lambda: VideoDecoder([], 256, 8),
-    "other": lambda: SampleDecoder([]),
+_DECODERS: dict[str | None, Callable[[list[Any]], Iterable[Any]]] = {
+    "image": lambda files: ImageDecoder(files, 32),
+    "audio": lambda files: AudioDecoder(files, 8000, max_seconds=24 * 3600),
+    "video": lambda files: VideoDecoder(files, 256, 8),
+    None: SampleDecoder,
 }
 
 
-@functools.cache
-def _decoder(kind: str) -> Any:
-    return _DECODERS[kind]()
-
-
-def _fault(item: Any, paths: bool) -> str | None:
-    for name, value, kind in fields(item, paths):
+def _failures(kind: str | None, files: list[Any]) -> Iterator[tuple[int, Exception]]:
+    done = 0
+    while done < len(files):
         try:
-            if kind is not None:
-                _decoder(kind).process(value)
-            elif isinstance(value, bytes) and isinstance(item, Mapping):
-                _decoder("other").process({str(item.get("path")) if name == "bytes" else name: value})
+            for _ in _DECODERS[kind](files[done:]):
+                done += 1
         except ImportError:
             raise
         except Exception as error:
-            return f"{described(error)} The field is {name!r}."
-    return None
+            yield done, error
+            done += 1
+
+
+def _undecodable(numbers: range, items: list[Any], paths: bool) -> list[tuple[int, str]]:
+    by_kind, faults = defaultdict[str | None, list[Any]](list), {}
+    for number, item in zip(numbers, items):
+        for name, value, kind in fields(item, paths):
+            if kind is not None:
+                by_kind[kind].append((number, name, value))
+            elif isinstance(value, bytes) and isinstance(item, Mapping):  # `decode` goes by the extension
+                by_kind[None].append(
+                    (number, name, {str(item.get("path")) if name == "bytes" else name: value})
+                )
+    for kind, found in by_kind.items():
+        for place, error in _failures(kind, [file for _, _, file in found]):
+            number, name, _ = found[place]
+            faults[number] = f"field {name!r}: {type(error).__name__}: {error}"
+    return sorted(faults.items())
 
 
 @no_global_draws
@@ -56,7 +68,7 @@ def _faults(source: Any, paths: bool, numbers: range) -> list[tuple[int, str]]:
             return [(numbers[0], described(error))]
         half = len(numbers) // 2
         return _faults(source, paths, numbers[:half]) + _faults(source, paths, numbers[half:])
-    return [(number, fault) for number, item in zip(numbers, items) if (fault := _fault(item, paths))]
+    return _undecodable(numbers, items, paths)
 
 
 def run(options: Namespace) -> Report:

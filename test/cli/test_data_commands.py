@@ -74,7 +74,7 @@ def test_info_counts_each_split_and_its_line_reads_the_training_rows(call, repos
 def test_a_source_takes_arguments(call):
     np.arange(100, dtype="uint16").tofile("tokens.bin")
     status, text = call("info", "tokens.bin")
-    assert status == 1 and "dtype" in text
+    assert status == 1 and "length=" in text
     status, facts = call("info", "tokens.bin", "--set", "dtype=uint16", "--set", "length=10", "--json")
     assert (status, facts["items"], len(eval(facts["code"], dict(vars(datapipes.iter))))) == (0, 10, 10)
 

@@ -7,9 +7,11 @@ The pipeline of a new stage also needs a model of the same name: see test/stages
 import hashlib
 import os
 import random
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -21,13 +23,16 @@ from dataloader2 import CheckpointableReadingServiceInterface
 from dataloader2.adapter import Shuffle
 from datapipes import ExpandStage, GroupStage, ItemStage
 from datapipes.iter import (
+    CsvSource,
     FileLister,
+    FileSource,
     FSSpecFileLister,
     HuggingFaceHubReader,
     ImageFolderSource,
     IterableWrapper,
     IterDataPipe,
     JsonlSource,
+    MdsSource,
     ParquetSource,
     RandomMapper,
     SampleMultiplexer,
@@ -39,7 +44,7 @@ from datapipes.iter import (
     pad_collate,
 )
 from datapipes.map import MapDataPipe, SequenceWrapper
-from released.inputs import FILES, text
+from released.inputs import FILES, FIXTURES, text
 
 UNSHARDED = ("plain", "in_process", "workers")
 SHARDED = (*UNSHARDED, "in_process_lanes", "workers_lanes", "ranks", "ranks_lanes")
@@ -792,6 +797,33 @@ def pack_whole(at):
     return at.shard(token_lists(24)).pack(6, pad_id=-1, split=False, buffer_size=8)
 
 
+@pinned(NO_LANES)
+def cropped_from_a_cache(at):
+    images = IterableWrapper([torch.full((3, 4, 6), n, dtype=torch.uint8) for n in range(7)]).cache()
+    return at.shard(images.shuffle()).crop_image(1, "random_resized", True)
+
+
+@pinned((*NO_LANES, "moved"))
+def batch_by_size(at):
+    batches = shuffled(24).batch_by_size(4, [1] * 24, groups=[n // 4 for n in range(24)])
+    return at.shard(batches).map(str, each=True)
+
+
+class Bytes:
+    def encode(self, text):
+        return list(text.encode())
+
+
+@pinned(NO_LANES)
+def tokenize(at):
+    return at.numbers(12).map(str).tokenize(Bytes())
+
+
+@pinned(NO_LANES)
+def file_source(at):
+    return at.shard(FileSource("data/txt").select([5, 0, 0, 2, 3, 4]).shuffle()).map(itemgetter("bytes"))
+
+
 # Those whose packages take seconds to load have "slow" in their names. They come last, since
 # each loaded package makes forks slower.
 
@@ -817,3 +849,33 @@ def slow_hugging_face(at):
 @pinned(("in_process", "workers"))
 def slow_parquet_source(at):
     return at.shard(ParquetSource("data/parquet").shuffle(chunks=2))
+
+
+@pinned(("in_process", "workers"))
+def slow_csv_source(at):
+    rows = CsvSource("data/csv").where([("r", "<", 2)]).split_by("f", {"all": 1}, 0)[0]
+    return at.shard(rows.shuffle(chunks=2))
+
+
+@pinned(("in_process", "workers"))
+def slow_mds_source(at):
+    return at.shard(MdsSource(FIXTURES.parents[1] / "sources/fixtures/mds/splits/train", ["id"]).shuffle())
+
+
+@pinned(("in_process", "workers"))
+def slow_audio(at):
+    header = struct.pack(
+        "<4sI4s4sIHHIIHH4sI", b"RIFF", 44, b"WAVE", b"fmt ", 16, 1, 1, 8, 16, 2, 16, b"data", 8
+    )
+    files = [header + struct.pack("<4h", *range(1024 * n, 1024 * n + 4)) for n in range(7)]
+    return at.shard(IterableWrapper(files).shuffle()).decode_audio(8, seconds=0.25, crop="random")
+
+
+def grey_levels(clip):
+    return (clip.float().mean((1, 2, 3)) / 16).round().long()
+
+
+@pinned(("in_process", "workers"))
+def slow_video(at):
+    files = IterableWrapper([(FIXTURES / "greys.mp4").read_bytes()] * 6)
+    return at.shard(files).decode_video(2, 4, fps=25).map(grey_levels)

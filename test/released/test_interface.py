@@ -28,6 +28,10 @@ CHANGED = [
     ".read_from_gdrive(positional)",  # any such argument was a TypeError
     ".lines_to_paragraphs(joiner): Parameter default",  # None now stands for the same function
     ".map(fn): Parameter default",  # likewise
+    "(apply_exif_orientation): Parameter default",
+    "(prefetch_next_epoch): Parameter default",
+    "(split): Parameter default",
+    "(uneven): Parameter default",
 ]
 
 

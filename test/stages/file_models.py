@@ -182,3 +182,18 @@ def slow_s3(share):
 @model()
 def slow_hugging_face(share):
     return share([json_module.loads(line) for path in paths("jsonl")[:3] for line in lines_of(path)])
+
+
+@model()
+def file_source(share):
+    return share([Path(paths("txt")[n]).read_bytes() for n in (5, 0, 0, 2, 3, 4)])
+
+
+@model()
+def slow_csv_source(share):
+    return share([{"f": number, "r": row} for number in range(FILES) for row in range(2)])
+
+
+@model()
+def slow_mds_source(share):
+    return share([{"id": number} for number in range(12)])

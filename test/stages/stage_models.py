@@ -260,3 +260,28 @@ def blend_in_laps(share):
 @model(view=without_draws, threads=False)
 def in_memory_cache(share):
     return share([*range(8), *range(5)])
+
+
+@model()
+def cropped_from_a_cache(share):
+    return [[[[n]]] * 3 for n in share(range(7))]
+
+
+@model(view=sorted, sharded=False, ordered=False)
+def batch_by_size(share):
+    return [sorted(map(str, batch)) for batch in chunks(range(24), 4)]
+
+
+@model()
+def tokenize(share):
+    return [list(str(n).encode()) for n in share(range(12))]
+
+
+@model(view=lambda samples: [int(samples[0] * 32), round((samples[1] - samples[0]) * 2**15)])
+def slow_audio(share):
+    return [[n, 1] for n in share(range(7))]
+
+
+@model(view=lambda levels: levels[1] - levels[0])
+def slow_video(share):
+    return share([1] * 6)
