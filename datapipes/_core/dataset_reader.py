@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import Subset
+from torch.utils.data import StackDataset, Subset
 
 from datapipes._errors.errors import add_note, blame
-from datapipes._samples.copying import copies_of
 
 
 def loads_together(dataset: Any) -> bool:
-    """Whether to call `__getitems__`. torch allows it to be None, and its `Subset`'s may be a mere loop."""
+    """Whether to call `__getitems__`. torch allows it to be None, and its own wrappers' may be mere loops."""
     method = getattr(type(dataset), "__getitems__", None)
     if method is Subset.__getitems__:
         return type(dataset).__getitem__ is Subset.__getitem__ and loads_together(dataset.dataset)
+    if method is StackDataset.__getitems__:
+        parts = dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
+        return type(dataset).__getitem__ is StackDataset.__getitem__ and any(map(loads_together, parts))
     return method is not None and dataset.__getitems__ is not None
 
 
@@ -43,18 +45,3 @@ def load_singly(dataset: Any, keys: Sequence[Any], stage: str | None = None) -> 
         if stage is None:
             raise
         raise blame(error, stage, (stage, "index", key))  # noqa: B904
-
-
-class DatasetReader:
-    def __init__(self, dataset: Any, guard: Any) -> None:
-        self._dataset, self.together, self._keep = (
-            dataset,
-            loads_together(dataset),
-            copies_of if guard else list,
-        )
-
-    def one_by_one(self, keys: Iterator[Any]) -> list[Any]:
-        return self._keep(map(self._dataset.__getitem__, keys))
-
-    def all_at_once(self, keys: Sequence[Any]) -> list[Any]:
-        return self._keep(load_together(self._dataset, keys))

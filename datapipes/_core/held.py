@@ -45,11 +45,13 @@ class Holdings:
 
         An iterable's own generator decides its order, so it is left to go on as in a plain loop.
         """
+        stages = list(self._by_stage(root))
+        left = {id(value) for stage, held in stages if _iterates(stage) for value in held.values()}
         found = {
             f"{plan_of(stage).number} {path}": value
-            for stage, held in self._by_stage(root)
-            if not _iterates(stage)
+            for stage, held in stages
             for path, value in held.items()
+            if id(value) not in left
         }
         held = HeldGenerators(found, {**self.keys, **(keys or {})})
         self.keys |= held.keys

@@ -13,6 +13,7 @@ from datapipes._core.base import Pipe, has_method
 from datapipes._core.context import ReadContext
 from datapipes._core.graph import input_fields, walk
 from datapipes._core.late import stages
+from datapipes._core.meters import unless_all_failed
 from datapipes._core.methods import IterMethods, MapMethods
 from datapipes._core.seeded import Seeded
 from datapipes._core.traits import Kind
@@ -103,7 +104,7 @@ def _plain_pass(pipe: IterDataPipe[Any]) -> Iterator[Any]:
     ctx = ReadContext()
     ctx.links.shared["plain root"] = pipe
     try:
-        yield from pipe._cursor(ctx, None).without_holes()
+        yield from unless_all_failed(pipe._cursor(ctx, None).without_holes(), pipe, ctx.meters)
     finally:
         ctx.close()
 

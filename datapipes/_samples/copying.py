@@ -87,6 +87,10 @@ def _copier(kind: type) -> Callable[[Any, Made], Any]:
         return _array
     if (pillow := sys.modules.get("PIL.Image")) is not None and issubclass(kind, pillow.Image):
         return _image
+    if hasattr(kind, "__array__") and hasattr(
+        kind, "__deepcopy__"
+    ):  # such as pandas', whose memory is hidden
+        return lambda value, _: _deep_copy(value, ())
     # A copy of an object with `__del__` would close what both hold.
     is_stream = any(hasattr(kind, name) for name in ("read", "__next__", "__del__"))
     return _same if is_stream or issubclass(kind, _NEVER_COPIED) else _object

@@ -29,7 +29,8 @@ import cloudpickle
 import numpy as np
 import torch
 
-_PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
+from datapipes._samples.buffers import IMMUTABLE
+
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _LONG = 64  # entries. A longer container is left to pickle
 # The insides of the standard library's objects are its own affair, but for these.
@@ -92,7 +93,7 @@ class Walk:
                 yield from self._search_long(place, length, seen)
             elif length:
                 parts = [*_entries(value), *parts]
-            waiting.extend(_Place(part, step, place) for step, part in parts if type(part) not in _PLAIN)
+            waiting.extend(_Place(part, step, place) for step, part in parts if type(part) not in IMMUTABLE)
 
     def _search_long(self, place: _Place, length: int, seen: dict[int, Any]) -> list[_Place]:
         container = place.value
@@ -113,7 +114,7 @@ class _Collector(pickle.Pickler):
         self._objects: list[Any] = []
 
     def objects_in(self, values: list[Any]) -> list[Any]:
-        if not _PLAIN.issuperset(map(type, values)):
+        if not IMMUTABLE.issuperset(map(type, values)):
             with suppress(RuntimeError):  # it is nested too deep, or another thread is changing it
                 self.dump(values)
         return self._objects
@@ -156,9 +157,9 @@ def _entries(container: Any) -> list[tuple[str, Any]]:
     values = _values(container)
     keys = list(dict.keys(container)) if issubclass(type(container), dict) else range(len(values))
     return [
-        (f"[{key!r}]" if type(key) in _PLAIN else f"[#{number}]", value)
+        (f"[{key!r}]" if type(key) in IMMUTABLE else f"[#{number}]", value)
         for number, (key, value) in enumerate(zip(keys, values))
-        if type(value) not in _PLAIN
+        if type(value) not in IMMUTABLE
     ]
 
 

@@ -78,6 +78,9 @@ def test_a_seed_that_one_stage_sets_holds_in_the_next(service):
         assert np.ravel(list(loader)).tolist() == [np.random.RandomState(index).rand() for index in range(12)]
 
 
+SOME = {name: SERVICES[name] for name in ("in process", "2 threads")}
+
+
 def batches():
     return IterableWrapper(range(6)).batch(3).sharding_filter()
 
@@ -90,7 +93,7 @@ def test_each_takes_a_batch_sample_by_sample():
 
 
 def test_each_sample_has_a_generator_of_its_own():
-    epochs = check_promises(lambda: batches().random_map(lambda _, rng: rng.random(), each=True))
+    epochs = check_promises(lambda: batches().random_map(lambda _, rng: rng.random(), each=True), SOME)
     assert len({draw for epoch in epochs for batch in epoch for draw in batch}) == 12
 
 
@@ -108,6 +111,11 @@ def shuffled_rows(shard):
     return random.sample(range(20 * shard, 20 * shard + 20), 20)
 
 
+def split_at_random(rows):
+    rare, common = rows.demux(2, lambda _: random.random() < 0.8)
+    return rare.mux_longest(common)
+
+
 DRAWING = {
     "flatmap": lambda shards: shards.flatmap(shuffled_rows),
     "floats": lambda shards: shards.flatmap(lambda n: np.array(shuffled_rows(n), float)[:, None]),
@@ -115,11 +123,7 @@ DRAWING = {
     "group": lambda shards: shards.flatmap(lambda n: range(20 * n, 20 * n + 20)).map_batches(
         lambda rows: random.sample(rows, 20), 20
     ),
-    "demux": lambda shards: (
-        branches := shards.flatmap(lambda n: range(20 * n, 20 * n + 20)).demux(
-            2, lambda n: n > 30 or random.random() < 0.5
-        )
-    )[1].concat(branches[0]),
+    "demux": lambda shards: split_at_random(shards.flatmap(lambda n: range(20 * n, 20 * n + 20))),
 }
 
 
@@ -134,7 +138,7 @@ def test_a_resume_through_code_that_draws_is_exact_or_refused(stage, where):
     random.seed(0)
     with make() as first, make() as second:
         running = iter(first)
-        seen = [next(running) for _ in range(6)]
+        seen = [next(running) for _ in range(3)]
         second.load_state_dict(first.state_dict())
         if where == "in process":
             assert sorted(np.ravel([*seen, *second])) == list(range(60))

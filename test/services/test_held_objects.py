@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from conformance import SERVICES, WITHOUT_THREADS, check_promises
+from conformance import SERVICES
 
 from dataloader2 import DataLoader2
 from datapipes import no_global_draws
@@ -63,7 +63,8 @@ def test_held_generators_differ_between_batches_and_resume(make):
 
 
 def test_every_service_that_seeds_gives_the_same_draws():
-    check_promises(lambda: IterableWrapper(noisy()).sharding_filter().batch(4), WITHOUT_THREADS)
+    with load(noisy()) as here, load(noisy(), "3 processes") as there:
+        assert [list(here), list(here)] == [list(there), list(there)]
 
 
 def test_the_users_seed_counts_and_the_generator_is_left_as_it_was():

@@ -21,7 +21,7 @@ N = 80
 SERVICES = {
     "in process": lambda: None,
     "thread": lambda: ThreadedReadingService(1, timeout=30),
-    "processes": lambda: MultiProcessingReadingService(2, "fork", timeout=30),
+    "processes": lambda: MultiProcessingReadingService(2, "fork", timeout=30, persistent_workers=True),
 }
 everywhere = pytest.mark.parametrize("service", SERVICES.values(), ids=SERVICES)
 Pair = namedtuple("Pair", "x tag")

@@ -1,3 +1,0 @@
-"""The earlier place of `Result`."""
-
-from reading_service._worker.results import Result as Result
