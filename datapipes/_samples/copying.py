@@ -222,7 +222,7 @@ def copy_object(source: T, rule: Callable[[Any], Any], always: bool = False) -> 
     attributes = list(own_attributes(source).items())
     own = {name: new for name, value in attributes if (new := rule(value)) is not value}
     try:
-        twin = shallow_copy(source) if own or (always and attributes) else source
+        twin = shallow_copy(source) if own or (always and hasattr(source, "__dict__")) else source
     except TypeError:  # a subclass of a built-in type
         return source
     own_attributes(twin).update(own)

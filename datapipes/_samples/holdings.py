@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import (
     BuiltinMethodType,
+    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -36,6 +37,7 @@ _LONG = 64  # entries. A longer container is left to pickle
 # The insides of the standard library's objects are its own affair, but for these.
 _OPEN_BOOKS = (SimpleNamespace, argparse.Namespace, tarfile.TarFile, UserDict, UserList, ChainMap)
 _CLOSED_PACKAGES = sys.stdlib_module_names | {"numpy", "PIL", "reading_service"}
+_named: dict[tuple[CodeType, int], list[str]] = {}  # asking cloudpickle takes a millisecond for each function
 
 
 class _Place(NamedTuple):
@@ -234,6 +236,9 @@ def _variables(function: FunctionType) -> dict[str, Any]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         with suppress(ValueError):  # not assigned yet
             named[name] = cell.cell_contents
-    by_value = cloudpickle.Pickler(io.BytesIO()).reducer_override(function)
-    script = {} if by_value is NotImplemented else dict(sorted(by_value[2][1]["__globals__"].items()))
-    return {**script, **vars(function), **named}
+    script = function.__globals__
+    key = function.__code__, len(script)  # a variable that it names may be assigned later
+    if key not in _named:
+        by_value = cloudpickle.Pickler(io.BytesIO()).reducer_override(function)
+        _named[key] = [] if by_value is NotImplemented else sorted(by_value[2][1]["__globals__"])
+    return {**{name: script.get(name) for name in _named[key]}, **vars(function), **named}
