@@ -40,6 +40,10 @@ class VideoPackets:
         self.origin: int = (stream.start_time or 0) if first.is_discard else self._time(first)
         self._first: int = self._time(first)
         self._delay: int = self._first - first.dts if self._kind == "mov" else 0  # its index holds `dts`
+        self._reordered = _MOST_REORDERED * self.may_reorder
+        if self._kind == "matroska" and self.may_reorder and first.is_keyframe:  # it stores no `dts`
+            stream.codec_context.decode(first)
+            self._reordered = max(1, stream.codec_context.reorder_depth)
 
     def runs(self, times: Times) -> list[Run]:
         """The ticks of `times`, with the packets that they need. Those of an AVI file are not read here."""
@@ -114,7 +118,7 @@ class VideoPackets:
         for packet in rest:
             packets.append(packet)
             later += self._time(packet) > last
-            if later > _MOST_REORDERED * self.may_reorder or (self._kind == "mov" and packet.dts > last):
+            if later > self._reordered or (self._kind == "mov" and packet.dts > last):
                 break
             if (size := size + packet.size) > MAX_CONTENTS:
                 raise ValueError(f"The frames need more than the limit of {MAX_CONTENTS:,} bytes of packets.")

@@ -1,0 +1,1 @@
+"""Speech beside Lhotse, and video clips beside torchcodec and decord2."""

@@ -1,0 +1,76 @@
+"""`python -m benchmarks.media`: speech and video on two workers, beside the peers that are installed.
+
+The peers are lhotse, torchcodec (which needs the system's FFmpeg) and decord2. The default data is that of
+`apt-get install asterisk-core-sounds-en-wav python3-imageio`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from benchmarks.media import speech, video
+
+# From a folder of data, an endless run of batches. Each is given as its seconds of speech or its clips.
+Loader = Callable[[Path], Generator[float, None, None]]
+_UNTIMED = 6
+
+
+def rate(loader: Loader, folder: Path, seconds: float) -> float:
+    with closing(loader(folder)) as batches:
+        list(islice(batches, _UNTIMED))
+        start, total = time.perf_counter(), 0.0
+        while (elapsed := time.perf_counter() - start) < seconds:
+            total += next(batches)
+    return total / elapsed
+
+
+def compare(title: str, loaders: dict[str, Loader], folder: Path, args: argparse.Namespace) -> None:
+    """The loaders take turns. The first is ours."""
+    rates: dict[str, list[float]] = {name: [] for name in loaders}
+    for number in range(args.rounds):
+        for name in list(loaders)[:: -1 if number % 2 else 1]:
+            rates[name].append(rate(loaders[name], folder, args.seconds))
+    for name, its in rates.items():
+        ratios = [ours / theirs for ours, theirs in zip(rates["ours"], its)]
+        print(
+            f"{title}, {name}: {statistics.median(its):,.1f} a second; ours gives "
+            f"{statistics.median(ratios):.2f} times that ({min(ratios):.2f} to {max(ratios):.2f})",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["speech", "video", "bytes"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=3, help="of each round")
+    parser.add_argument("--speech", type=Path, default=speech.RECORDINGS, help="a folder of WAV files")
+    parser.add_argument("--footage", type=Path, default=video.FOOTAGE, help="a video of some seconds")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as name:
+        folder, os.environ["DATAPIPES_CACHE_DIR"] = Path(name), f"{name}/cache"
+        if args.only in (None, "speech"):
+            speech.write(args.speech, folder)
+            for layout, loaders in speech.loaders().items():
+                compare(f"Seconds of speech from {layout}", loaders, folder, args)
+        if args.only in (None, "video"):
+            for height in (256, 720):
+                video.write(args.footage, folder / "clip.mp4", height)
+                compare(f"Clips of {height} rows", video.loaders(), folder, args)
+        if args.only in (None, "bytes"):
+            video.bytes_read(args.footage, folder)
+
+
+if __name__ == "__main__":
+    main()
