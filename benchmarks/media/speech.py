@@ -18,8 +18,8 @@ from datapipes.iter import CsvSource, IterableWrapper, TarSource, pad_collate, w
 
 RECORDINGS = Path("/usr/share/asterisk/sounds/en_US_f_Allison")
 RATE, BUDGET, WORKERS, BUCKETS = 16_000, 200, 2, 30
-# Each file is listed several times, so that a round ends within the first epoch.
-_FILES, _LISTED, _SHARDS = 200, 4000, 4
+# Each file is listed several times, to make an epoch of about seven hours.
+_FILES, _LISTED, _SHARDS = 200, 2000, 4
 
 
 def write(recordings: Path, folder: Path) -> None:

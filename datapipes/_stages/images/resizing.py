@@ -62,7 +62,7 @@ def cropped(picture: Picture, crop: Crop, flip: bool) -> Pixels:
     rows, columns = stored_crop(picture, crop)
     pixels, reduction = picture.pixels(rows.stop, _most_reduction(crop))
     wasteful = rows.resized > _MOST_WASTED * rows.size or columns.resized > _MOST_WASTED * columns.size
-    if reduction > 1 or (wasteful and pixels.shape[2] == 3):
+    if reduction > 1 or wasteful or columns.resized == 1:  # torch fails on a result of one column
         resized = _by_pillow(pixels, reduction, rows, columns)
     else:
         resized = _by_torch(pixels, rows, columns)
@@ -101,6 +101,8 @@ def _by_pillow(pixels: Pixels, reduction: int, rows: Span, columns: Span) -> Pix
         kept = span.start + span.skipped * step, span.start + (span.skipped + span.size) * step
         edges.append([min(edge, span.stop) / reduction - first for edge in kept])
     (top, bottom), (left, right), pillow = *edges, pillow_module()
-    image = pillow.fromarray(pixels[parts[0], parts[1]])
-    box = left, top, right, bottom
-    return np.asarray(image.resize((columns.size, rows.size), pillow.Resampling.BILINEAR, box))
+    part, size, box = pixels[parts[0], parts[1]], (columns.size, rows.size), (left, top, right, bottom)
+    images = [part] if part.shape[2] == 3 else part.transpose(2, 0, 1)  # it would take a fourth for alpha
+    return np.dstack(
+        [pillow.fromarray(each).resize(size, pillow.Resampling.BILINEAR, box) for each in images]
+    )

@@ -186,7 +186,8 @@ def test_nothing_is_unpickled():
 
 
 def test_routed_decode():
-    pipe = IterableWrapper([("a.PNG", io.BytesIO(image_bytes(pixels()))), ("b.cls", b"0")]).routed_decode()
+    files = IterableWrapper([("a.PNG", image_bytes(pixels())), ("b.cls", b"0")])
+    pipe = files.map(io.BytesIO, input_col=1).routed_decode()
     assert same(dict(pipe), {"a.PNG": torch.from_numpy(pixels()).permute(2, 0, 1) / 255, "b.cls": 0})
     pipe.add_handler(lambda key, data: "mine" if key == "cls" else None)
     assert dict(pipe)["b.cls"] == "mine"

@@ -1,5 +1,7 @@
 """`crop_image`, and the boxes and masks that follow a crop."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -55,6 +57,18 @@ def test_crop_image_gives_what_decode_image_gives_from_any_layout(size, crop):
             assert torch.equal(result, wanted)
             result.zero_()
     assert np.array_equal(whole.permute(1, 2, 0), PHOTO)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_crop_image_with_sides_of_one_pixel(channels):
+    rng = np.random.default_rng(0)
+    for height, width, *size in itertools.product((1, 2, 5), (1, 2, 5), (1, 3), (1, 3)):
+        planes = rng.integers(0, 256, (channels, height, width), np.uint8)
+        wanted = np.int16(
+            [Image.fromarray(plane).resize(size[::-1], Image.Resampling.BILINEAR) for plane in planes]
+        )
+        for image in (torch.from_numpy(planes), planes.transpose(1, 2, 0).copy()):
+            assert np.abs(cropped(image, size).numpy() - wanted).max() <= 1
 
 
 def test_crop_image_takes_grey_and_names_what_it_cannot_take():

@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 import torch
 from conformance import check_promises
+from file_server import Answer, file_server
 from media_helpers import ENCODERS, HEIGHT, WIDTH, Metered, clip_of, numbered, numbers, samples_of, video
 
-from datapipes.iter import IterableWrapper
+from dataloader2 import DataLoader2
+from datapipes.iter import IterableWrapper, TarSource, write_tar_shards
 
 SIZE = HEIGHT, WIDTH
 UNEVEN = tuple(itertools.accumulate(random.Random(0).choices([20, 40, 70, 200], k=79), initial=0))
@@ -148,6 +150,37 @@ def test_a_clip_of_a_long_video_reads_the_index_and_little_more_than_its_packets
         assert len(file.reads) < 12
 
 
+@pytest.mark.parametrize("run", [iter, DataLoader2])
+def test_a_clip_in_a_remote_tar_fetches_only_what_it_needs(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATAPIPES_CACHE_DIR", str(tmp_path / "cache"))
+    data = video("h264", "mp4", range(0, 60_000, 40), draw=noisy)
+    write_tar_shards([{"mp4": data, "cls": n} for n in range(3)], tmp_path / "%d.tar")
+    with file_server(monkeypatch) as server:
+        files = {f"/{each.name}": each.read_bytes() for each in tmp_path.iterdir() if each.is_file()}
+        missing = Answer(status=404)
+        server.answer = lambda request: (
+            Answer(files[name], {"ETag": '"1"'}) if (name := request["target"]) in files else missing
+        )
+        source = TarSource([f"http://{server.host}/0.tar"])
+        assert len(source) == 3
+        del server.seen[:]
+        samples = list(run(source.shuffle().sharding_filter().decode_video(16, SIZE, 6.25, 28).decode()))
+        ranges = [request["Range"][6:].split("-") for request in server.seen]
+    assert sorted((numbers(each[".mp4"])[0], each[".cls"]) for each in samples) == [
+        (700, n) for n in range(3)
+    ]
+    assert sum(int(last) - int(first) + 1 for first, last in ranges) < 3 * len(data) / 10
+
+
+def test_any_other_stage_gets_a_members_bytes(tmp_path):
+    write_tar_shards([{"mp4": video()}], tmp_path / "%d.tar")
+    samples = TarSource(tmp_path).shuffle()
+    beside = samples.decode_video(1, 8).zip(samples)
+    before = samples.filter(lambda sample: sample[".mp4"] == video()).decode_video(1, 8)
+    for run in (iter, DataLoader2):
+        assert [sample[".mp4"] for _, sample in run(beside)] == [video()] and len(list(run(before))) == 1
+
+
 @pytest.mark.parametrize(
     "data",
     [
@@ -260,12 +293,15 @@ def test_a_wrong_argument_is_refused_at_once(options, message):
         IterableWrapper([]).decode_video(**{"frames": 1, "size": 8, **options})
 
 
-def test_clips_are_the_same_on_every_service_and_resume():
+def test_clips_are_the_same_on_every_service_and_resume(tmp_path):
     files = [video(), video("vp9", "webm"), video("av1", "mp4"), video("h265", "mp4"), video()]
+    write_tar_shards(({"mp4": data} for data in files), tmp_path / "%d.tar")
 
     def pipe():
-        samples = IterableWrapper(files).shuffle().sharding_filter()
+        samples = TarSource(tmp_path).shuffle().sharding_filter()
         return samples.decode_video(2, 16, 5, crop="random_resized", flip=True).batch(2).collate()
 
     first, second = check_promises(pipe)
-    assert first[0].shape == (2, 2, 3, 16, 16) and not torch.equal(first[0], second[0])
+    assert first[0][".mp4"].shape == (2, 2, 3, 16, 16) and not torch.equal(
+        first[0][".mp4"], second[0][".mp4"]
+    )
