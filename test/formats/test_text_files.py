@@ -226,7 +226,8 @@ def test_skipping_loses_only_the_bad_records(monkeypatch, chunk, method, data, o
 
 
 def test_a_bad_header_is_never_replaced_by_a_row():
-    assert list(memory(b"\xff,b\n1,2\n3,4\n").parse_csv_as_dict(on_error="skip")) == []
+    files = memory(b"\xff,b\n1,2\n3,4\n").concat(memory(b"a,b\n5,6\n"))
+    assert list(files.parse_csv_as_dict(on_error="skip")) == [{"a": "5", "b": "6"}]
 
 
 def test_errors_name_the_line():

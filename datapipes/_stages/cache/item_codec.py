@@ -32,6 +32,7 @@ _FROM_TEXT: dict[type, Callable[[str], Any]] = {
     type(pathlib.Path()): pathlib.Path,
     **{kind: kind.fromisoformat for kind in (datetime.datetime, datetime.date, datetime.time)},  # type: ignore[attr-defined]
 }
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 _TEXT_KINDS = {kind.__name__: make for kind, make in _FROM_TEXT.items()}
 
 
@@ -41,16 +42,29 @@ def encode(item: Any) -> tuple[Any, list[Bytes]]:
     return _outline(item, buffers), buffers
 
 
-def _stored(data: Any, buffers: list[Bytes]) -> int:
-    buffers.append(
-        data.reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
-    )
+def _stored(data: bytes | bytearray, buffers: list[Bytes]) -> int:
+    buffers.append(np.frombuffer(data, np.uint8))
     return len(buffers) - 1
 
 
-def _memory_order(strides: Sequence[int]) -> list[int]:
-    """The axes from the slowest to the quickest. An image with its channels last in memory stays so."""
-    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+def _array_outline(value: Any, buffers: list[Bytes]) -> list[Any]:
+    """The axes keep their order in memory, since an image is resized quickest with its channels last."""
+    strides = list(map(abs, value.strides))
+    order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    dense = np.asarray(np.asarray(value).transpose(order), order="C")
+    buffers.append(dense.reshape(-1).view(np.uint8))
+    dtype = (
+        dense.dtype.str if dense.dtype.names is None else _outline(npy.dtype_to_descr(dense.dtype), buffers)
+    )
+    back = sorted(range(len(order)), key=order.__getitem__)
+    return [dense.shape, back, len(buffers) - 1, dtype]
+
+
+def _array(outline: list[Any], buffers: Sequence[Bytes]) -> NDArray[Any]:
+    shape, axes, number, dtype = outline
+    data = buffers[number] if buffers[number].flags.writeable else buffers[number].copy()
+    dtype = dtype if type(dtype) is str else npy.descr_to_dtype(decode(dtype, buffers))
+    return np.ndarray(shape, dtype, data).transpose(axes)
 
 
 def _outline(value: Any, buffers: list[Bytes]) -> Any:
@@ -66,22 +80,13 @@ def _outline(value: Any, buffers: list[Bytes]) -> Any:
     if kind is bytes or kind is bytearray:
         return [kind.__name__, _stored(value, buffers)]
     if kind is torch.Tensor and value.layout is torch.strided and value.is_cpu and not value.is_quantized:
-        order = _memory_order(value.stride())
-        dense = value.detach().resolve_conj().permute(order).contiguous()
-        data = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
-        return [
-            "tensor",
-            str(value.dtype).removeprefix("torch."),
-            list(dense.shape),
-            order,
-            _stored(data, buffers),
-        ]
+        try:
+            return ["tensor", _array_outline(value.numpy(force=True), buffers), None]
+        except TypeError:  # NumPy lacks its type, such as bfloat16
+            integers = value.detach().view(_INTEGERS[value.element_size()]).numpy()
+            return ["tensor", _array_outline(integers, buffers), str(value.dtype).removeprefix("torch.")]
     if (kind in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and not value.dtype.hasobject:
-        array = np.asarray(value)
-        array = np.asarray(array.transpose(order := _memory_order(array.strides)), order="C")
-        name = "scalar" if isinstance(value, np.generic) else "array"
-        dtype = _outline(npy.dtype_to_descr(array.dtype), buffers)
-        return [name, dtype, list(array.shape), order, _stored(array, buffers)]
+        return ["scalar" if isinstance(value, np.generic) else "array", _array_outline(value, buffers)]
     return _rarer_outline(value, buffers)
 
 
@@ -153,16 +158,11 @@ def decode(outline: Any, buffers: Sequence[Bytes]) -> Any:
         return _COLLECTIONS[kind]([decode(part, buffers) for part in first])
     if kind == "dict":
         return dict(zip(decode(first, buffers), decode(rest[0], buffers)))
-    if kind in ("tensor", "array", "scalar"):
-        shape, order, number = rest
-        data = buffers[number] if buffers[number].flags.writeable else buffers[number].copy()
-        back = sorted(range(len(order)), key=order.__getitem__)
-        if kind == "tensor":
-            dtype = vars(torch)[first]
-            flat = torch.from_numpy(data).view(dtype) if len(data) else torch.empty(0, dtype=dtype)
-            return flat.view(shape).permute(back)
-        array = np.ndarray(shape, npy.descr_to_dtype(decode(first, buffers)), data).transpose(back)
-        return array if kind == "array" else array[()]
+    if kind == "tensor":
+        tensor = torch.from_numpy(_array(first, buffers))
+        return tensor if rest[0] is None else tensor.view(vars(torch)[rest[0]])
+    if kind in ("array", "scalar"):
+        return _array(first, buffers) if kind == "array" else _array(first, buffers)[()]
     return _decode_rarer(kind, first, rest, buffers)
 
 

@@ -41,7 +41,7 @@ def _draws(what: str) -> DrawError:
 def check_input(root: IterPipe) -> None:
     """Refuse the stages that are known to give other items in another epoch or on another rank."""
     for stage in walk(root):
-        if traits_of(stage).takes_rng or (kind_of(stage) is not Kind.ITEM and varies(stage)):
+        if traits_of(stage).takes_rng or varies(stage):
             raise _draws(label(stage))
         if level_of(stage):
             raise ValueError(f"cache() is shared by all workers and ranks. Put it before {label(stage)}.")
