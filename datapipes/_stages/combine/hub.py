@@ -44,7 +44,7 @@ class BranchReader:
         self.count: int = at[0] if at else 0
         self.mark: Position = at[1] if at else None
         self.origin: Origin = None
-        self.routes: int | None = seen_in(at) if at else 0
+        self.routes: int | None = seen_in(at) if self.count else 0
         self.queue: deque[Entry] = deque()
         self.started = self.left = False
         self.missed: set[int] = set()  # branches that had come and gone when this one joined
