@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 from argparse import Namespace
-from typing import Any
+from typing import Any, cast
 
 from dataloader2._cli.datasets import each_split
 from dataloader2._cli.report import Report, size, table
@@ -12,6 +13,13 @@ from dataloader2._cli.report import Report, size, table
 def _amounts(facts: dict[str, Any]) -> str:
     files = f"{facts['files']:,} file{'s' * (facts['files'] != 1)}"
     return f"{facts['items']:,} items in {files}, {size(facts['bytes'])}"
+
+
+def _with_arguments(code: str, arguments: dict[str, Any]) -> str:
+    call = cast(ast.Call, ast.parse(code, mode="eval").body)
+    given = {name: ast.Constant(value) for name, value in arguments.items() if name != "storage_options"}
+    keywords = {each.arg: each.value for each in call.keywords} | given  # storage_options may hold secrets
+    return ast.unparse(ast.Call(call.func, call.args, [ast.keyword(*each) for each in keywords.items()]))
 
 
 def run(options: Namespace) -> Report:
@@ -23,8 +31,7 @@ def run(options: Namespace) -> Report:
     total = {key: sum(each[key] for each in amounts.values()) for key in ("files", "items", "bytes")}
     splits = {split: each for split, each in amounts.items() if split}
     info, source = parts.get("train") or next(iter(parts.values()))
-    arguments = "".join(f", {name}={value!r}" for name, value in options.set if name != "storage_options")
-    code, types = f"{info.code.removesuffix(')')}{arguments})", source.fields()
+    code, types = _with_arguments(info.code, dict(options.set)), source.fields()
     rows = [
         ("Format", info.format),
         ("Size", _amounts(total)),

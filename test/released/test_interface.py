@@ -30,6 +30,7 @@ CHANGED = [
     ".map(fn): Parameter default",  # likewise
     "(apply_exif_orientation): Parameter default",
     "(prefetch_next_epoch): Parameter default",
+    "(retries): Parameter default",
     "(split): Parameter default",
     "(uneven): Parameter default",
 ]
