@@ -110,7 +110,8 @@ def test_every_example_is_listed_and_tested():
     names = {path.stem for path in EXAMPLES.glob("*.py")} - {"fashion_data"}
     listed = re.findall(r"^\| \[(\w+)\.py\]\(\1\.py\)", (EXAMPLES / "README.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(names)
-    assert set(re.findall(r'\b(?:run|launch)\(\s*"(\w+)"', Path(__file__).read_text())) == names
+    tests = "".join(path.read_text() for path in ROOT.glob("test/**/test_*example*.py"))
+    assert {name for name in names if not re.search(rf'"{name}"|\b{name}\.py', tests)} == set()
 
 
 def test_train_loop(meanwhile):

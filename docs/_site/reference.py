@@ -26,10 +26,15 @@ TASKS = {
     "Changing items": ["datapipes._stages.transform"],
     "Shuffling, splitting and counting": ["datapipes._stages.order"],
     "Sharding": ["datapipes._stages.shard"],
-    "Batches": ["datapipes._stages.batch", "datapipes.DataChunk"],
+    "Batches": ["datapipes._stages.batch", "datapipes._stages.sized", "datapipes.DataChunk"],
     "Joining, mixing and branching": ["datapipes._stages.combine"],
     "Tokens": ["datapipes._stages.tokens"],
-    "Images": ["datapipes._stages.images"],
+    "Images, audio and video": [
+        "datapipes._stages.images",
+        "datapipes._stages.audio",
+        "datapipes._stages.video",
+        "datapipes.utils.media_type",
+    ],
     "Files and storage": [
         "datapipes._stages.files",
         "datapipes._formats",
@@ -46,6 +51,15 @@ TASKS = {
     "Trainers": ["dataloader2.accelerate", "dataloader2.lightning", "dataloader2.transformers"],
     "Other names": [""],
     "Retired names": ["datapipes._torchdata.retired"],
+}
+# What these classes have from private bases.
+LOADER = (
+    "epoch step set_epoch state_dict load_state_dict keep_states abandon_pass use_global_generators profile"
+)
+INHERITED = {
+    "dataloader2.DataLoader": LOADER,
+    "dataloader2.DataLoader2": LOADER,
+    "datapipes.Source": "__getitem__ fields column select where split_by build_index",
 }
 PAGES = {task: f"reference/{re.sub(r'[^a-z]+', '-', task.lower())}.md" for task in TASKS}
 
@@ -96,11 +110,11 @@ ENTRIES = find_entries()
 def method_forms(entry: Entry) -> list[str]:
     """The methods of pipes whose docstrings say that they build this stage."""
     base = MapDataPipe if entry.name.startswith("datapipes.map.") else IterDataPipe
-    mention = f"See `{entry.name.rpartition('.')[2]}`"
+    mention = f"`{entry.name.removeprefix('datapipes.').removeprefix('iter.')}`."
     return [
         name
         for name, method in inspect.getmembers(base, inspect.isfunction)
-        if mention in (method.__doc__ or "")
+        if (method.__doc__ or "").rstrip().endswith(mention)
     ]
 
 
@@ -108,6 +122,8 @@ def markdown_of(entry: Entry) -> str:
     if entry.module is None or entry.module.startswith(OURS):
         is_base = entry.value is IterDataPipe or entry.value is MapDataPipe
         options = "{inherited_members: true, members_order: alphabetical}" if is_base else "{}"
+        if inherited := INHERITED.get(entry.name):
+            options = f"{{inherited_members: [{', '.join(inherited.split())}]}}"
         parts = [f"::: {entry.name}\n    options: {options}"]
     else:
         original = f"{entry.module}.{entry.value.__qualname__}"
