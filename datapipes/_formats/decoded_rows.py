@@ -1,14 +1,19 @@
 """A decoded chunk of a table as the cache holds it, laid out for taking single rows.
 
-Each row has a *record* of fixed width: its numbers, where its texts and bytes lie in the file, and a bit for
-each of these that is null. So one copy takes all that is known of a row. The file has the texts, and the
-remaining columns as Arrow streams, in the order in which they were decoded; then the records; and last the
-first row, start and end of each stream, the number of streams and the number of rows.
+Each row has a *record* of fixed width: its numbers, and where its texts and bytes lie in the file. So one
+copy takes all that is known of a row. The file has, in this order:
+
+- the texts, and the remaining columns as Arrow streams, as they were decoded;
+- the records;
+- if any value in them is null, for each row a bit for each value;
+- the first row, start and end of each stream, and the counts of streams, of bytes of such bits, and of rows.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -46,7 +51,6 @@ class RowLayout:
             self._numbers.append((by_dtype[dtype], dtype, span))
         self.in_records = [*self.texts, *(name for names in by_dtype.values() for name in names)]
         self.others = [name for name in self.names if name not in set(self.in_records)]
-        self.nulls = slice(width, (width := width + -(-len(self.in_records) // 8)))
         self.width = width + -width % 8
 
     def spans(self, records: Records) -> NDArray[np.int64]:
@@ -60,9 +64,10 @@ class RowLayout:
     def pieces(self, tables: Iterable[Any]) -> Iterator[Any]:
         """The file for the rows of some tables of this schema. One of them is in memory at a time."""
         arrow, offset, rows = require("pyarrow", "parquet"), 0, 0
-        all_records, streams = [], []
+        all_records, all_nulls, streams = [], [], []
         for batch in (batch for table in tables for batch in table.to_batches() if batch.num_rows):
             all_records.append(records := self._records(batch))
+            all_nulls.append(self._nulls(batch))
             for number, (name, is_text) in enumerate(self.texts.items()):
                 array = batch.column(name).cast(arrow.large_string() if is_text else arrow.large_binary())
                 _, offsets, data = array.buffers()
@@ -78,9 +83,12 @@ class RowLayout:
                 yield from (bytes(-offset % 8), stream := sink.getvalue())
                 streams += [rows, (start := offset + -offset % 8), (offset := start + len(stream))]
             rows += batch.num_rows
-        yield bytes(-offset % 8)
+        yield bytes(-offset % 64)  # so that a record lies in as few of the processor's cache lines as it can
         yield from (records.tobytes() for records in all_records)
-        yield np.array([*streams, len(streams) // 3, rows], np.int64).tobytes()
+        null_bytes = all_nulls[0].shape[1] if any(nulls.any() for nulls in all_nulls) else 0
+        yield from (nulls[:, :null_bytes].tobytes() for nulls in all_nulls)
+        yield bytes(-rows * null_bytes % 8)
+        yield np.array([*streams, len(streams) // 3, null_bytes, rows], np.int64).tobytes()
 
     def _records(self, batch: Any) -> Records:
         records = np.zeros((batch.num_rows, self.width), np.uint8)
@@ -89,11 +97,15 @@ class RowLayout:
             columns = (batch.column(name) for name in names)
             filled = (column.fill_null(zero) if column.null_count else column for column in columns)
             values[...] = np.stack([column.to_numpy(zero_copy_only=False) for column in filled]).T
+        return records
+
+    def _nulls(self, batch: Any) -> NDArray[np.uint8]:
+        bits = np.zeros((batch.num_rows, -(-len(self.in_records) // 8)), np.uint8)
         for number, name in enumerate(self.in_records):
             if batch.column(name).null_count:
                 nulls = batch.column(name).is_null().to_numpy(zero_copy_only=False).view(np.uint8)
-                records[:, self.nulls.start + number // 8] |= nulls << number % 8
-        return records
+                bits[:, number // 8] |= nulls << number % 8
+        return bits
 
 
 class DecodedRows:
@@ -104,9 +116,11 @@ class DecodedRows:
             self._buffer = file.read_buffer()
         self.data = memoryview(self._buffer).cast("B")
         words = np.frombuffer(self.data, np.int64)
-        streams, rows = words[-2:].tolist()
-        end = len(words) - 2 - 3 * streams
-        self._streams = words[end:-2].reshape(streams, 3)
+        streams, null_bytes, rows = words[-3:].tolist()
+        end = len(words) - 3 - 3 * streams
+        self._streams = words[end:-3].reshape(streams, 3)
+        end -= -(-rows * null_bytes // 8)
+        self.nulls = words[end:].view(np.uint8)[: rows * null_bytes].reshape(rows, -1) if null_bytes else None
         self._columns: dict[int, dict[str, Column]] = {}
         self.records = words[end - rows * layout.width // 8 : end].view(np.uint8).reshape(rows, layout.width)
 
@@ -128,9 +142,9 @@ def _values(column: Column, rows: Places) -> list[Any]:
         return [Failure(error)] if len(rows) == 1 else [_values(column, row)[0] for row in rows[:, None]]
 
 
-def _text(data: bytes) -> str | Failure:
+def _text(data: memoryview) -> str | Failure:
     try:
-        return data.decode()
+        return str(data, "utf-8")
     except UnicodeDecodeError as error:
         return Failure(error)
 
@@ -154,7 +168,15 @@ class TakenRows:
             turns = np.empty(len(rows), np.int64)
             turns[order] = np.arange(len(rows))
             self._records = records.take(turns, 0)
-        self._has_nulls = bool(self._records[:, layout.nulls].any())
+        self._nulls = None
+        for number, chunk in enumerate(chunks):
+            if chunk.nulls is not None:
+                if self._nulls is None:
+                    self._nulls, turns_of = (
+                        np.zeros((len(rows), chunk.nulls.shape[1]), np.uint8),
+                        dict(groups(which)),
+                    )
+                self._nulls[turns_of[number]] = chunk.nulls[rows[turns_of[number]]]
         self._data = [chunk.data for chunk in chunks] if layout.texts else []
 
     def dicts(self, span: slice) -> list[Any]:
@@ -163,8 +185,8 @@ class TakenRows:
         columns, failed = self._lists(span)
         for names, values in layout.numbers(records):
             columns.update(zip(names, values.T.tolist()))
-        if self._has_nulls:
-            nulls = np.unpackbits(records[:, layout.nulls], axis=1, bitorder="little")
+        if self._nulls is not None:
+            nulls = np.unpackbits(self._nulls[span], axis=1, bitorder="little")
             for turn, number in np.argwhere(nulls).tolist():
                 columns[layout.in_records[number]][turn] = None
         rows: list[Any] = rows_from(layout.names, [columns[name] for name in layout.names])
@@ -177,7 +199,7 @@ class TakenRows:
     def batch(self, span: slice, allocate: Allocate | None) -> dict[str, Any] | None:
         """What default collation makes of those rows, as a `Gatherer` gives it."""
         layout, records = self._layout, self._records[span]
-        if self._has_nulls and records[:, layout.nulls].any():
+        if self._nulls is not None and self._nulls[span].any():
             return None
         columns, failed = self._lists(span)
         if failed:
@@ -206,9 +228,9 @@ class TakenRows:
             files = list(map(self._data.__getitem__, which.tolist()))
             bounds = iter(layout.spans(self._records[span]).T.tolist())
             for (name, is_text), starts, stops in zip(layout.texts.items(), bounds, bounds):
-                values = [data[start:stop].tobytes() for data, start, stop in zip(files, starts, stops)]
+                values = list(map(getitem, files, map(slice, starts, stops)))
                 try:
-                    columns[name] = list(map(bytes.decode, values)) if is_text else values
+                    columns[name] = list(map(str, values, repeat("utf-8")) if is_text else map(bytes, values))
                 except UnicodeDecodeError:
                     columns[name] = list(map(_text, values))
                     failed.append(name)

@@ -17,7 +17,7 @@ import numpy as np
 from datapipes._errors.checks import require
 from datapipes._random.permutation import Places
 from datapipes._samples.collate import Allocate, collate
-from datapipes._samples.copying import copy_items
+from datapipes._samples.copying import copies_of
 from datapipes._samples.gathering import take_rows
 
 # The numbers of an Arrow table in several chunks are copied into one array for each column, up to this size.
@@ -112,4 +112,4 @@ def frame_columns(frame: Any) -> dict[Any, Column]:
 def _cells(series: Any, places: Places) -> list[Any]:
     """`to_dict` turns NumPy's scalars into Python's, and `pandas.NA` into None."""
     cells = series.take(places).reset_index(drop=True).to_dict().values()
-    return copy_items(list(cells))
+    return copies_of(cells)

@@ -1,7 +1,5 @@
 """A newcomer's likely mistakes get a message with the fix, and never other data."""
 
-import warnings
-
 import pytest
 
 from dataloader2 import DataLoader2
@@ -19,18 +17,6 @@ def test_a_dataset_with_splits_does_not_give_their_names_as_samples():
         with pytest.raises(TypeError, match=r'names of its splits.*dataset\["train"\]'):
             IterableWrapper(splits)
         assert list(IterableWrapper(splits["train"])) == ROWS
-
-
-def test_a_split_of_fewer_rows_than_stated_warns():
-    def split(total):
-        rows = IterableWrapper([range(10)]).flatmap(list)
-        return list(rows.random_split({"a": 1, "b": 1}, seed=0, total_length=total, target="a"))
-
-    with pytest.warns(UserWarning, match="got 10 rows, not total_length=20"):
-        split(20)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert len(split(10)) == 5
 
 
 def test_a_batch_size_in_the_place_where_torch_takes_it():

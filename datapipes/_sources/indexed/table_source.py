@@ -30,7 +30,10 @@ class Table:
         self.layout = RowLayout(schema)  # of the chosen columns
         self.sizes = sizes + 1  # about the decoded bytes of each chunk
         self.key = entry_name(schema.to_string(truncate_metadata=False, show_schema_metadata=False))
-        self.ahead = min(_AHEAD_ROWS, int(_AHEAD_BYTES * rows / max(sizes.sum(), 1)))
+        self.most_ahead = min(_AHEAD_ROWS, int(_AHEAD_BYTES * rows / max(sizes.sum(), 1)))
+        self.ahead = (
+            0  # it grows as this process reads, so that the first batch waits for its own chunks alone
+        )
 
 
 _tables: weakref.WeakKeyDictionary[Catalog, Any] = weakref.WeakKeyDictionary()
@@ -74,13 +77,13 @@ class TableSource(BuiltInSource[dict[str, Any]]):
             if rows != catalog.counts[chunk]:
                 raise unreadable(file.name, "a part of it has other rows than its index says")
 
-        return entry_name("records", file.key, key, table.key), lambda: table.layout.pieces(counted())
+        return entry_name("row records", file.key, key, table.key), lambda: table.layout.pieces(counted())
 
     def _open_chunk(self, catalog: Catalog, chunk: int, path: str) -> DecodedRows:
         return DecodedRows(path, self._table(catalog).layout)
 
     def _taking(self, chunks: OpenChunks, places: Places) -> Callable[[int, int], tuple[TakenRows, slice]]:
-        """For a span of `places`, rows that include them. The first waits for its own chunks alone."""
+        """For a span of `places`, rows that include them."""
         catalog, table = chunks.catalog, self._table(chunks.catalog)
         held: tuple[int, int, Any] = 0, 0, None
 
@@ -88,8 +91,8 @@ class TableSource(BuiltInSource[dict[str, Any]]):
             nonlocal held
             first, last, taken = held
             if taken is None or not first <= start <= (stop := min(stop, len(places))) <= last:
-                count = min(16 * (last - first), table.ahead) if start <= last else 0
-                wanted = places[start : max(stop, start + count)]
+                wanted = places[start : max(stop, start + table.ahead * (start <= last))]
+                table.ahead = min(max(4 * len(wanted), table.ahead), table.most_ahead)
                 numbers = catalog.chunks_of(wanted)
                 distinct, which = _distinct(numbers)
                 chunks.prepare(distinct)
