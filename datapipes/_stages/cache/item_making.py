@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from datapipes._core.base import kind_of, label, level_of, traits_of, wrapped_by
+from datapipes._core.base import is_stage, kind_of, label, level_of, traits_of, wrapped_by
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import HOLE
-from datapipes._core.graph import walk
+from datapipes._core.graph import is_built_in, walk
 from datapipes._core.index import Fetch, Index
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.traits import Kind
@@ -154,10 +154,11 @@ class Maker:
     def _without_draws(self, fetch: Fetch, turn: int) -> Any:
         """A draw that does not come again, as when a model is built at its first use, does no harm."""
         if (generators := self._generators) is None:
-            code = [getattr(stage, "_users_code", lambda: None)() for stage in self._users]
-            generators = self._generators = GlobalRngOwner(
-                HeldGenerators(Walk(GENERATORS).through(code, "code"))
-            )
+            code = [
+                each._users_code() if is_stage(each) and is_built_in(each) else each for each in self._users
+            ]
+            held = HeldGenerators(Walk(GENERATORS).through(code, "code"))
+            generators = self._generators = GlobalRngOwner(held)
         before, is_ours = generators.access.save(), self._ctx.seeds.owner is not None
         (item,) = fetch(turn, turn + 1)
         if item is not HOLE and generators.drew_since(before):

@@ -23,14 +23,13 @@ from datapipes._core.base import Pipe, is_stage, kind_of, label, traits_of, wrap
 from datapipes._core.graph import inputs, is_built_in, walk
 from datapipes._core.traits import Kind
 from datapipes._sources.indexed.source import Source
-from datapipes._sources.selection.selectable import Chosen
 from datapipes._stages.cache.item_codec import encode
 from datapipes._store.chunk_cache import entry_name
 from datapipes._torch_shim import IterPipe, TorchIterDataPipe, derives
 
 # Attributes that say how a stage is run or what it has found out, and not what it makes.
 _INCIDENTAL = frozenset({"_stage_plan", "_known", "_known_identity", "_kept", "_next_seed", "_last_seed"})
-_INCIDENTAL |= {"_lease", "_name", "_options", "_token", "_store", "_once"}
+_INCIDENTAL |= {"_chosen", "_lease", "_name", "_options", "_token", "_store", "_once"}
 _LONGEST_PATH = 4096
 _URL = re.compile(r"[a-z][a-z0-9+]*://\S+")
 
@@ -45,7 +44,7 @@ class _Hasher(pickle.Pickler):
             return sorted(map(repr, value))
         if type(value) is dict and value and all(map(callable, value.values())):  # a table of decoders
             return sorted(value.items(), key=lambda pair: repr(pair[0]))
-        return value.digest if type(value) is Chosen else None
+        return None
 
 
 def _hashed(value: Any) -> str:
@@ -55,27 +54,47 @@ def _hashed(value: Any) -> str:
     return hashlib.sha256(file.getbuffer()).hexdigest()
 
 
-def _plain(value: Any, depth: int = 3) -> Any:
+def _plain(value: Any, depth: int = 5) -> Any:
     """As much of a user's value as is the same in every run."""
     if isinstance(value, str | bytes | int | float | os.PathLike | None):
         return value
-    if isinstance(value, functools.partial):
-        value = [value.func, value.args, value.keywords]
+    if isinstance(value, functools.partial):  # a list or a dict in it may be one that the function fills
+        given = [*enumerate(value.args), *value.keywords.items()]
+        value = [value.func, *(each for each in given if not isinstance(each[1], list | dict))]
     if depth and isinstance(value, dict | list | tuple):
         return [_plain(part, depth - 1) for part in (value.items() if isinstance(value, dict) else value)]
-    return value.digest if type(value) is Chosen else getattr(value, "__qualname__", type(value).__name__)
+    return getattr(value, "__qualname__", type(value).__name__)
 
 
-def _settings(stage: IterPipe) -> tuple[Any, bool]:
-    """What a stage says of its items, and whether that is all that decides them."""
+def _attributes(stage: IterPipe) -> dict[str, Any]:
     own = {name: value for name, value in sorted(vars(stage).items()) if name not in _INCIDENTAL}
     if (wrapped := wrapped_by(stage)) is not None:  # its items have stamps
         own = {name: _plain(value) for name, value in own.items() if value is not wrapped}
-    own["on_error"] = own.get("on_error", "raise") == "raise"
+    return {**own, "on_error": own.get("on_error", "raise") == "raise"}
+
+
+def _settings(stage: IterPipe) -> str | None:
+    """A digest of all that decides what a stage makes. None where users' code has a say."""
     if is_built_in(stage) and not traits_of(stage).user_code:
         with suppress(Exception):  # whatever cannot be pickled cannot be told from another
-            return _hashed(own), True
-    return _plain(own, 6), False
+            return _hashed(_attributes(stage))
+    return None
+
+
+def users_settings(root: IterPipe) -> str:
+    """What tells apart pipes to which a user has given one key, such as two splits of a dataset.
+
+    Users' objects may count their calls, so take it before they have run, and of a dataset no numbers.
+    """
+    parts = []
+    for stage in walk(root):
+        if _settings(stage) is None:
+            dataset = getattr(wrapped_by(stage), "__dict__", {})
+            words = {
+                name: each for name, each in dataset.items() if isinstance(each, str | bool | os.PathLike)
+            }
+            parts.append(_plain([_attributes(stage), words]))
+    return entry_name(parts)
 
 
 def _data(stage: Pipe[Any]) -> Any:
@@ -83,7 +102,9 @@ def _data(stage: Pipe[Any]) -> Any:
     declared = [
         each.state_settings() for each in (stage, stage._wrapped()) if hasattr(type(each), "state_settings")
     ]
-    return stage._identity() if kind_of(stage) is Kind.SOURCE else None, files, declared
+    chosen = vars(stage).get("_chosen")
+    identity = stage._identity() if kind_of(stage) is Kind.SOURCE else None
+    return identity, files, chosen and chosen.digest, declared
 
 
 @functools.cache
@@ -99,8 +120,8 @@ def name_of_items(root: IterPipe) -> tuple[str, bool]:
     numbers = {id(stage): number for number, stage in enumerate(stages)}
     parts, complete = [], True
     for stage in stages:
-        settings, is_all = _settings(stage)
-        complete &= is_all
+        settings = _settings(stage)
+        complete &= settings is not None
         sources = [numbers[id(each)] for each in inputs(stage)]
         parts.append([label(stage), sources, settings, _data(stage) if is_stage(stage) else None])
     return entry_name(_release(), parts), complete

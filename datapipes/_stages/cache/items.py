@@ -28,7 +28,7 @@ from datapipes._random.permutation import Places
 from datapipes._stages.cache.item_codec import decode, encode
 from datapipes._stages.cache.item_file import PART, ItemFile
 from datapipes._stages.cache.item_making import DrawError, Maker, check_input
-from datapipes._stages.cache.item_names import name_of_items
+from datapipes._stages.cache.item_names import name_of_items, users_settings
 from datapipes._store import held
 from datapipes._store.chunk_cache import FOLDER_VARIABLE, SIZE_VARIABLE, ChunkCache, entry_name
 
@@ -110,6 +110,7 @@ class CacheHolder(Stage[T_co]):
             raise TypeError(f"key must be a text or a number that names a version, got {key!r:.100}.")
         check_input(self.datapipe)
         self.key = key
+        self._users = None if key is None else users_settings(self.datapipe)
         self._lease = _Lease()
 
     def __len__(self) -> int:
@@ -133,7 +134,7 @@ class CacheHolder(Stage[T_co]):
 
     def _open(self, length: int) -> ItemFile | None:
         lease, (digest, complete) = self._lease, self._name or name_of_items(self.datapipe)
-        name = entry_name(digest, self.key, length)
+        name = entry_name(digest, self.key, self._users, length)
         if not complete and self.key is None:
             name += f"-{lease.token}"
         with _OPENING.setdefault(os.getpid(), threading.Lock()):

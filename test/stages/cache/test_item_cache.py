@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import decimal
 import errno
+import functools
 import multiprocessing
 import os
 import pickle
@@ -26,6 +27,7 @@ from ranks import run_ranks
 from storage_files import image_bytes, pixels
 
 from dataloader2 import DataLoader2
+from datapipes import ItemStage
 from datapipes._stages.cache import item_file
 from datapipes.iter import (
     ImageFolderSource,
@@ -114,7 +116,13 @@ VALUES = [
     np.arange(24, dtype=">i2").reshape(4, 6)[::-1, ::2],
     [np.zeros((0, 3)), np.array(7), np.array(["a", "bc"]), np.ones(2, [("x", "u1"), ("y", "f4", 2)])],
     torch.arange(24, dtype=torch.uint8).view(2, 4, 3).permute(2, 0, 1),
-    [torch.ones(3, dtype=torch.bfloat16), torch.tensor(True), torch.empty(0, 2), torch.ones(1).expand(3, 2)],
+    [
+        torch.arange(6, dtype=torch.bfloat16).view(2, 3).T,
+        torch.tensor(2, dtype=torch.bfloat16),
+        torch.tensor(True),
+        torch.empty(0, 2),
+        torch.ones(1).expand(3, 2),
+    ],
     [torch.arange(9)[::3], torch.arange(9)[::9], [torch.tensor(n) for n in range(600)]],
     Image.fromarray(pixels()),
     Image.fromarray(pixels()).quantize(4),
@@ -232,6 +240,45 @@ def test_a_users_function_is_cached_for_one_pipe_unless_a_key_names_its_version(
     for key, count in [("v1", 3), ("v1", 0), ("v2", 3)]:
         assert firsts(numbers(3, key)) == [0, 1, 2] and len(made()) == count
     assert list(IterableWrapper(range(3)).map(str).cache("v1")) == ["0", "1", "2"]
+
+
+class Words:
+    def __init__(self, split):
+        self.split, self.reads = split, 0
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, number):
+        self.reads += 1
+        return f"{self.split} {number}"
+
+
+def repeated(calls, text, times):
+    calls.append(text)
+    return text * times
+
+
+def test_one_key_serves_several_datasets_and_arguments():
+    calls = []
+    for split, times, count in [("train", 1, 2), ("test", 1, 4), ("test", 2, 6), ("train", 1, 6)]:
+        pipe = IterableWrapper(Words(split)).map(functools.partial(repeated, calls, times=times)).cache("v1")
+        assert list(pipe) == list(pipe) == [f"{split} {number}" * times for number in (0, 1)]
+        assert len(calls) == count
+
+
+class Noise(ItemStage):
+    def __init__(self, datapipe):
+        super().__init__(datapipe)
+        self.rng = random.Random(0)
+
+    def process(self, item):
+        return self.rng.random()
+
+
+def test_a_users_stage_that_draws_is_refused():
+    with pytest.raises(ValueError, match=r"cannot follow Noise"):
+        list(Noise(range(3)).cache())
 
 
 def test_the_items_of_a_pipe_object_go_with_it():
