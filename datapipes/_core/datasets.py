@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
@@ -43,10 +44,14 @@ def type_name(source: object) -> str:
 
 
 def has_index(source: object) -> bool:
-    if derives(source, IterableDataset) or isinstance(source, Mapping) or not isinstance(source, Sized):
+    return _has_index(type(source))
+
+
+@functools.lru_cache(1024)
+def _has_index(kind: type) -> bool:
+    if IterableDataset in kind.__mro__ or issubclass(kind, Mapping) or not issubclass(kind, Sized):
         return False
-    kind = type(source)
-    if isinstance(source, (*CONTAINERS, Dataset, Sequence)) or getattr(kind, "__getitems__", None):
+    if issubclass(kind, (*CONTAINERS, Dataset, Sequence)) or getattr(kind, "__getitems__", None):
         return True
     return hasattr(kind, "__getitem__") and not hasattr(kind, "__iter__")
 

@@ -5,6 +5,7 @@ A built-in stage names the attributes that hold its inputs. Any other pipe is se
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
 from typing import Any, TypeGuard, TypeVar
@@ -32,6 +33,12 @@ def is_built_in(pipe: AnyPipe) -> bool:
     return type(pipe).__module__.startswith(_BUILT_IN)
 
 
+@functools.lru_cache(1024)
+def _own_input_names(kind: type) -> tuple[str, ...] | None:
+    """None for a user's class, which inherits the names but may have further inputs."""
+    return getattr(kind, "_input_names", None) if kind.__module__.startswith(_BUILT_IN) else None
+
+
 def _pipes_in(value: object) -> list[AnyPipe]:
     if is_pipe(value):
         return [value]
@@ -48,9 +55,8 @@ def _pipes_in(value: object) -> list[AnyPipe]:
 
 def input_fields(pipe: AnyPipe) -> dict[str, Any]:
     """The attributes that hold a pipe's inputs. Pipes in a source's list are its items, not inputs."""
-    attributes, cls = vars(pipe), type(pipe)
-    # A user's subclass inherits the names, but may have further inputs.
-    names = getattr(cls, "_input_names", attributes) if is_built_in(pipe) else attributes
+    attributes, own = vars(pipe), _own_input_names(type(pipe))
+    names = attributes if own is None else own
     holds_inputs = is_pipe if kind_of(pipe) is Kind.SOURCE else _pipes_in
     return {name: attributes[name] for name in names if holds_inputs(attributes.get(name))}
 
@@ -62,6 +68,10 @@ def all_inputs(pipe: AnyPipe) -> list[AnyPipe]:
 
 def inputs(pipe: AnyPipe) -> list[IterPipe]:
     """The inputs that a pipe iterates. Map-style inputs are only looked up, so plans leave them alone."""
+    names = _own_input_names(type(pipe)) or ()
+    only: Any = vars(pipe).get(names[0]) if len(names) == 1 else None
+    if derives(only, TorchIterDataPipe):  # by far the commonest case
+        return [only]
     return [found for found in all_inputs(pipe) if derives(found, TorchIterDataPipe)]
 
 

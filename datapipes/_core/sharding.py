@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from datapipes._core.base import Pipe, changed_data, label, plan_of, traits_of
 from datapipes._core.context import ReadContext
@@ -46,14 +46,26 @@ def must_be_read_once(head: IterPipe) -> bool:
     return any(traits.read_once or not traits.replicable for traits in map(traits_of, walk(head)))
 
 
+class Mark(NamedTuple):
+    """Where a reader of a head can start."""
+
+    count: int  # type: ignore[assignment]  # of the items before it
+    position: Position  # of the head's last stage
+
+    @classmethod
+    def of(cls, stored: Position) -> Mark:
+        """From its place in a position, where it is None at the start, and may end in a check."""
+        return cls(stored[0], stored[1]) if stored else cls(0, None)
+
+
 class HeadReader:
     """Reads a stream that many readers divide by item number, and reports samples of it for comparison."""
 
     def __init__(self, ctx: ReadContext, pipe: IterPipe, mark: Position, compare: bool = True) -> None:
         seen = seen_in(mark)
         mark, check = split_check(mark)
-        self.count: int = mark[0] if mark else 0
-        self.cursor = ctx.open(pipe, mark[1] if mark else None, holes=True)
+        self.count, at = Mark.of(mark)
+        self.cursor = ctx.open(pipe, at, holes=True)
         self._pipe, self._clock = pipe, ctx.meters.clock
         self._check_at: int = check[0] if check else -1
         self._check, self._seen = check[1] if check else 0, seen

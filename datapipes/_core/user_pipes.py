@@ -14,6 +14,7 @@ from typing import Any
 
 from datapipes._core.base import has_method, kind_of, label, length_of, level_of, plan_of, traits_of
 from datapipes._core.context import ReadContext
+from datapipes._core.counted_passes import unless_it_counts
 from datapipes._core.cursor import Cursor
 from datapipes._core.graph import all_inputs, input_fields, inputs, replace_inputs, walk
 from datapipes._core.pipe import IterDataPipe
@@ -39,10 +40,16 @@ def open_copy(ctx: ReadContext, pipe: IterPipe, at: Position) -> Cursor:
     """A cursor over a pipe with an `__iter__` of its own."""
     rng, earlier = ctx.rng_stream(pipe), walk(pipe)[:-1]
 
+    def again(numbers: dict[str, int]) -> Iterator[Any]:
+        vars(twin := _private_copy(ctx, pipe, rng)[0]).update(numbers)
+        rng.seed(0)
+        return _items_of(twin)
+
     def start() -> Iterator[Any]:
         twin, inherited = _private_copy(ctx, pipe, rng)
-        items = unhooked_iter(twin) if isinstance(twin, IterDataPipe) else iter(twin)
-        items = map(copying.copy_item, items)
+        if not earlier:
+            return unless_it_counts(twin, lambda: _items_of(twin), again)
+        items = _items_of(twin)
         if ctx.reader.lanes > 1 and any(map(level_of, earlier)):
             return chain.from_iterable(_from_own_shard(twin, inherited, items))
         return items
@@ -50,6 +57,10 @@ def open_copy(ctx: ReadContext, pipe: IterPipe, at: Position) -> Cursor:
     # Its inputs start again too, so only its outputs can show that one of them has changed.
     digests = not earlier or any(map(may_differ_on_replay, earlier))
     return replay(pipe, start, rng, at, digests, checked=True)
+
+
+def _items_of(twin: IterPipe) -> Iterator[Any]:
+    return map(copying.copy_item, unhooked_iter(twin) if isinstance(twin, IterDataPipe) else iter(twin))
 
 
 def may_differ_on_replay(pipe: IterPipe) -> bool:

@@ -71,7 +71,7 @@ def epoch_takers(root: IterPipe) -> list[Any]:
 def datasets_with(method: str, outermost: list[Any]) -> list[Any]:
     """Those that have this method, among these datasets and those that they wrap. One speaks for its own."""
     distinct: dict[int, Any] = {}
-    targets = outermost[::-1]
+    targets = [each for each in reversed(outermost) if each is not None]
     while targets:
         if id(target := targets.pop()) not in distinct:
             distinct[id(target)] = target

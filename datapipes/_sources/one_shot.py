@@ -8,14 +8,8 @@ from types import FunctionType
 from typing import Any
 
 from datapipes._random.rng_streams import RngStream
-from datapipes._samples.copying import copy_item
+from datapipes._samples.copying import copy_item, everything
 from datapipes._state.digest import fingerprint
-
-
-def may_start_over(iterator: Iterator[Any]) -> bool:
-    """Whether its `__iter__` is Python code, which may do more than return it."""
-    kind = type(iterator)
-    return type(kind.__iter__) is FunctionType and kind.__iter__ is not Iterator.__iter__
 
 
 class OneShot:
@@ -27,6 +21,13 @@ class OneShot:
         self._rng: RngStream | None = None  # of the first preview: the iterator's draws go on from there
         self._first: int | None = None  # for `again`: a digest of the latest pass's first item
         self._ended = True  # and whether that pass came to its end
+
+    def may_read_again(self, source: Iterator[Any], previews: bool) -> bool:
+        """Whether its `__iter__` is Python code, which may start over. A preview then needs a whole copy."""
+        method = type(source).__iter__
+        if type(method) is not FunctionType or method is Iterator.__iter__ or self._rng is not None:
+            return False
+        return not previews or everything(source) is not source
 
     def open(self, source: Iterator[Any], name: str, rng: RngStream, previews: bool) -> Iterator[Any]:
         if self._spent:
@@ -49,7 +50,7 @@ class OneShot:
             rng.enter()
 
     def again(self, source: Iterator[Any], name: str) -> Iterator[Any]:
-        """A pass over an iterator that `may_start_over`, and an error if it turns out not to."""
+        """A pass over an iterator that may start over, and an error if it turns out not to."""
         before = list(getattr(source, "__dict__", {}).values())
         iterator = iter(source)
         after = list(getattr(source, "__dict__", {}).values())

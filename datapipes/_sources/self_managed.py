@@ -72,7 +72,7 @@ def open_stateful(ctx: ReadContext, pipe: IterableWrapper[Any], at: Position, is
             if state is not None:
                 source.load_state_dict(plain_data.loads(state))
         made = split_by_itself(ctx, pipe, source) if pipe._sharded else iter(source)
-        for item in pipe._own_items(source, made):
+        for item in pipe._own_items(made):
             given += 1
             marked = given % _MARK_EVERY == 0
             if marked and not ctx.plain:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set, Sized
@@ -9,20 +10,21 @@ from typing import Any, ClassVar, TypeVar, overload
 
 from datapipes._core.base import label, unknown_length
 from datapipes._core.context import ReadContext
+from datapipes._core.counted_passes import unless_it_counts
 from datapipes._core.cursor import Cursor
 from datapipes._core.dataset_fetch import dataset_fetch
 from datapipes._core.datasets import CONTAINERS, View, has_index, identity_of, sample_digest, type_name
 from datapipes._core.index import Index, gathering
 from datapipes._core.position import Position
 from datapipes._core.replay import replay
-from datapipes._core.traits import Kind, Level, Traits
+from datapipes._core.traits import Kind, Level, Traits, amended
 from datapipes._plan.sources import datasets_with
 from datapipes._plan.telling import note_numbers
 from datapipes._random.rng_streams import NO_STREAM, RngStream
 from datapipes._samples import copying
 from datapipes._samples.copying import copy_item
 from datapipes._sources.gatherers import gatherer_of
-from datapipes._sources.one_shot import OneShot, may_start_over
+from datapipes._sources.one_shot import OneShot
 from datapipes._sources.selection.wrapped import SelectableWrapper
 from datapipes._sources.self_managed import lane_copy, open_stateful, split_by_itself
 from datapipes._sources.tables import TableRows, as_rows, is_instance
@@ -119,8 +121,8 @@ class IterableWrapper(SelectableWrapper[T_co]):
         return isinstance(self.iterable, Iterator) and not self._wraps_pipe
 
     def _declare(self) -> Traits:
-        return Traits(
-            Kind.SOURCE,
+        return amended(
+            self._traits,
             user_code=not self._is_container,
             scans_index=True,
             replayed=not (self._by_index or self._stateful or self._wraps_pipe),
@@ -195,26 +197,40 @@ class IterableWrapper(SelectableWrapper[T_co]):
         return replay(self, lambda: self._iterate(ctx, rng), rng, at, digests=True, checked=not ctx.plain)
 
     def _iterate(self, ctx: ReadContext, rng: RngStream) -> Iterator[Any]:
-        source, reader = self.iterable, ctx.reader
-        if self._read_once and (not may_start_over(source) or reader.previews):
-            twin = lane_copy(source, None) if may_start_over(source) else source
-            source = (
-                self._one_shot.open(source, label(self), rng, reader.previews) if twin is source else twin
-            )
-        elif reader.lanes_share_process or reader.previews:
-            source = lane_copy(source, None if reader.previews else label(self))
-        elif not ctx.plain and (self._sharded or ctx.links.open_head is not None):  # a lane reads it
-            source = copying.copy_object(source, copying.orders, always=True) if self.deepcopy else source
-        elif self._starts is not None and not ctx.plain:
-            self._starts.begin(ctx.seeds.lap_key)
-        if self._sharded and not ctx.plain:
-            return self._own_items(source, split_by_itself(ctx, self, source))
-        if self._read_once and may_start_over(source):
-            one_shot = self._one_shot if source is self.iterable else OneShot()
-            return self._own_items(source, one_shot.again(source, label(self)))
-        return self._own_items(source, iter(source))
+        source, previews = self.iterable, ctx.reader.previews
+        if self._read_once and not self._one_shot.may_read_again(source, previews):
+            return self._items_of(ctx, self._one_shot.open(source, label(self), rng, previews))
+        if (twin := self._to_read(ctx)) is source:
+            if self._starts is not None and not (ctx.plain or previews):
+                self._starts.begin(ctx.seeds.lap_key)
+            return self._items_of(ctx, source, self._one_shot)
 
-    def _own_items(self, source: object, items: Iterator[Any]) -> Iterator[Any]:
+        def again(numbers: dict[str, int]) -> Iterator[Any]:
+            vars(other := self._to_read(ctx)).update(numbers)
+            rng.seed(0)
+            return self._items_of(ctx, other, OneShot())
+
+        start = functools.partial(self._items_of, ctx, twin, OneShot())
+        return start() if previews else unless_it_counts(twin, start, again)
+
+    def _to_read(self, ctx: ReadContext) -> Any:
+        """The user's own object where it is read once. A lane reads a copy, since it may be one of many."""
+        source, reader = self.iterable, ctx.reader
+        if reader.lanes_share_process or reader.previews:
+            return lane_copy(source, None if reader.previews else label(self))
+        in_lane = not ctx.plain and (self._sharded or ctx.links.open_head is not None)
+        return (
+            copying.copy_object(source, copying.orders, always=True) if in_lane and self.deepcopy else source
+        )
+
+    def _items_of(self, ctx: ReadContext, source: Any, passes: OneShot | None = None) -> Iterator[Any]:
+        if self._sharded and not ctx.plain:
+            return self._own_items(split_by_itself(ctx, self, source))
+        return self._own_items(
+            passes.again(source, label(self)) if passes and self._read_once else iter(source)
+        )
+
+    def _own_items(self, items: Iterator[Any]) -> Iterator[Any]:
         return map(copy_item, items) if self.deepcopy else items
 
 

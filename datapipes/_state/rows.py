@@ -51,20 +51,32 @@ def row_digests(table: Any) -> list[int | None] | None:
         rows = table.iloc[places].to_numpy().tolist()
     elif library == "pyarrow":
         rows = [table.slice(place, 1).to_pylist() for place in places]
+    elif _is_array(table):
+        return list(map(_digest, _some_values(table, places)))
     else:
         rows = [table[place] for place in places]
     return [None if row is None else _digest(row) for row in rows]
 
 
+def _some_values(array: Any, *rows: list[int]) -> list[Any]:
+    """Two values of an array, or of each of its `rows`."""
+    shape = array.shape[len(rows) :]
+    if 0 in array.shape:
+        return []
+    parts = [array[(*rows, *(size // part for size in shape))] for part in (2, 3)[: len(shape) + 1]]
+    values = [part.tolist() if hasattr(part, "tolist") else part for part in parts]
+    return list(zip(*values)) if rows else values
+
+
 def _digest(value: Any, depth: int = 3) -> int:
-    if _is_array(value) and depth:
-        shape = value.shape
-        places = [] if 0 in shape else [tuple(size // part for size in shape) for part in (2, 3)]
-        value = [each.item() if hasattr(each, "item") else each for each in map(value.__getitem__, places)]
+    if type(value) is int:
+        return value
+    if type(value) is not float and depth and _is_array(value):
+        value = _some_values(value)
     if isinstance(value, float | np.floating):
         if not math.isfinite(value) or abs(value) < _SMALLEST:
             return 0
-        return digest(round(_STEPS * math.log(abs(value)))) ^ int(value < 0)
+        return 4 * round(_STEPS * math.log(abs(value))) + 1 + int(value < 0)
     if depth and isinstance(value, dict):  # a sum, because the order of keys may differ between processes
         return sum(_digest(part, depth - 1) for part in islice(value.values(), _FIELDS**2))
     if depth and isinstance(value, list | tuple):

@@ -13,7 +13,7 @@ from datapipes._core.context import ReadContext, Reader
 from datapipes._core.cursor import END
 from datapipes._core.graph import inputs
 from datapipes._core.position import Position, find_tagged
-from datapipes._core.sharding import HeadReader, stride
+from datapipes._core.sharding import HeadReader, Mark, stride
 from datapipes._plan.plan import Plan
 from datapipes._stages.device.prefetching import reading_ahead
 from datapipes._threads.watchdog import progress
@@ -101,7 +101,7 @@ def _marks_in(position: Position, tag: list[int]) -> list[Position]:
 
 
 def _count(mark: Position) -> int:
-    return mark[0] if mark else 0
+    return Mark.of(mark).count
 
 
 class _LaneQueue:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from datapipes._core.base import label, traits_of
+from datapipes._core.base import batching_of, kind_of, label, traits_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
 from datapipes._core.graph import never_ends
 from datapipes._core.meters import unless_all_failed
 from datapipes._core.sharding import shard_size
+from datapipes._core.traits import Kind
 from datapipes._plan.lengths import outputs_of, rank_length
 from datapipes._plan.partition import may_skip
 from datapipes._plan.plan import Plan
@@ -58,6 +59,8 @@ def open_steps(
     spare = spare_batch(plan, job, ctx, now=not fresh and ranks.uneven == "pad")
     cursor = _whole(open_tail(plan, ctx, at), plan, ctx, fresh)
     may_drop = ranks.uneven_given or _is_for_training(plan)
+    if ranks.split and not may_drop:
+        cursor = replace(cursor, items=_unless_split_drops(cursor.items, plan, ctx))
     lockstep = Lockstep(terms.control, ranks, cursor, uneven, consistency, spare, fresh, may_drop)
     if plan.arithmetic and ranks.shard:
         return lockstep.counted(_counts(plan, job, ranks, start))
@@ -81,6 +84,18 @@ def _is_for_training(plan: Plan) -> bool:
     """Whether other samples are left over in each epoch, or the pipeline asks to end with the first rank."""
     asks = any(isinstance(stage, FullSync) for stage in plan.pipes)
     return asks or is_shuffled(plan.output) or never_ends(plan.body.root)
+
+
+def _unless_split_drops(items: Iterator[Any], plan: Plan, ctx: ReadContext) -> Iterator[Any]:
+    batches = [stage for stage in plan.pipes if kind_of(stage) is Kind.BATCH]
+    counts = [ctx.meter(stage).count for stage in batches if not batching_of(stage).drop_last]
+    before = sum(count.dropped for count in counts)
+    yield from items
+    if sum(count.dropped for count in counts) > before:
+        raise ValueError(
+            "split=True cannot divide a last batch with fewer samples than ranks, so this pass, which is not "
+            "shuffled, has lost them. Evaluate without split, or pass uneven='drop' to do without them."
+        )
 
 
 def _counts(plan: Plan, job: Job, ranks: RankInfo, start: Progress) -> Counted:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from datapipes._core.base import level_of
 from datapipes._core.position import Position
 from datapipes._core.scheduled import named_inputs
+from datapipes._core.sharding import Mark
 from datapipes._core.traits import Level
 from datapipes._plan.comparing import check_record, check_stages
 from datapipes._plan.decisions import Decisions
@@ -115,7 +116,8 @@ def _check_shape(saved: Progress, plan: Plan, rank_info: RankInfo) -> None:
 def _in_shared_head(position: Position) -> Position:
     """A rank's position, with its mark in the rank's own shard turned into one in the whole head."""
     count, start, mark = items_at(position)
-    inner = mark[1]["mark"] if mark and isinstance(mark[1], dict) else None
+    at_point = Mark.of(mark).position
+    inner = at_point["mark"] if isinstance(at_point, dict) else None
     return with_body(position, ITEMS, item_position(count, start, inner))
 
 
@@ -148,7 +150,7 @@ def _on_other_ranks(saved: Progress, plan: Plan, rank_info: RankInfo) -> Progres
     else:
         places = list(map(items_at, saved.positions))
         layouts = [*layouts, [place.count for place in places]]
-        earliest = min((place.mark for place in places), key=lambda mark: mark[0] if mark else -1)
+        earliest = min((place.mark for place in places), key=lambda mark: Mark.of(mark).count if mark else -1)
         new = [item_position(0, 0, earliest)] * ranks
     return replace(
         saved, positions=[with_body(saved.positions[0], tag, body) for body in new], layouts=layouts

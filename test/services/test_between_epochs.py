@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, Subset
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
-from datapipes.iter import IterableWrapper, JsonlSource
+from datapipes.iter import IterableWrapper, IterDataPipe, JsonlSource
 from reading_service._transport import long_lists
 
 
@@ -234,6 +234,29 @@ def test_an_iterator_that_does_not_start_over_is_refused_in_its_second_pass():
         list(islice(loader, taken))
         with pytest.raises(RuntimeError, match="one-shot iterator"):
             list(loader)
+
+
+@pytest.mark.parametrize("service", [here, processes])
+def test_a_count_of_passes_in_a_source_that_is_read_as_a_copy_is_refused(service):
+    class Pipe(CountsInAMethod, IterDataPipe):
+        pass
+
+    class SkipsOne:
+        def __init__(self):
+            self.skipped = 0
+
+        def __iter__(self):
+            self.skipped += 1
+            yield from range(12)
+
+    def read(pipe):
+        with DataLoader2(pipe, reading_service=service()) as loader:
+            return list(loader)
+
+    for pipe in IterableWrapper(CountsInAMethod(), sharded=True), Pipe().sharding_filter(lanes=2):
+        with pytest.raises(RuntimeError, match=r"passes counts passes.*set_epoch"):
+            read(pipe)
+    assert set(read(IterableWrapper(SkipsOne(), sharded=True))) == set(range(12))
 
 
 def test_any_item_that_a_resume_reads_again_is_checked():

@@ -31,8 +31,8 @@ class Stream:
         return iter(self.items)
 
 
-def load(pipe, workers=0, seed=0, threads=False, timeout=20, **options):
-    service = DistributedReadingService(timeout, **options)
+def load(pipe, workers=0, seed=0, threads=False, timeout=20, uneven="drop", **options):
+    service = DistributedReadingService(timeout, uneven=uneven, **options)
     if workers:
         local = ThreadedReadingService(workers) if threads else MultiProcessingReadingService(workers, "fork")
         service = SequentialReadingService(service, local)

@@ -33,9 +33,7 @@ def test_ten_and_seven_batches():
     for workers in (0, 2):
         assert first["drop", workers][:3] == (evens[:7], 1, 0)
         assert second["drop", workers][:3] == (odds, 0, 0)
-        for found in (first, second):
-            (warning,) = found["drop", workers][3]
-            assert "at least 1 batches" in warning
+        assert first["drop", workers][3] == second["drop", workers][3] == []
         assert first["pad", workers] == (evens, 0, 0, [])
         assert second["pad", workers] == (odds + [([1, 3], True)] * 3, 0, 3, [])
 
@@ -63,9 +61,77 @@ def test_known_lengths_on_four_ranks():
         assert list(stated) == list(map(len, taken)) == lengths
         assert sorted(samples(*taken)) == list(range(kept))
         assert sum(dropped) == 18 - kept
-        assert [["2 samples" in text for text in texts] for texts in warnings] == [[True] * (kept < 18)] * 4
+        assert not any(warnings)
     assert [each["drop_last"] for each in found] == [(1, 2), (1, 2), (1, 1), (1, 1)]
     assert [each["endless"] for each in found] == [[0, 1], [1, 2], [2, 0], [0, 1]]
+
+
+def test_by_default_only_a_pass_for_training_may_lose_samples():
+    def job(rank):
+        def outcome(pipe, **options):
+            loader, taken = load(pipe, uneven=None, **options), []
+            return error_of(taken.extend, loader), len(taken), loader.stats().dropped
+
+        nine = IterableWrapper(range(9))
+        return {
+            "counted": outcome(numbers(9)),
+            "voted": outcome(numbers(9).filter(lambda _: True)),
+            "split": outcome(numbers(9).batch(4), ranks_per_replica=2, split=True),
+            "short batch": outcome(numbers(9).batch(3)),
+            "shuffled": outcome(nine.shuffle().sharding_filter()),
+            "fullsync": outcome(numbers(9).fullsync()),
+        }
+
+    for rank, found in enumerate(run_ranks(job, 2)):
+        for name, steps_before in ("counted", 0), ("voted", 4), ("split", 2):
+            assert "ValueError" in found[name][0] and "uneven=" in found[name][0], name
+            assert found[name][1] == steps_before
+        assert found["short batch"] == ("no error", 2, 0)
+        assert found["shuffled"] == found["fullsync"] == ("no error", 4, 1 - rank)
+
+
+def test_ranks_without_the_service_are_refused_unless_their_data_is_divided():
+    def job(rank):
+        by_hand = numbers(4)
+        by_hand.apply_sharding(2, rank)
+        sampler = torch.utils.data.DistributedSampler(range(4), shuffle=False)
+        with heard() as warnings:
+            divided = [
+                list(DataLoader2(pipe)) for pipe in (by_hand, IterableWrapper(sampler).sharding_filter())
+            ]
+        assert divided == [[rank, rank + 2]] * 2 and not warnings
+        both = DataLoader2(numbers(4), reading_service=DistributedReadingService(), local=True)
+        return error_of(list, DataLoader2(numbers(4))), error_of(list, both)
+
+    for forgotten, both in run_ranks(job, 2):
+        assert "DistributedReadingService" in forgotten and "local=True" in forgotten
+        assert "Leave one of them out" in both
+
+
+def test_ranks_compare_the_columns_of_a_dataset_and_share_the_keys_of_its_generators():
+    class Own(torch.utils.data.Dataset):
+        def __init__(self, ids):
+            self.ids, self.cache, self.rng = ids, [None] * len(ids), random.Random()
+
+        def __len__(self):
+            return len(self.ids)
+
+        def __getitem__(self, index):
+            self.cache[index] = self.ids[index]
+            return self.ids[index], self.rng.random()
+
+    def job(rank):
+        def loader_of(ids):
+            return load(IterableWrapper(Own(ids)).sharding_filter())
+
+        loader, fresh = loader_of(list(range(8))), loader_of(list(range(8)))
+        list(loader)
+        fresh.load_state_dict(state := loader.state_dict())
+        assert list(fresh) == list(loader)
+        return error_of(list, loader_of(random.Random(rank).sample(range(8), 8))), state
+
+    (error, state), other = run_ranks(job, 2)
+    assert (error, state) == other and "Own.ids has other values" in error
 
 
 def test_fewer_files_than_ranks():
@@ -164,7 +230,7 @@ def test_seeds_groups_and_own_data(tmp_path):
         found["unseeded"] = list(unseeded), unseeded.initial_seed
 
         with heard() as found["local warnings"]:
-            local = DataLoader2(numbers(3))
+            local = DataLoader2(numbers(3), local=True)
             found["local"] = [list(local), list(local)] if rank == 0 else None
 
         pair = dist.new_group([0, 2])
@@ -185,8 +251,7 @@ def test_seeds_groups_and_own_data(tmp_path):
         assert sorted(chain(*taken)) == list(range(12)) and len(set(seeds)) == 1
     assert found[2]["built early"][1] == 5
     assert found[0]["local"] == [[0, 1, 2]] * 2
-    (warning,) = found[0]["local warnings"]
-    assert "same data" in warning
+    assert not found[0]["local warnings"]
     assert [found[0]["group"], found[2]["group"]] == [[0, 2, 4], [1, 3, 5]]
     assert "Rank 1 is not in the group" in found[1]["group"]
     assert [samples(each["own", "drop"]) for each in found] == [[0, 1], [10, 11], [20, 21]]
