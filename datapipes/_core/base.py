@@ -75,10 +75,6 @@ class Pipe(TorchIterDataPipe[T_co]):
         """Plain values that shape only what is still to come. They may change where none is read twice."""
         return {}
 
-    def _advice(self, lanes: int) -> str | None:
-        """A warning for the training process, if the planned stage would serve the user badly."""
-        return None
-
     def _users_code(self) -> object | None:
         """The function or dataset that is all the users' code which this stage calls, if there is one."""
         return None

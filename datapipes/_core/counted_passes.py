@@ -22,7 +22,8 @@ def unless_it_counts(
     if has_method(twin, "set_epoch") or has_method(twin, "set_seed"):
         yield from start()
         return
-    before = {name: value for name, value in {**vars(type(twin)), **_own(twin)}.items() if type(value) is int}
+    layers = [*map(vars, reversed(type(twin).__mro__)), _own(twin)]
+    before = {name: value for layer in layers for name, value in layer.items() if type(value) is int}
     items, first = start(), []
     for item in islice(items, _COMPARED):
         first.append(fingerprint(item))

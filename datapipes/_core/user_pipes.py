@@ -22,7 +22,8 @@ from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.sharding import HeadReader, narrow
 from datapipes._core.traits import Kind, Traits
-from datapipes._random.rng_streams import GENERATORS, RngStream
+from datapipes._random.held_generators import GENERATORS
+from datapipes._random.rng_streams import RngStream
 from datapipes._samples import copying
 from datapipes._samples.copying import shallow_copy
 from datapipes._torch_shim import (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from datapipes._core.base import is_stage, kind_of, label, level_of, stage_name, traits_of
+from datapipes._core.base import kind_of, label, level_of, stage_name, traits_of
 from datapipes._core.traits import Kind
 from datapipes._plan.partition import does_work, wants_workers
 from datapipes._plan.plan import Plan
@@ -50,9 +50,9 @@ def _name(stage: IterPipe) -> str:
     return label(stage) + " [replayed]" * traits_of(stage).replayed
 
 
-def advice(plan: Plan, workers: int, lanes: int) -> list[str]:
+def advice(plan: Plan, workers: int) -> list[str]:
     """Warnings about a pipeline that is right but probably not what was meant."""
-    found = [text for stage in plan.pipes if is_stage(stage) and (text := stage._advice(lanes))]
+    found = []
     head, body, tail = ([s for s, part in parts(plan) if part == name] for name in ("head", "body", "tail"))
     filters = [point for point in plan.points if kind_of(point) is Kind.SHARD]
     shuffles = [

@@ -236,10 +236,9 @@ class Engine:
         return ConsistencyCheck(shared)
 
     def _look_over(self, plan: Plan, rank_info: RankInfo, all_lanes: int) -> None:
-        for message in (
-            advice(plan, self.workers.count if self.workers else 0, all_lanes) if self._passes == 1 else ()
-        ):
-            warn(message)
+        if self._passes == 1:
+            for message in advice(plan, self.workers.count if self.workers else 0):
+                warn(message)
         self._check_files(plan, all_lanes // rank_info.ranks)
 
     def _check_files(self, plan: Plan, lanes: int) -> None:

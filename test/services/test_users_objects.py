@@ -1,20 +1,14 @@
 """Datasets and functions that hold files, generators, memory maps or settings, under workers."""
 
-import io
 import multiprocessing
 import os
-import random
 import sys
-import threading
-import time
 import warnings
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
 from datapipes.iter import IterableWrapper
@@ -89,49 +83,6 @@ def test_forked_workers_can_read_an_open_archive(tmp_path):
             assert list(loader) == [True] * 400
 
 
-def test_a_file_whose_position_stays_shared_gets_one_warning(rows):
-    with open(rows, "r+b") as file:
-        for dataset, service in [(Subset(Rows(file), [0]), processes()), (Rows(file, 1), threads())]:
-            (message,) = warnings_of(dataset, service)
-            assert ".file is an open file" in message
-        locked = Rows(file, 1)
-        locked.lock = threading.Lock()
-        assert not warnings_of(locked, threads()) + warnings_of(Rows(file, 1), None)
-    assert not warnings_of(Rows(io.BytesIO(rows.read_bytes()), 8), processes())
-
-
-class Noisy(Calls):
-    def __init__(self, rng):
-        self.rng, self.length = rng, 4
-
-    def __getitem__(self, index):
-        return type(self.rng).__name__
-
-
-class DrawsOnce(Calls):
-    def __init__(self):
-        self.rng = np.random.default_rng(0)
-        super().__init__(lambda _, n: n, offset=self.rng.random())
-
-
-class Reseeds(Noisy):
-    def __getitem__(self, index):
-        self.rng.seed(index)
-        return self.rng.random()
-
-
-def test_a_generator_that_workers_copy_gets_one_warning():
-    for rng in (np.random.default_rng(0), random.Random(0), torch.Generator()):
-        (message,) = warnings_of(Noisy(rng), processes())
-        assert message.startswith("Noisy.rng is a random generator") and "random_map" in message
-    noise = np.random.RandomState(0)
-    jittered = IterableWrapper(range(4)).sharding_filter().map(lambda n: n + noise.rand())
-    (message,) = warnings_of(jittered, processes())
-    assert message.startswith("noise is a random generator")
-    assert not warnings_of(jittered, None) + warnings_of(jittered, threads())
-    assert not warnings_of(DrawsOnce(), processes()) + warnings_of(Reseeds(random.Random()), processes())
-
-
 def test_memory_maps_travel_as_their_place_in_the_file(tmp_path):
     np.save(tmp_path / "a.npy", np.asfortranarray(np.arange(400_000).reshape(-1, 4)))
     mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
@@ -198,39 +149,3 @@ def test_switching_off_the_transform_that_copied_a_scratch_buffer():
     with DataLoader2(IterableWrapper(dataset).batch(4).collate()) as loader:
         for dataset.transform in np.copy, np.asarray:
             assert torch.cat(list(loader)).flatten().tolist() == list(range(200))
-
-
-def test_threads_that_share_a_late_file_or_a_descriptor_get_a_warning(tmp_path):
-    class Late(Calls):
-        def __getitem__(self, index):
-            self.file = self.file or io.BytesIO(bytes(8))
-            return self.file.seek(index)
-
-    class Descriptor(Calls):
-        def __getitem__(self, index):
-            return os.lseek(self.file, index, 0)
-
-    with open(tmp_path / "file", "wb") as file:
-        for dataset in Late(None, file=None), Descriptor(None, file=file.fileno()):
-            (warning,) = warnings_of(IterableWrapper(dataset).sharding_filter(), threads())
-            assert f"{type(dataset).__name__}.file is an open file" in warning
-
-
-def test_a_scratch_buffer_for_each_thread_gets_no_warning():
-    def read(dataset, index):
-        scratch = vars(dataset.own).setdefault("scratch", np.zeros(1))
-        scratch[0] = index
-        time.sleep(0.0002)
-        return scratch
-
-    dataset = Calls(read, 200, own=threading.local())
-    assert warnings_of(IterableWrapper(dataset).sharding_filter(), threads()) == []
-
-
-def test_a_running_pool_of_the_training_process_gets_a_warning():
-    with ThreadPoolExecutor(1) as pool:
-        pipe = IterableWrapper(Calls(lambda _, index: index, pool=pool)).sharding_filter()
-        assert warnings_of(pipe, processes()) == []
-        pool.submit(int).result()
-        (warning,) = warnings_of(pipe, processes())
-    assert "Calls.pool is a pool of the training process" in warning

@@ -66,8 +66,7 @@ def test_each_lane_has_its_own_position_in_a_source_that_holds_a_lock():
             self.place = state["place"]
 
     assert read(IterableWrapper(Locked(), stateful=True).sharding_filter(lanes=2)) == [list(range(1, 10))]
-    with open(__file__) as file:
-        source = Locked()
-        source.file = file
-        with pytest.raises(TypeError, match=r"would share Locked.file .*__deepcopy__"):
-            read(IterableWrapper(source, stateful=True).sharding_filter(lanes=2))
+    source = Locked()
+    source.rows = (row for row in range(9))
+    with pytest.raises(TypeError, match=r"would share Locked.rows .*__deepcopy__"):
+        read(IterableWrapper(source, stateful=True).sharding_filter(lanes=2))

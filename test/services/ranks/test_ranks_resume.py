@@ -30,7 +30,8 @@ def recorded(loader, epochs=2):
 
 
 @pytest.mark.parametrize("uneven", ["drop", "pad"])
-def test_rank_0s_state_continues_every_rank_from_every_step(uneven):
+@pytest.mark.parametrize("workers_every", [5, pytest.param(1, marks=pytest.mark.full)])
+def test_rank_0s_state_continues_every_rank_from_every_step(uneven, workers_every):
     def job(rank):
         own = IterableWrapper(range(100 * rank, 103 * rank + 7)).shuffle().batch(2)
         pipes = [(build(), True) for build, _ in PIPES.values()] + [(own, False)]
@@ -41,7 +42,7 @@ def test_rank_0s_state_continues_every_rank_from_every_step(uneven):
                 assert states == from_rank_0(states)
                 for step, state in enumerate(states):
                     fresh = load(pipe, seed=9, uneven=uneven, shard=shard)
-                    for loader in (fresh, with_workers):
+                    for loader in (fresh, with_workers) if (step - 1) % workers_every == 0 else (fresh,):
                         loader.load_state_dict(state)
                         assert loader.state_dict() == state
                         assert step == len(states) - 1 or steps(loader) == first[step:]
