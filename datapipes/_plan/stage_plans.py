@@ -31,7 +31,9 @@ def set_plan(pipe: IterPipe, plan: StagePlan) -> None:
 def pinned_copy(root: IterPipe) -> IterPipe:
     """A private copy of a graph whose sources no longer look at the disk."""
     twin = clone(root)
-    for stage in filter(is_stage, walk(twin)):
+    stages = list(filter(is_stage, walk(twin)))
+    # A blend goes first, to pin its sources side by side. Any other stage finds its inputs pinned.
+    for stage in [*filter(named_inputs, reversed(stages)), *stages]:
         stage._pin()
     return twin
 

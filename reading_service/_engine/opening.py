@@ -93,4 +93,4 @@ def _all_tasks(tasks: Tasks, start: int, size: int) -> Iterator[Result]:
             yield result
         if stop < (start := start + count * size):
             return
-        count = max(1, BLOCK // size)
+        count = max(1, BLOCK // size, min(16, 4 * BLOCK // size))  # a shuffle has a fixed cost for each call
