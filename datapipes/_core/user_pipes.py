@@ -14,7 +14,6 @@ from typing import Any
 
 from datapipes._core.base import has_method, kind_of, label, length_of, level_of, plan_of, traits_of
 from datapipes._core.context import ReadContext
-from datapipes._core.counted_passes import unless_it_counts
 from datapipes._core.cursor import Cursor
 from datapipes._core.graph import all_inputs, input_fields, inputs, replace_inputs, walk
 from datapipes._core.pipe import IterDataPipe
@@ -26,6 +25,7 @@ from datapipes._random.held_generators import GENERATORS
 from datapipes._random.rng_streams import RngStream
 from datapipes._samples import copying
 from datapipes._samples.copying import shallow_copy
+from datapipes._state.counted_passes import unless_it_counts
 from datapipes._torch_shim import (
     SHARDING_PRIORITIES,
     AnyPipe,

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, TypeVar, overload
 
 from datapipes._core.base import label, unknown_length
 from datapipes._core.context import ReadContext
-from datapipes._core.counted_passes import unless_it_counts
 from datapipes._core.cursor import Cursor
 from datapipes._core.dataset_fetch import dataset_fetch
 from datapipes._core.datasets import CONTAINERS, View, has_index, identity_of, sample_digest, type_name
@@ -28,6 +27,7 @@ from datapipes._sources.one_shot import OneShot
 from datapipes._sources.selection.wrapped import SelectableWrapper
 from datapipes._sources.self_managed import lane_copy, open_stateful, split_by_itself
 from datapipes._sources.tables import TableRows, as_rows, is_instance
+from datapipes._state.counted_passes import unless_it_counts
 from datapipes._state.identity import Identity
 from datapipes._state.pass_starts import PassStarts, Remembering
 from datapipes._torch_shim import TorchIterDataPipe, derives

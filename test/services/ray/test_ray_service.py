@@ -117,6 +117,15 @@ def test_prefetch_is_bounded_and_shutdown_ends_the_actor(tmp_path):
     assert_ended([pid])
 
 
+def test_an_actor_gets_the_pipeline_again_in_each_epoch():
+    labels = [0, 1, 2]
+    pipe = IterableWrapper(range(3)).sharding_filter().map(labels.__getitem__)
+    with DataLoader2(pipe, reading_service=on_ray(1)) as loader:
+        assert next(iter(loader)) == 0
+        for labels[1] in 5, 6:
+            assert list(loader) == labels
+
+
 def test_a_killed_actor_is_replaced_and_the_stream_is_unchanged():
     def make():
         pipe = IterableWrapper(range(40)).shuffle().sharding_filter(lanes=2)

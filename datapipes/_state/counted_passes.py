@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from datapipes._core.base import has_method
 from datapipes._state.digest import fingerprint
 
 _COMPARED = 8  # items
@@ -19,7 +18,7 @@ def unless_it_counts(
 
     An integer that a pass has raised by one may be a count of passes. It is, if it changes the first items.
     """
-    if has_method(twin, "set_epoch") or has_method(twin, "set_seed"):
+    if hasattr(type(twin), "set_epoch") or hasattr(type(twin), "set_seed"):
         yield from start()
         return
     layers = [*map(vars, reversed(type(twin).__mro__)), _own(twin)]
