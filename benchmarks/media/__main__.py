@@ -13,9 +13,10 @@ import tempfile
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
+import psutil
 import torch
 
 from benchmarks.media import speech, video
@@ -25,28 +26,34 @@ Loader = Callable[[Path], Generator[float, None, None]]
 _UNTIMED = 6
 
 
-def rate(loader: Loader, folder: Path, seconds: float) -> float:
+def processor_seconds() -> float:
+    """Of this process and its workers."""
+    this = psutil.Process()
+    return sum(sum(each.cpu_times()[:2]) for each in (this, *this.children(recursive=True)))
+
+
+def rates(loader: Loader, folder: Path, seconds: float) -> dict[str, float]:
+    """The rate by processor time holds on a busy machine too."""
     with closing(loader(folder)) as batches:
         list(islice(batches, _UNTIMED))
-        start, total = time.perf_counter(), 0.0
+        start, used, total = time.perf_counter(), processor_seconds(), 0.0
         while (elapsed := time.perf_counter() - start) < seconds:
             total += next(batches)
-    return total / elapsed
+        return {"second": total / elapsed, "processor-second": total / (processor_seconds() - used)}
 
 
 def compare(title: str, loaders: dict[str, Loader], folder: Path, args: argparse.Namespace) -> None:
-    """The loaders take turns. The first is ours."""
-    rates: dict[str, list[float]] = {name: [] for name in loaders}
+    """The loaders take turns."""
+    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in loaders}
     for number in range(args.rounds):
         for name in list(loaders)[:: -1 if number % 2 else 1]:
-            rates[name].append(rate(loaders[name], folder, args.seconds))
-    for name, its in rates.items():
-        ratios = [ours / theirs for ours, theirs in zip(rates["ours"], its)]
-        print(
-            f"{title}, {name}: {statistics.median(its):,.1f} a second; ours gives "
-            f"{statistics.median(ratios):.2f} times that ({min(ratios):.2f} to {max(ratios):.2f})",
-            flush=True,
-        )
+            rounds[name].append(rates(loaders[name], folder, args.seconds))
+    for unit, (name, its) in product(rounds["ours"][0], rounds.items()):
+        ratios = [ours[unit] / theirs[unit] for ours, theirs in zip(rounds["ours"], its)]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        ratio = f"; ours gives {statistics.median(ratios):.2f} times that ({spread})"
+        rate = statistics.median(each[unit] for each in its)
+        print(f"{title}, {name}: {rate:,.1f} a {unit}{ratio * (name != 'ours')}", flush=True)
 
 
 def main() -> None:
