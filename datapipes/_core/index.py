@@ -13,7 +13,7 @@ from datapipes._core.lazy_fetch import combined, is_lent, samples_of
 from datapipes._errors.errors import Origin
 from datapipes._random.permutation import Places
 from datapipes._samples.collate import Allocate
-from datapipes._samples.gathering import Gatherer, from_parts
+from datapipes._samples.gathering import Gatherer, from_parts, groups
 
 T = TypeVar("T")
 Fetch = Callable[[int, int], list[Any]]
@@ -57,7 +57,6 @@ class Index:
     gather: Callable[[Places], FetchBatch] | None = None
     trace: Callable[[int], Trace] | None = None
     move: Callable[[Places], Places] | None = None  # what `through` was given
-    keeps_values: bool = False
 
     def traced(self, place: int) -> Trace:
         if self.trace is not None:
@@ -104,8 +103,7 @@ def joined(
         """Each item's part, its turn among the items of that part, and what each part makes of its own."""
         which, local = locate(places)
         prepared, turns = {}, np.empty(len(places), np.int64)
-        for number in np.unique(which).tolist():
-            mine = np.flatnonzero(which == number)
+        for number, mine in groups(which):
             prepared[number] = prepare(part(number), local[mine])
             turns[mine] = np.arange(len(mine))
         return which, turns, prepared

@@ -16,9 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from datapipes._core.base import kind_of
 from datapipes._core.context import ReadContext
+from datapipes._core.graph import inputs
 from datapipes._core.lookahead import FOLLOWER, Lookahead, Reach
 from datapipes._core.meters import Meters
+from datapipes._core.traits import Kind
 from datapipes._formats.index_file import StoredIndex, index_pieces, map_index
 from datapipes._store import read_ahead
 from datapipes._store.chunk_cache import ChunkCache, entry_name
@@ -46,10 +49,14 @@ class NextFiles:
         self._coming: dict[str, tuple[Want, int]] = {}  # by URL, its entry and its turn there
         self._loaded: tuple[str, StoredIndex | None] = "", None
         self._size = 0.0  # of the latest heads, on average
+        readers = [pipe]  # a rank's or a lane's items are read from the input of the sharding point
+        while kind_of(readers[-1]) in (Kind.SHARD, Kind.TRANSPARENT):
+            readers += inputs(readers[-1])
         others = ctx.links.shared.get(FOLLOWER, read_ahead.follower)
 
         def follower(way: Lookahead) -> Reach:
-            if way.pipe is pipe and way.length != 1 and not way.index.user_code:  # which is never run early
+            # Users' code is never run early.
+            if any(way.pipe is each for each in readers) and way.length != 1 and not way.index.user_code:
                 return self._following(way)
             return others(way)
 

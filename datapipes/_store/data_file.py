@@ -14,7 +14,7 @@ from typing import IO, Any
 from datapipes._errors.errors import ChangedDataError
 from datapipes._errors.masking import mask
 from datapipes._store.chunk_cache import ChunkCache, entry_name
-from datapipes._store.members import _Ranges as exact_stream
+from datapipes._store.members import ExactStream
 from datapipes._store.range_stream import RangeStream
 from datapipes._store.reading import CHUNK, chunks
 from datapipes._store.side_by_side import MOST_REQUESTS, REQUESTS, in_order
@@ -107,7 +107,7 @@ class DataFile:
         assert self.storage is not None
         return self.storage.read(self.path, start, stop, self.status)
 
-    def read(self, start: int, stop: int, cache: object = None) -> bytes:
+    def read(self, start: int, stop: int) -> bytes:
         """Some of the bytes. Where the server sends only whole files, the file is kept in the cache."""
         if self.has_ranges:
             return read_ranges([(self, start, min(stop, self.size))])[0]
@@ -127,7 +127,7 @@ class DataFile:
             raise OSError(errno.EIO, f"Asked for {stop - start:,} bytes of {self.name}, got {len(data):,}.")
         return data
 
-    def seekable(self, cache: object = None, spans: Iterable[Sequence[int]] = ()) -> io.RawIOBase:
+    def seekable(self, spans: Iterable[Sequence[int]] = ()) -> io.RawIOBase:
         """A stream that fetches only what is read. Each start and stop in `spans` is fetched at once."""
         wanted = [(self, start, min(stop, self.size)) for start, stop in spans]
         at_hand = list(zip(wanted, read_ranges(wanted)))
@@ -138,7 +138,7 @@ class DataFile:
                     return data[start - first : stop - first]
             return self.read(start, stop)
 
-        return exact_stream(self.name, self.size, read)
+        return ExactStream(self.name, self.size, read)
 
 
 def read_ranges(ranges: Sequence[tuple[DataFile, int, int]]) -> list[bytes]:

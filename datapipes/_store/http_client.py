@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from contextlib import suppress
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
@@ -20,6 +21,36 @@ _SETTINGS = ("proxies", "verify", "cert")
 _MOST_HOSTS = 32  # with open connections
 # An answer of up to so many bytes is read to its end, so that its connection can serve again.
 _DRAINED = 1 << 16
+
+
+_connect_seconds: dict[tuple[str, int], float] = {}  # the least that each of the latest hosts has taken
+
+
+def _knocking(connection: Any) -> type:
+    """A server with a full queue drops a new connection, and the system waits seconds to try again."""
+    timed_out = require("urllib3", "http").exceptions.ConnectTimeoutError
+
+    def connect(self: Any) -> Any:
+        whole, host = self.timeout, (self.host, self.port)
+        quickest, left = _connect_seconds.get(host, 0.25), whole if isinstance(whole, int | float) else 0
+        self.timeout = 4 * quickest + 0.005
+        try:
+            while self.timeout < left:
+                began = time.monotonic()
+                with suppress(timed_out):
+                    socket = connection._new_conn(self)
+                    socket.settimeout(whole)
+                    if len(_connect_seconds) > 32 * _MOST_HOSTS:
+                        _connect_seconds.clear()
+                    _connect_seconds[host] = min(quickest, time.monotonic() - began)
+                    return socket
+                left, self.timeout = left - self.timeout, self.timeout * 1.25
+            self.timeout = left or whole
+            return connection._new_conn(self)
+        finally:
+            self.timeout = whole
+
+    return type(connection.__name__, (connection,), {"_new_conn": connect})
 
 
 @functools.cache
@@ -39,6 +70,10 @@ def _session() -> Any:
     session = Session()
     session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))  # it serves all stores
     adapter = requests.adapters.HTTPAdapter(_MOST_HOSTS, 2 * MOST_REQUESTS)
+    adapter.poolmanager.pool_classes_by_scheme = {
+        scheme: type(pool.__name__, (pool,), {"ConnectionCls": _knocking(pool.ConnectionCls)})
+        for scheme, pool in adapter.poolmanager.pool_classes_by_scheme.items()
+    }
     session.mount("http://", adapter)
     session.mount("https://", adapter)
     return session

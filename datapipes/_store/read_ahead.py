@@ -82,11 +82,16 @@ class _Probing(threading.local):
 _probing = _Probing()
 
 
+def is_probing() -> bool:
+    """Whether what `select` now returns is of no use for loading."""
+    return _probing.announced is not None
+
+
 def announce(fetcher: Fetcher | None, places: Places, asked: Callable[[], Any]) -> bool:
     """Call it in `select`. If it returns True, the places are only probed, and nothing will load them."""
     if _probing.announced is not None and fetcher is not None and len(places):
         _probing.announced.append((fetcher, places, asked()))
-    return _probing.announced is not None
+    return is_probing()
 
 
 def never_loaded(*_: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -26,14 +26,6 @@ def bounds_name(name: str) -> str:
 def bounds_of(sizes: Iterable[int] | NDArray[Any]) -> Places:
     """Where each of some runs begins, and last where they end."""
     return np.concatenate([[0], np.cumsum(np.asarray(sizes), dtype=np.int64)])
-
-
-def groups(numbers: Places) -> Iterator[tuple[int, Places]]:
-    """Each distinct number, and where it occurs."""
-    order = np.argsort(numbers, kind="stable")
-    ordered = numbers[order]
-    cuts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(order)]
-    return ((int(ordered[a]), order[a:b]) for a, b in zip(cuts, cuts[1:]) if a < b)  # noqa: RUF007
 
 
 class Catalog:

@@ -7,6 +7,7 @@ import functools
 import os
 import socket
 import weakref
+from collections.abc import Iterable
 from typing import Any, TypeVar
 from zlib import crc32
 
@@ -33,6 +34,8 @@ from datapipes._store.chunk_cache import ChunkCache, Pieces, entry_name
 from datapipes._store.codecs import plain_name
 from datapipes._store.data_file import DataFile, read_ranges
 from datapipes._store.read_ahead import announce, follow, never_loaded
+from datapipes._store.side_by_side import on_threads
+from datapipes._torch_shim import derives
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -247,3 +250,12 @@ def copy_of(file: DataFile) -> tuple[str, Pieces]:
     """The entry of a remote file as it is. It keeps the extension, by which libraries often go."""
     extension = os.path.splitext(plain_name(file.path))[1]
     return entry_name("whole", file.key) + (extension if extension[1:].isalnum() else ""), file.pieces
+
+
+def pin_side_by_side(pipes: Iterable[Any]) -> None:
+    """List and index the remote ones among our own sources together: each mostly waits for its server."""
+    ours = [pipe for pipe in pipes if derives(pipe, ChunkedSource) and not pipe._traits.user_code]
+    remote = {
+        id(each._known): each for each in ours if each._known.catalog is None and "://" in each._paths[0]
+    }
+    list(on_threads(lambda source: source._catalog(), list(remote.values()), threads=16))

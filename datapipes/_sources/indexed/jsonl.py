@@ -15,11 +15,12 @@ from datapipes._formats.index_file import Arrays
 from datapipes._formats.json_text import BLANK, check_is_lines, parse_line
 from datapipes._formats.limits import MAX_SIZE
 from datapipes._formats.line_index import index_lines
+from datapipes._formats.plain_text import encoding_name
 from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.spans import read_spans
-from datapipes._sources.indexed.text import TextSource, checked_encoding
+from datapipes._sources.indexed.text import TextSource
 from datapipes._store.data_file import DataFile
 from datapipes._store.errors import too_long, unreadable
 from datapipes._store.local_file import ENCODING_FIX
@@ -61,7 +62,7 @@ class JsonlSource(TextSource[Any]):
     ) -> None:
         super().__init__(paths, split=split, on_error=on_error, storage_options=storage_options)
         self._skip_lines = at_least(0, "skip_lines", skip_lines)
-        self._encoding = checked_encoding(encoding)
+        self._encoding = encoding_name(encoding)
         self._max_size = min(at_least(1, "max_size", max_size), _LARGEST - 1)
 
     def _index_name(self) -> str:

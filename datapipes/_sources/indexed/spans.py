@@ -25,6 +25,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 # A batch may come from more files than a process may have open.
 _HELD_AT_ONCE = 32
+_MAPPED_FROM = 8  # spans of one load
 
 
 class _Descriptor(int):
@@ -94,7 +95,10 @@ def read_spans(chunks: OpenChunks, numbers: list[int], starts: list[int], sizes:
 
 def _read_opened(chunks: OpenChunks, numbers: list[int], starts: list[int], sizes: list[int]) -> list[bytes]:
     chunks.prepare(distinct := set(numbers))
-    if len(distinct) <= _HELD_AT_ONCE:
+    if len(distinct) == 1:
+        handle = chunks[numbers[0]]
+        data = [pread(handle.value, size, start) for size, start in zip(sizes, starts)]
+    elif len(distinct) <= _HELD_AT_ONCE:
         handles = {number: chunks[number] for number in distinct}
         data = list(map(pread, [handles[number].value for number in numbers], sizes, starts))
     else:
@@ -113,7 +117,12 @@ def join_spans(
 ) -> bytes:
     """The spans end to end. It is quicker than `read_spans` for many small ones."""
     # A map must be used often to pay.
-    if chunks.remote is None and len(chunks.catalog.files) <= _HELD_AT_ONCE and all(sizes):
+    if (
+        len(sizes) >= _MAPPED_FROM
+        and chunks.remote is None
+        and len(chunks.catalog.files) <= _HELD_AT_ONCE
+        and all(sizes)
+    ):
         chunks.prepare(distinct := set(numbers))
         views = {}
         for number in distinct:

@@ -18,7 +18,7 @@ from datapipes._sources.indexed.remote_spans import BLOCK, block_want, read_entr
 from datapipes._sources.indexed.spans import SpanSource
 from datapipes._store.chunk_cache import Pieces, entry_name
 from datapipes._store.data_file import DataFile
-from datapipes._store.members import _Ranges as exact_stream
+from datapipes._store.members import ExactStream
 from datapipes._store.progress import Report
 from datapipes._store.read_ahead import USABLE
 from datapipes._store.reading import CHUNK
@@ -74,7 +74,7 @@ class UnpackedSource(SpanSource[T_co]):
             number, offset = divmod(start, BLOCK)
             return read_entry(cache, wants[number], [offset], [min(stop - start, BLOCK - offset)])[0]
 
-        return io.BufferedReader(exact_stream(file.name, file.size, read), CHUNK)
+        return io.BufferedReader(ExactStream(file.name, file.size, read), CHUNK)
 
     def _remote_bytes(self) -> int:
         if self._known.remote_bytes is None:

@@ -22,10 +22,14 @@ from datapipes._core.seeded import Seeded
 from datapipes._core.traits import Kind, Traits
 from datapipes._random.permutation import Places
 from datapipes._samples.collate import Allocate
+from datapipes._sources.indexed.chunked import pin_side_by_side
 from datapipes._stages.combine.schedule import Finder, Schedule, Weights
+from datapipes._store.read_ahead import is_probing
 from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
+# Of many sources, each gives an item now and then. Its arithmetic is done for so many of its items at once.
+_RUN = 128
 
 
 class Blender(Seeded, Scheduled, IterDataPipe[T_co]):
@@ -90,6 +94,9 @@ class Blender(Seeded, Scheduled, IterDataPipe[T_co]):
                 return difference, f"To change them from item {given:,} on, pass weights={phases}"
         return None
 
+    def _pin(self) -> None:
+        pin_side_by_side(walk(self))
+
     def _prepare(self, consumers: list[IterPipe]) -> None:
         self._indexed(ReadContext(Seeds(0)))
 
@@ -126,7 +133,7 @@ class Blender(Seeded, Scheduled, IterDataPipe[T_co]):
             index = self._source_index(ctx, names[which], lap) if lap else firsts[which]
             own = ctx.meter(self.sources[names[which]]).count
             before = lap * (index.length or 0)
-            return _named(_noting(index, lambda place: own.reach(before + place + 1)), names[which])
+            return _named(_noting(_in_runs(index), lambda place: own.reach(before + place + 1)), names[which])
 
         return _noting(
             joined(self._schedule.length, locate, part, firsts), lambda item: count.reach(item + 1)
@@ -134,6 +141,35 @@ class Blender(Seeded, Scheduled, IterDataPipe[T_co]):
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         return ctx.scan(self, self._indexed(ctx), at)
+
+
+def _in_runs(index: Index) -> Index:
+    """`index`, for a reader that asks for a few places in a row, and next for the following ones."""
+
+    def in_runs(prepare: Callable[[Places], Callable[..., Any]]) -> Callable[[Places], Callable[..., Any]]:
+        run, whole = range(0), None
+
+        def prepared(places: Places) -> Callable[..., Any]:
+            nonlocal run, whole
+            if not 0 < len(places) < _RUN // 4 or is_probing():
+                return prepare(places)
+            first, count = places.item(0), len(places)
+            if count > 1 and places.tolist() != list(range(first, first + count)):
+                return prepare(places)
+            if whole is None or first not in run or first + count > run.stop:
+                run = range(first, min(first + _RUN, index.length or first + _RUN))
+                whole = prepare(np.arange(run.start, run.stop, dtype=np.int64))
+            fetch, skipped = whole, first - run.start
+            return lambda start, stop, *allocate: fetch(
+                skipped + start, skipped + min(stop, count), *allocate
+            )
+
+        return prepared
+
+    # The fetch of users' code may be lazy, which a plain function would hide.
+    if index.user_code:
+        return index
+    return replace(index, select=in_runs(index.select), gather=index.gather and in_runs(index.gather))
 
 
 def _noting(index: Index, note: Callable[[int], None]) -> Index:

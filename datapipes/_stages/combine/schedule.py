@@ -8,8 +8,10 @@ up a Huffman tree grow at least as Fibonacci's numbers do, so a count is within 
 
 from __future__ import annotations
 
+import functools
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
@@ -41,13 +43,22 @@ class Phase:
             heapq.heappush(heap, (light + heavy, len(self.shares) + len(self._splits)))
             self._splits.append((first, second, light / (light + heavy)))
 
+    @functools.cached_property
+    def _levels(self) -> list[list[Any]]:
+        """From the root down, the inner nodes of each depth, their two children and the first's parts."""
+        depths, levels = defaultdict[int, int](int), defaultdict(list)
+        for node, (first, second, part) in reversed(list(enumerate(self._splits, len(self.shares)))):
+            depths[first] = depths[second] = depths[node] + 1
+            levels[depths[node]].append((node, first, second, part))
+        return [list(map(np.array, zip(*levels[depth]))) for depth in sorted(levels)]
+
     def _counts(self, items: Places) -> Places:
         """For each of these numbers of items, how many each source gives."""
         nodes = np.empty((len(self.shares) + len(self._splits), len(items)), np.int64)
         nodes[-1] = items
-        for node, (first, second, part) in reversed(list(enumerate(self._splits, len(self.shares)))):
-            nodes[first] = np.floor(nodes[node] * part + 0.5)
-            nodes[second] = nodes[node] - nodes[first]
+        for parents, firsts, seconds, parts in self._levels:
+            nodes[firsts] = np.floor(nodes[parents] * parts[:, None] + 0.5)
+            nodes[seconds] = nodes[parents] - nodes[firsts]
         return nodes[: len(self.shares)].T
 
     def _blocks(self, blocks: Places, key: int) -> tuple[Places, Places]:
@@ -135,7 +146,8 @@ class Finder:
     def __init__(self, schedule: Schedule, names: list[str], key: int) -> None:
         self._phases, self._key = schedule.phases_before(None), key
         self._starts = np.array([phase.start for phase in self._phases], np.int64)
-        self._numbers = [np.array([names.index(name) for name in phase.shares]) for phase in self._phases]
+        numbers = {name: number for number, name in enumerate(names)}
+        self._numbers = [np.array([numbers[name] for name in phase.shares]) for phase in self._phases]
         self._before = [np.zeros(len(names), np.int64)]  # each phase, what each source has given
 
     def find(self, items: Places) -> tuple[Places, Places]:
