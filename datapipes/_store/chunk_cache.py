@@ -19,13 +19,12 @@ import stat
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
-
-from filelock import FileLock, Timeout
 
 from datapipes._store.atomic import atomic
 from datapipes._store.held import remove_unless_held
+from datapipes._store.locks import file_lock
 
 T = TypeVar("T")
 Pieces = Callable[[], Iterable[Any]]  # makes the bytes of an entry
@@ -42,7 +41,6 @@ _ABANDONED_SECONDS = 600
 MOST_FETCHED_AHEAD = 64
 _POLL_SECONDS = 0.005
 _PARTS = ("chunks", "indexes", "items", "locks")
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _UNUSED_INDEX_SECONDS = 30 * 24 * 3600
 # Others can evict an entry between its writing and its opening, but hardly so many times in a row.
 _ATTEMPTS = 20
@@ -114,21 +112,8 @@ class ChunkCache:
         except OSError:
             return os.path.join(os.devnull, name)
 
-    @contextmanager
-    def _lock(self, name: str, waits: bool = True) -> Iterator[bool]:
-        """Gives whether the lock is ours. Where the file system has none, all go ahead."""
-        with ExitStack() as held:
-            try:
-                lock = FileLock(self.path("locks", name))
-                held.enter_context(lock.acquire(-1 if waits else 0, _POLL_SECONDS))
-                is_ours = True
-            except Timeout:
-                is_ours = False
-            except (OSError, NotImplementedError) as error:
-                if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
-                    raise
-                is_ours = True
-            yield is_ours
+    def _lock(self, name: str, waits: bool = True) -> AbstractContextManager[bool]:
+        return file_lock(self.path("locks", name), waits)
 
     @contextmanager
     def locked(self, name: str, waits: bool = True) -> Iterator[bool]:

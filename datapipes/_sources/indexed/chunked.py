@@ -199,8 +199,12 @@ class ChunkedSource(IterDataPipe[T_co]):
         chunks.partly_read = in_parts
         ctx.links.shared["chunks", id(catalog)] = chunks
         # Our own handles on data files outlast a pass: mapping a file again costs a fault for every page.
-        ctx.links.closers.add(functools.partial(close_all, id(catalog), not self._traits.user_code))
-        if remote is not None or chunks.has_entries:
+        # So do the maps of decoded chunks, unless some would be evicted and yet keep their space.
+        keep_maps = not self._holds_descriptors and known.cached_sizes.sum() <= known.cache.limit / 2
+        ctx.links.closers.add(
+            functools.partial(close_all, id(catalog), not self._traits.user_code, keep_maps)
+        )
+        if remote is not None or (chunks.has_entries and not chunks.are_all_open()):
             follow(ctx)
         return chunks
 

@@ -110,8 +110,8 @@ def decoded_at_once(pieces: Pieces, size: int) -> Pieces:
     return admitted
 
 
-def close_all(owner: int, only_cached: bool = False) -> None:
-    for key, handle in (_handles | _maps).items():
+def close_all(owner: int, only_cached: bool = False, keep_maps: bool = False) -> None:
+    for key, handle in (_handles | ({} if keep_maps else _maps)).items():
         if key[0] == owner and not (only_cached and handle.entry is None):
             _close(key)
 
@@ -158,10 +158,15 @@ class OpenChunks(Fetcher):
             for chunk, turn in zip(*(each.tolist() for each in np.unique(asked.chunks, return_index=True))):
                 if chunk not in known and (size := self._sizes.item(chunk)):
                     known.add(chunk)
-                    name, pieces = self._entry_of(chunk)
-                    yield turn / count, Want(name, size, pieces)
+                    if self._key(chunk) not in self._handles:
+                        name, pieces = self._entry_of(chunk)
+                        yield turn / count, Want(name, size, pieces)
         if self.remote is not None and asked.spans is not None:
             yield from ((turn / count, want) for turn, want in self.remote.wants(asked.spans, known))
+
+    def are_all_open(self) -> bool:
+        chunks = range(len(self._sizes))
+        return len(chunks) <= len(self._handles) and all(self._key(n) in self._handles for n in chunks)
 
     def _key(self, chunk: int) -> tuple[int, int, int]:
         return id(self.catalog), chunk, threading.get_ident() if self._per_thread else 0
