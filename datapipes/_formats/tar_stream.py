@@ -24,10 +24,9 @@ def _plain_local_file(stream: Any, codec: str) -> IO[bytes] | None:
         return None
     if tar.codec_of(file.peek(BLOCK)[:BLOCK]) if codec == "*" else codec:
         return None
-    start = file.tell()
-    plain = open(file.fileno(), "rb", CHUNK, closefd=False)  # noqa: SIM115
-    plain.raw.seek(start)
-    return plain
+    raw = io.FileIO(file.fileno(), closefd=False)
+    raw.seek(file.tell())
+    return io.BufferedReader(raw, CHUNK)
 
 
 class _Links:

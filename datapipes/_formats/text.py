@@ -79,12 +79,14 @@ class Text:
         if self._decodes:
             errors = source.errors or errors if errors == "strict" else errors
             self._chunks = codecs.iterdecode(self._chunks, self.encoding, errors.replace("strict", _MARKING))
-        self._cr, self._lf = (b"\r", b"\n") if self.binary else ("\r", "\n")
+        self._cr: Any = b"\r" if self.binary else "\r"
+        self._lf: Any = b"\n" if self.binary else "\n"
 
     def chunks(self) -> Iterator[Any]:
         """Pieces of the file. None ends between the two characters of a CRLF."""
         cr, lf = self._cr, self._lf
-        held, by_cr = cr[:0], self._lone_cr or None  # whether a lone CR ends a line, once that is known
+        held = cr[:0]
+        by_cr: bool | None = self._lone_cr or None  # whether a lone CR ends a line, once that is known
         try:
             for chunk in chain(self._chunks, [None]):
                 if chunk is None:

@@ -30,7 +30,7 @@ _FROM_TEXT: dict[type, Callable[[str], Any]] = {
     complex: complex,
     decimal.Decimal: decimal.Decimal,
     type(pathlib.Path()): pathlib.Path,
-    **{kind: kind.fromisoformat for kind in (datetime.datetime, datetime.date, datetime.time)},  # type: ignore[attr-defined]
+    **{kind: kind.fromisoformat for kind in (datetime.datetime, datetime.date, datetime.time)},
 }
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 _TEXT_KINDS = {kind.__name__: make for kind, make in _FROM_TEXT.items()}
@@ -73,7 +73,7 @@ def _outline(value: Any, buffers: list[Bytes]) -> Any:
         return value
     if kind is list and _PLAIN.issuperset(map(type, value)):
         return ["plain", list(value)]
-    if kind is _COLLECTIONS.get(kind.__name__):
+    if kind in _COLLECTIONS.values():
         return [kind.__name__, [_outline(part, buffers) for part in value]]
     if kind is dict:
         return ["dict", _outline(list(value), buffers), _outline(list(value.values()), buffers)]

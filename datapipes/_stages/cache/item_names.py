@@ -22,6 +22,7 @@ from typing import Any
 from datapipes._core.base import Pipe, is_stage, kind_of, label, traits_of, wrapped_by
 from datapipes._core.graph import inputs, is_built_in, walk
 from datapipes._core.traits import Kind
+from datapipes._plan.sources import datasets_with
 from datapipes._sources.indexed.source import Source
 from datapipes._stages.cache.item_codec import encode
 from datapipes._store.chunk_cache import entry_name
@@ -99,9 +100,7 @@ def users_settings(root: IterPipe) -> str:
 
 def _data(stage: Pipe[Any]) -> Any:
     files = [file.key for file in stage._found().files] if derives(stage, Source) else None
-    declared = [
-        each.state_settings() for each in (stage, stage._wrapped()) if hasattr(type(each), "state_settings")
-    ]
+    declared = [each.state_settings() for each in datasets_with("state_settings", [stage, stage._wrapped()])]
     chosen = vars(stage).get("_chosen")
     identity = stage._identity() if kind_of(stage) is Kind.SOURCE else None
     return identity, files, chosen and chosen.digest, declared
