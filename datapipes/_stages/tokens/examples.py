@@ -14,9 +14,14 @@ from numpy.typing import NDArray
 TOKENS, LABELS, ATTENTION_MASK = "input_ids", "labels", "attention_mask"
 
 
+def has_fields(document: Any) -> bool:
+    """Asking `Mapping` takes as long as copying a document, so the usual types are tested first."""
+    return type(document) is dict or (type(document) is not np.ndarray and isinstance(document, Mapping))
+
+
 def tokens_of(document: Any, who: str, column: Any = TOKENS) -> NDArray[Any]:
     """The token ids of a sequence or of a dict, without a tokenizer's padding. They may share its memory."""
-    if type(document) is np.ndarray or not isinstance(document, Mapping):
+    if not has_fields(document):
         return as_integers(document, who)
     if column not in document:
         raise TypeError(
@@ -38,6 +43,8 @@ def real_tokens(document: Mapping[str, Any], count: int) -> NDArray[np.bool_] | 
 
 
 def as_integers(values: Any, who: str) -> NDArray[Any]:
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind == "i":
+        return values
     if type(values) is list and values and type(values[0]) is int:
         with suppress(struct.error):  # three times as quick as NumPy, and tokenizers give such lists
             return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -24,7 +25,7 @@ from datapipes._stages.tokens.best_fit import BestFit, best_fit
 from datapipes._stages.tokens.documents import Totals, find_lengths, given_lengths, totals_of
 from datapipes._stages.tokens.examples import TOKENS
 from datapipes._stages.tokens.layouts import EndToEnd, Fitted, Layout, Pieces
-from datapipes._stages.tokens.rows import Example, Row, RowFormat, TooLong
+from datapipes._stages.tokens.rows import Example, Row, RowFormat, TooLong, need_tensors
 from datapipes._stages.tokens.tokenizing import ids_column
 from datapipes._torch_shim import IterPipe
 
@@ -68,6 +69,7 @@ class IndexedPacker(Stage[Row]):
 
     _stage_name = "pack_indexed"
     _traits = Traits(Kind.GROUP, resumes_in_place=True)
+    _tensors = True
 
     def __init__(
         self,
@@ -103,6 +105,7 @@ class IndexedPacker(Stage[Row]):
         return self._row_count(ctx, self._layout(ctx))
 
     def _prepare(self, consumers: list[IterPipe]) -> None:
+        self._tensors = need_tensors(consumers)
         len(self)
 
     def _layout(self, ctx: ReadContext) -> Layout:
@@ -191,7 +194,7 @@ class IndexedPacker(Stage[Row]):
                 if form.too_long == "truncate":
                     meter.count.truncated += int((pieces.sizes[first : ends[-1]] > form.length).sum())
                 try:
-                    return [form.row(loaded[a - first : b - first]) for a, b in zip(ends, ends[1:])]  # noqa: RUF007
+                    return [form.row(loaded[a - first : b - first], self._tensors) for a, b in pairwise(ends)]
                 except Exception as error:
                     raise blame(error, label(self))  # noqa: B904
 

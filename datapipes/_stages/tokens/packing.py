@@ -20,8 +20,9 @@ from datapipes._random.permutation import shuffled
 from datapipes._random.seeds import derive
 from datapipes._stages.tokens.best_fit import best_fit
 from datapipes._stages.tokens.examples import TOKENS
-from datapipes._stages.tokens.rows import Example, Row, RowFormat, TooLong
+from datapipes._stages.tokens.rows import Example, Row, RowFormat, TooLong, need_tensors
 from datapipes._stages.tokens.tokenizing import ids_column
+from datapipes._torch_shim import IterPipe
 
 
 class Packer(GroupStage[Row]):
@@ -59,6 +60,7 @@ class Packer(GroupStage[Row]):
 
     _stage_name = "pack"
     _traits = Traits(Kind.GROUP)
+    _tensors = True
 
     def __init__(
         self,
@@ -84,6 +86,9 @@ class Packer(GroupStage[Row]):
 
     def _settings(self) -> list[Any]:
         return self._format.settings() + [self.buffer_size] * (not self._format.split)
+
+    def _prepare(self, consumers: list[IterPipe]) -> None:
+        self._tensors = need_tensors(consumers)
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         if self._format.split:
@@ -116,7 +121,7 @@ class Packer(GroupStage[Row]):
                     pieces.append(example if count == size else form.cut(example, start, start + count))
                     start, filled = start + count, filled + count
                     if filled == length:
-                        row = form.row(pieces)
+                        row = form.row(pieces, self._tensors)
                         mark, offset = (after, 0) if start == size else (before, start)
                         yield row
                         pieces, filled = [], 0
@@ -127,7 +132,7 @@ class Packer(GroupStage[Row]):
             if not form.keeps_last_row(self, ctx):
                 ctx.meter(self).drop(len(pieces))
             elif pieces:
-                yield form.row(pieces)
+                yield form.row(pieces, self._tensors)
 
         return Cursor(
             items(), lambda: with_check((mark, offset), check if mark is None else None), source.origin
@@ -161,4 +166,5 @@ class Packer(GroupStage[Row]):
         members = iter(np.argsort(sizes, kind="stable")[slots].tolist())
         rows = [sorted(islice(members, each)) for each in counts.tolist()]
         for row in shuffled(len(rows), derive(*sizes.tolist())).tolist():
-            yield {} if rows[row][0] in unlabelled else form.row([examples[member] for member in rows[row]])
+            pieces = [examples[member] for member in rows[row]]
+            yield {} if rows[row][0] in unlabelled else form.row(pieces, self._tensors)

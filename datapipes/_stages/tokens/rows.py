@@ -21,6 +21,7 @@ from datapipes._stages.tokens.examples import (
     ATTENTION_MASK,
     LABELS,
     TOKENS,
+    has_fields,
     holds_images,
     is_flat,
     not_per_token,
@@ -28,6 +29,7 @@ from datapipes._stages.tokens.examples import (
     real_tokens,
     tokens_of,
 )
+from datapipes._torch_shim import IterPipe
 
 # A document or a piece of one: an array for each per-token field, and an `Unstacked` of one for any other.
 Example = dict[str, Any]
@@ -81,7 +83,7 @@ class RowFormat:
 
     def example(self, document: Any) -> Example:
         """A copy of the document's fields, with `eos_id` at the end unless it is empty."""
-        is_dict = type(document) is not np.ndarray and isinstance(document, Mapping)
+        is_dict = has_fields(document)
         column = self._column if is_dict and TOKENS not in document else TOKENS
         tokens = tokens_of(document, "pack()", column)
         example = {TOKENS: self._ended(tokens)}
@@ -155,6 +157,8 @@ class RowFormat:
         return None if targets is None else not targets[: self.length - 1].any()
 
     def cut(self, example: Example, start: int, stop: int) -> Example:
+        if len(example) == 1:
+            return {TOKENS: example[TOKENS][start:stop]}
         if stop - start == len(example[TOKENS]):
             return example
         if (
@@ -175,8 +179,8 @@ class RowFormat:
             "cut: use longer rows, or pass too_long='truncate' or 'drop'."
         )
 
-    def row(self, pieces: Sequence[Example]) -> Row:
-        """The pieces end to end, and then padding."""
+    def row(self, pieces: Sequence[Example], tensors: bool) -> Row:
+        """The pieces end to end, and then padding. Without `tensors`, the fields are arrays."""
         length = self.length
         if len(self._positions) != length:
             self._positions = np.arange(length, dtype=np.int64)
@@ -192,15 +196,15 @@ class RowFormat:
         if end < length:
             tokens[end:], documents[end:] = self._pads[TOKENS], 0
             positions[end:] = self._positions[: length - end]
-        row: Row = {
-            TOKENS: torch.from_numpy(tokens),
-            DOCUMENT_IDS: torch.from_numpy(documents),
-            POSITION_IDS: torch.from_numpy(positions),
-        }
+        row: Row = {TOKENS: tokens, DOCUMENT_IDS: documents, POSITION_IDS: positions}
         if more:
             names = {name: None for piece in pieces for name in piece if name != TOKENS}
             row |= {name: self._joined(name, pieces, positions) for name in names}
-        return row
+        if not tensors:
+            return row
+        return {
+            name: each if type(each) is Unstacked else torch.from_numpy(each) for name, each in row.items()
+        }
 
     def _joined(self, name: str, pieces: Sequence[Example], positions: NDArray[np.int64]) -> Any:
         parts = [piece.get(name, [None]) for piece in pieces]
@@ -221,7 +225,12 @@ class RowFormat:
             name == LABELS
         ):  # or the model would be asked to guess each example's first token from the one before
             field[positions == 0] = value
-        return torch.from_numpy(field)
+        return field
+
+
+def need_tensors(consumers: list[IterPipe]) -> bool:
+    """`batch().collate()` makes the same batch of arrays, in half the time."""
+    return not consumers or not all(plan_of(stage).stacked_next for stage in consumers)
 
 
 def cumulative_lengths(batch: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, int]:

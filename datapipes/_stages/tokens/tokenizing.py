@@ -58,7 +58,7 @@ class TextTokenizer(ItemStage[Any]):
             raise ValueError(f"input_col must name one column, got {input_col!r}. Tokenize each by itself.")
         self.tokenizer, self.input_col = tokenizer, input_col
         self.output_col = check_output_col(input_col, output_col)
-        self._encode: Callable[[Any, str], Any] = (
+        self._encode: Callable[[Any, str], NDArray[Any]] = (
             _without_offsets if hasattr(type(tokenizer), "encode_batch_fast") else _encoded
         )
 
@@ -75,20 +75,23 @@ class TextTokenizer(ItemStage[Any]):
             fix = " Name its column with input_col=." if column is None else ""
             error = TypeError(f"tokenize() needs a text, got {text!r:.100}.{fix}")
             raise error if text is None else never_skipped(error)  # a missing text is a fault of the data
-        ids: NDArray[Any] = as_integers(self._encode(self.tokenizer, text), "tokenize()")
-        return with_result(item, ids.astype(np.int64), column, self.output_col)
+        return with_result(item, self._encode(self.tokenizer, text), column, self.output_col)
 
 
-def _without_offsets(tokenizer: Any, text: str) -> Any:
+def _without_offsets(tokenizer: Any, text: str) -> NDArray[Any]:
     """Before 1.0, tokenizers spends a fifth of `encode` on finding where each token is in the text."""
-    return tokenizer.encode_batch_fast([text])[0].ids
+    return _own_array(tokenizer.encode_batch_fast([text])[0].ids)
 
 
-def _encoded(tokenizer: Any, text: str) -> Any:
+def _encoded(tokenizer: Any, text: str) -> NDArray[Any]:
     result = tokenizer.encode(text)
     if hasattr(type(result), "ids_dlpack"):  # tokenizers 1.0 need not make an object of each id
         return np.from_dlpack(result.ids_dlpack)
-    return getattr(result, "ids", result)
+    return _own_array(getattr(result, "ids", result))
+
+
+def _own_array(ids: Any) -> NDArray[np.int64]:
+    return as_integers(ids, "tokenize()").astype(np.int64)
 
 
 def ids_column(pipe: IterPipe) -> Any:
