@@ -70,6 +70,17 @@ def look_ahead(source: Cursor) -> Cursor:
     return Cursor(items(), lambda: position, lambda: origin, source.holes)
 
 
+def _on_one_core(source: Cursor) -> Cursor:
+    """For a thread to read. As in torch's pinning thread, its copies would otherwise take all cores."""
+    torch.get_num_threads()  # fixes the caller's own number, which torch would take from the last one set
+
+    def items() -> Iterator[Any]:
+        torch.set_num_threads(1)
+        yield from source.items
+
+    return Cursor(items(), source.position, source.origin, source.holes)
+
+
 class DeviceStage(Stage[T_co]):
     """Applies a `Transfer` to each batch."""
 
@@ -96,7 +107,7 @@ class DeviceStage(Stage[T_co]):
         source = (ctx.threaded() if threaded else ctx).open(self.datapipe, at, holes=True)
         cursor = self._applied(start, source, settle)
         if threaded:
-            cursor = read_ahead(ctx, cursor, _THREAD_BUFFER)
+            cursor = read_ahead(ctx, _on_one_core(cursor), _THREAD_BUFFER)
         elif ahead is Ahead.ANYWHERE:
             cursor = look_ahead(cursor)
         return cursor if finish is None else self._applied(finish, cursor)

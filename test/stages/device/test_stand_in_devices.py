@@ -116,6 +116,52 @@ def test_an_optional_argument_of_pin_memory_is_left_alone(monkeypatch):
     assert pin_memory_fn([Graph(), Optional(), Required()], 1) == [(), False, 1]
 
 
+@pytest.fixture
+def four_gpus(monkeypatch):
+    """A stand-in whose current device belongs to the thread, as CUDA's does. The test's own is 3."""
+    here = threading.local()
+    for name, function in {
+        "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "current_device": lambda: getattr(here, "index", 0),
+        "set_device": lambda index: setattr(here, "index", index),
+        "device": contextlib.nullcontext,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    torch.cuda.set_device(3)
+
+
+def current_device(*_):
+    return torch.cuda.current_device()
+
+
+@pytest.mark.parametrize(
+    ("use", "workers"),
+    [
+        (lambda pipe: pipe.map(current_device), 2),
+        (lambda pipe: pipe.map(current_device).prefetch(2), 0),
+        (lambda pipe: pipe.threadpool_map(current_device), 2),
+        (lambda pipe: pipe.pin_memory(pin_memory_fn=lambda batch, device: device).prefetch(2).prefetch(2), 0),
+    ],
+)
+def test_the_loaders_threads_use_the_callers_device(four_gpus, use, workers):
+    service = ThreadedReadingService(workers) if workers else None
+    with DataLoader2(use(IterableWrapper(range(2)).sharding_filter()), reading_service=service) as loader:
+        assert list(loader) == [3, 3]
+
+
+def test_the_pinning_thread_takes_one_core(four_gpus):
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        pipe = IterableWrapper(range(2)).sharding_filter()
+        pipe = pipe.pin_memory(pin_memory_fn=lambda *_: torch.get_num_threads())
+        with DataLoader2(pipe, reading_service=ThreadedReadingService(1)) as loader:
+            assert (list(loader), torch.get_num_threads()) == ([1, 1], 2)
+    finally:
+        torch.set_num_threads(before)
+
+
 def start_cuda():
     """What torch does when CUDA is first used, with CPU generators in place of two devices'."""
     if not torch.cuda.default_generators:
