@@ -146,6 +146,8 @@ class Loader:
 
     is_padding = False
     """Whether the last batch only repeats an earlier one, under `uneven="pad"`."""
+    draws_globally = False
+    """Whether the order follows the global generators, as that of `DataLoader` does."""
 
     @property
     def epoch(self) -> int:

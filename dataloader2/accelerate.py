@@ -9,25 +9,33 @@ require("accelerate", "accelerate")
 import functools
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from torch.optim import Optimizer
 
 from dataloader2._trainers.gathering import gather_for_metrics
 from dataloader2._trainers.loaders import LOADERS, Loader
+from dataloader2._trainers.optimizers import before_saving, being_prepared, sharded_in
 from dataloader2._trainers.prepared import PreparedLoader, was_saved
-from dataloader2._trainers.sharing import share_of
+from dataloader2._trainers.sharing import share_of, tell_deepspeed
 
 __all__ = ["prepare"]
 
 
-def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True) -> PreparedLoader:
+@overload
+def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True) -> PreparedLoader: ...
+@overload
+def prepare(accelerator: Accelerator, loader: Optimizer) -> AcceleratedOptimizer: ...
+def prepare(accelerator: Accelerator, loader: Any, *, checkpoint: bool = True) -> Any:
     """What `accelerator.prepare` does for torch's loader, for a `DataLoader` or a `DataLoader2`.
 
     The result gives this process's share on its device. `accumulate` steps on an epoch's last batch,
     `gather_for_metrics` gives each sample once, and `load_state` continues where `save_state` was called.
 
     Args:
+        loader: either loader, or a `ShardedOptimizer`, whose state `save_state` then collects.
         checkpoint: False leaves this loader out of `save_state` and `load_state`. The others are matched by
             the order in which they were prepared.
 
@@ -37,31 +45,43 @@ def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True
     """
     if isinstance(loader, PreparedLoader):
         return loader
+    if sharded_in(loader) is not None:
+        _checkpoints_of(accelerator)
+        with being_prepared(loader):
+            return accelerator.prepare(loader)
     if not isinstance(loader, LOADERS):
         raise TypeError(
-            f"prepare takes dataloader2's DataLoader or DataLoader2, got {type(loader).__module__}."
+            f"prepare takes dataloader2's loaders and ShardedOptimizer, got {type(loader).__module__}."
             f"{type(loader).__name__}. Give models, optimizers and torch's loaders to accelerator.prepare."
         )
     prepared = PreparedLoader(
         accelerator, loader, share_of(accelerator, loader), accelerator.device_placement
     )
+    checkpoints = _checkpoints_of(accelerator)
+    if checkpoint:
+        checkpoints.loaders.append(prepared)
+    tell_deepspeed(accelerator, loader.batch_size)
+    return prepared
+
+
+def _checkpoints_of(accelerator: Accelerator) -> _Checkpoints:
     if not hasattr(accelerator, "_dataloader2_checkpoints"):
         accelerator._dataloader2_checkpoints = _Checkpoints(accelerator)
         accelerator.gather_for_metrics = functools.partial(gather_for_metrics, accelerator)
-    if checkpoint:
-        accelerator._dataloader2_checkpoints.loaders.append(prepared)
-    return prepared
+    return accelerator._dataloader2_checkpoints
 
 
 class _Checkpoints:
     """Has `save_state` write a file for each loader and process, and `load_state` read them."""
 
     def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
         self.loaders: list[PreparedLoader] = []
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
 
     def _save(self, models: Any, weights: Any, folder: str) -> None:
+        before_saving(self._accelerator)
         for number, loader in enumerate(self.loaders):
             loader.save(_stem(folder, number))
 

@@ -96,7 +96,7 @@ class ExactResume(Callback):
         return Place(
             self._epoch,
             ended,
-            [bookmark.state() for bookmark in marks.bookmarks],
+            marks.states(),
             loop._last_train_dl_reload_epoch,
             marks.consumed,
             self._before_validation or global_generators(),

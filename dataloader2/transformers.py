@@ -19,6 +19,7 @@ from dataloader2._drop_in.keys import is_distributed
 from dataloader2._drop_in.loader import DataLoader
 from dataloader2._trainers.gathering import gather_for_metrics
 from dataloader2._trainers.loaders import LOADERS, Loader, length_of
+from dataloader2._trainers.optimizers import being_prepared, sharded_in
 from dataloader2._trainers.prepared import PreparedLoader, was_saved
 from dataloader2._trainers.sharing import Share, share_of, share_of_pipe
 from dataloader2.dataloader2 import DataLoader2
@@ -153,7 +154,8 @@ class Trainer(transformers.Trainer):
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
     ) -> Any:
         loader = self._train_loader or train_dataloader
-        return super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)
+        with being_prepared(self.optimizer):
+            return super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)
 
     def _init_training_state(
         self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
@@ -208,9 +210,8 @@ class Trainer(transformers.Trainer):
             self._train_loader.save(Path(output_dir, _STEM))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
-        if hasattr(optimizer, "consolidate_state_dict"):  # `ShardedOptimizer`
-            optimizer.consolidate_state_dict()
+        if (sharded := sharded_in(self.optimizer)) is not None:
+            sharded.consolidate_state_dict()
         super()._save_optimizer_and_scheduler(output_dir)
 
     # Evaluating
@@ -243,8 +244,9 @@ class Trainer(transformers.Trainer):
     def _gather(self, data: Any) -> Any:
         if self._loss_rows is not None:  # it comes repeated for a full batch, whatever this one's size
             data, self._loss_rows = data[:1].repeat(self._loss_rows), None
-        as_objects = self.args.eval_use_gather_object
-        return gather_for_metrics(self.accelerator, data, as_objects, interleave=self._interleaves)
+        if self.args.eval_use_gather_object:  # several outputs then come rank after rank, and so must all else
+            return gather_for_metrics(self.accelerator, data, True, fields=isinstance(data, tuple))
+        return gather_for_metrics(self.accelerator, data, interleave=self._interleaves)
 
 
 def _ends_in_lists(pipe: Any) -> bool:

@@ -90,6 +90,15 @@ def become_torch_worker(index: int, count: int, base_seed: int, dataset: Any) ->
     _worker._worker_info = make_worker_info(index, count, base_seed + index, dataset)
 
 
+def call_as_only_worker(worker_init_fn: Callable[[int], None], seed: int, dataset: Any) -> None:
+    """Call it in this process, with the worker info that it expects."""
+    before, _worker._worker_info = _worker._worker_info, make_worker_info(0, 1, seed, dataset)
+    try:
+        worker_init_fn(0)
+    finally:
+        _worker._worker_info = before
+
+
 def seed_pipe(pipe: Any, seed: int) -> None:
     """Seed a pipe's shuffles as torch's loader does."""
     graph_settings.apply_random_seed(pipe, torch.Generator().manual_seed(seed))

@@ -1,13 +1,15 @@
 """`dataloader2.DataLoader`: torch's arguments and torch's order, on the engine's workers.
 
 torch's loader has no graph to plan, so this layer only says what the workers do and in which order. The
-processes, their replacement, the transport and the collation are the engine's. From the top down:
+epochs, the state's envelope, the scheduler, the processes and the collation are shared with `DataLoader2`.
+From the top down:
 
-- `loader`: the class and its iterator. `run`: its epochs and seeds. `saved` and `checks`: its state.
+- `loader`: the class and its iterator. `arguments`: what it was given. `sources`: our pipes as its dataset.
+- `driver`: how each epoch starts, is saved and is loaded. `saved`: that state. `seeds`: the epoch's seeds.
 - `passes` and `worker_passes`: one epoch. `workers`: the link to the pool, and `pinning`.
 - `fetching`: what makes a batch, here or in a `torch_worker`.
 - `keys`: the batches of indices that were read from a sampler and are not delivered yet.
   `orders` makes those of the two default samplers quickly.
-- `stream`: one pass over a sampler or an `IterableDataset`, and how to get back to a place in it.
-- `memory` and `draws`: what decides such a pass: the object's own attributes, and the global generators.
+- `stream`: one pass over a sampler or an `IterableDataset`, and how to get back to a place in it, by its
+  `own_state`, or by a replay with the same `draws` from the global generators.
 """

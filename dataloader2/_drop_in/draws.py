@@ -15,11 +15,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from dataloader2._drop_in.memory import Snapshot, generator_state, set_generator_state
 from datapipes._random.global_rng import same_state, state_access
+from datapipes._state.memory import Snapshot, generator_state, set_generator_state
 
 T = TypeVar("T")
 Entries = list[tuple[int, Snapshot]]  # a read's number, and the states that it began with
+Latest = list[tuple[int, Snapshot, int]]  # the same, and the digest of the reads before it
 
 # In the order of `PublicState.save`.
 _GLOBALS: dict[str, Any] = {
@@ -27,9 +28,9 @@ _GLOBALS: dict[str, Any] = {
     "numpy": np.random.random_sample.__self__,  # type: ignore[attr-defined]
     "torch": torch.default_generator,
 }
-_NAMES = tuple(_GLOBALS)
+NAMES = tuple(_GLOBALS)
 ALL, TORCH_ONLY = (0, 1, 2), (2,)
-_MOST_ENTRIES = 64  # of 7 KB each
+_FIRST_ENTRIES, _LATEST_ENTRIES = 64, 16  # of 7 KB each
 
 
 def _set(states: Snapshot) -> None:
@@ -53,7 +54,7 @@ class GlobalGenerators:
         real = self.access.save()
         self.access.load(states)
         try:
-            return {_NAMES[n]: generator_state(_GLOBALS[_NAMES[n]]) for n in which}
+            return {NAMES[n]: generator_state(_GLOBALS[NAMES[n]]) for n in which}
         finally:
             self.access.load(real)
 
@@ -87,24 +88,35 @@ class GlobalGenerators:
 
 
 class DrawLog:
-    """The states that the reads of one pass began with, where the read before does not tell them."""
+    """The states that the reads of one pass began with, where the read before does not tell them.
 
-    def __init__(self, generators: GlobalGenerators, entries: Entries, latest: int | None) -> None:
+    A sampler that takes turns with the loop at one generator would need one for every step. So only the first
+    and the latest are kept. The reads in between are replayed with other draws, which is right if a batch does
+    not depend on the earlier ones, and the digest of the latest reads shows whether that is so.
+    """
+
+    def __init__(self, generators: GlobalGenerators, entries: Entries, tail: Latest, latest: int | None) -> None:
         self._generators, self._save = generators, generators.access.save
-        self.entries = entries  # never changed in place
+        self.entries, self.tail = entries, tail  # never changed in place
         self.latest = latest  # the number of the last read that drew
         self._left: dict[int, Any] = {}  # each generator as that read left it
         self._replaying = False
 
-    def read(self, number: int, function: Callable[[], T]) -> T:
+    @property
+    def after_gap(self) -> tuple[int, Snapshot, int] | None:
+        """The first of the latest entries, if some before it may be gone."""
+        return self.tail[0] if len(self.tail) == _LATEST_ENTRIES else None
+
+    def read(self, number: int, function: Callable[[], T], digest: int | None = None) -> T:
+        """`digest` is that of the reads so far, if it covers every one."""
         if not self._replaying:
-            return self._generators.call(self._logged, number, function)
-        for logged, states in self.entries:
+            return self._generators.call(self._logged, number, function, digest)
+        for logged, states, *_ in (*self.entries, *self.tail):
             if logged == number:
                 _set(states)
         return function()
 
-    def _logged(self, number: int, function: Callable[[], T]) -> T:
+    def _logged(self, number: int, function: Callable[[], T], digest: int | None) -> T:
         before = self._save()
         try:
             return function()
@@ -112,10 +124,13 @@ class DrawLog:
             after = self._save()
             if drawn := [n for n in ALL if not same_state(before[n], after[n])]:
                 moved = [n for n in drawn if n not in self._left or not same_state(self._left[n], before[n])]
-                if moved and len(self.entries) < _MOST_ENTRIES:
-                    self.entries = [*self.entries, (number, self._generators.texts(before, moved))]
                 self._left.update({n: after[n] for n in drawn})
                 self.latest = number
+                if moved and len(self.entries) < _FIRST_ENTRIES:
+                    self.entries = [*self.entries, (number, self._generators.texts(before, moved))]
+                elif moved and digest is not None:
+                    entry = number, self._generators.texts(before, list(self._left)), digest
+                    self.tail = [*self.tail, entry][-_LATEST_ENTRIES:]
 
     @contextmanager
     def replaying(self) -> Iterator[None]:

@@ -5,26 +5,18 @@ from __future__ import annotations
 import functools
 import operator
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import (
-    ConcatDataset,
-    IterableDataset,
-    Subset,
-    TensorDataset,
-    default_collate,
-    default_convert,
-)
+from torch.utils.data import default_collate, default_convert
 
+from dataloader2._drop_in.arguments import Recipe
 from dataloader2._drop_in.draws import GlobalGenerators
 from dataloader2._drop_in.keys import Task
-from dataloader2._drop_in.memory import Memory
-from dataloader2._drop_in.stream import StreamSource, samples_digest
+from dataloader2._drop_in.seeds import BatchSeeds, users_code
+from dataloader2._drop_in.sources import unwrapped
 from datapipes._core.base import function_name
 from datapipes._core.declared import is_declared
 from datapipes._core.meters import Tally
@@ -38,32 +30,22 @@ DATASET, COLLATE = 0, 1  # their places in a `Tally`
 _UNCONVERTED = {torch.Tensor, int, float, bool, str, bytes}
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """The loader's arguments that say what a batch is."""
-
-    dataset: Any
-    collate_fn: Callable[[Any], Any]
-    batched: bool
-    batch_size: int | None
-    drop_last: bool
-
-    @property
-    def iterable(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
-
-    def source(self, memory: Memory, generators: GlobalGenerators) -> StreamSource:
-        return StreamSource(self.dataset, self.batch_size, self.drop_last, memory, generators, samples_digest)
-
-
 class Fetcher:
-    """The batches of one pass. A map-style dataset's global draws follow from `seed` and the keys so far."""
+    """The batches of one pass. A map-style dataset's draws follow from `seeds` and the keys so far.
+
+    `seeds` has one for each worker that the epoch began on, and they take turns.
+    """
 
     def __init__(
-        self, recipe: Recipe, seed: int, generators: GlobalGenerators, allocate: Allocate | None, tally: Tally
+        self,
+        recipe: Recipe,
+        seeds: list[BatchSeeds],
+        generators: GlobalGenerators,
+        allocate: Allocate | None,
+        tally: Tally,
     ) -> None:
-        dataset, collate_fn = self._dataset, self._collate_fn = recipe.dataset, recipe.collate_fn
-        self._seed, self._allocate, self._batched = seed, allocate, recipe.batched
+        dataset, collate_fn = self._dataset, self._collate_fn = unwrapped(recipe.dataset), recipe.collate_fn
+        self._seeds, self._allocate, self._batched = seeds, allocate, recipe.batched
         self._access, self._shared = generators.access, not generators.private
         self._loaded, self._collated = tally[DATASET], tally[COLLATE]
         self._arrays_are_lists = recipe.batch_size is not None  # then they come from `array_batches`
@@ -76,20 +58,32 @@ class Fetcher:
             self._collate_fn = _convert
         self._gatherer = gatherer_of(dataset) if stacks and not recipe.iterable else None
         self._length = len(dataset) if self._gatherer else 0
-        code = [] if _runs_no_code(dataset) else [dataset]
-        code += [] if stacks or collate_fn is default_convert else [collate_fn]
+        code = users_code(recipe)
         self._may_draw = bool(code)
         declared = code and all(map(is_declared, code))
         self._check = DrawCheck(" or ".join(map(function_name, code))) if declared else None
 
     def fetch(self, task: Task) -> Any:
         number, _, keys, digest = task
+        if not self._may_draw:
+            return self._batch(keys, perf_counter())
+        seeds = self._seeds[number % len(self._seeds)]
+        if not (held := seeds.held).generators:
+            return self._seeded(seeds, digest + number, keys)
+        loops = held.save()
+        try:
+            held.seed(0, digest + number)
+            return self._seeded(seeds, digest + number, keys)
+        finally:
+            held.load(loops)
+
+    def _seeded(self, seeds: BatchSeeds, place: int, keys: Any) -> Any:
         start, access, check = perf_counter(), self._access, self._check
-        if not (self._may_draw if check is None else check.due()):
+        if check is not None and not check.due():
             return self._batch(keys, start)
         loops = access.save() if self._shared else None
         try:
-            access.seed(self._seed, digest + number)
+            seeds.seed_globals(place)
             if check is None:
                 return self._batch(keys, start)
             seeded, batch = access.save(), self._batch(keys, start)
@@ -147,14 +141,6 @@ class Fetcher:
         self._collated.seconds += perf_counter() - loaded
         self._collated.items += 1
         return batch
-
-
-def _runs_no_code(dataset: Any) -> bool:
-    """Whether reading it calls nothing of the user's, so that the global generators need no seeding."""
-    kind = type(dataset)
-    if kind is Subset or kind is ConcatDataset:
-        return all(map(_runs_no_code, [dataset.dataset] if kind is Subset else dataset.datasets))
-    return kind in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
 
 
 def _convert(sample: Any) -> Any:

@@ -24,7 +24,7 @@ def array_batches(size: int, sampler: Any) -> Iterator[Places]:
     length = len(sampler.data_source)
     shuffles = isinstance(sampler, RandomSampler)
     generator = (sampler.generator or torch.Generator().manual_seed(draw_seed())) if shuffles else None
-    order = torch.randperm(length, generator=generator).numpy() if shuffles else None
+    order = torch.randperm(length, generator=generator).numpy(force=True) if shuffles else None
     for start in range(0, length + 1, size):
         stop = start + size
         if stop > length and shuffles and sampler.generator is not None:

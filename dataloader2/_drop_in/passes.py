@@ -6,75 +6,86 @@ for the next batch instead, as torch allows, the failed one is passed over.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from time import perf_counter
 from typing import Any
 
+from dataloader2._driver import Pass, Start
 from dataloader2._drop_in.fetching import Fetcher
-from dataloader2._drop_in.keys import Keys
-from dataloader2._drop_in.stream import Place, Stream
+from dataloader2._drop_in.keys import KeyReader
+from dataloader2._drop_in.saved import Place, Saved, Settings
+from dataloader2._drop_in.seeds import Seeding
+from dataloader2._drop_in.stream import Rest, Stream
+from dataloader2._drop_in.torch_worker import LanePlace
 from datapipes._core.cursor import END
+from datapipes._state.identity import Identity
 
 
-class Pass(ABC):
-    """`step` counts the batches that are behind it."""
+class TorchPass(Pass[Saved]):
+    before: Rest | None = None  # the training process's copy of an iterable dataset that workers read
+    identity: tuple[Settings, Identity] | None = None  # once a state has needed it
+    _last: Place | None = None  # once it is closed
 
-    step = 0
+    def __init__(self, start: Start[Saved], seeding: Seeding) -> None:
+        super().__init__(start)
+        self.seeding = seeding
 
     @abstractmethod
     def open(self, place: Place | None) -> None:
         """Start at the beginning, or where `place()` was."""
 
-    def start(self) -> None:  # noqa: B027
+    def launch(self) -> None:
         """After `open`: give the workers their first requests."""
 
-    @abstractmethod
-    def next(self) -> Any:
-        """The next batch, or END."""
-
-    @abstractmethod
     def place(self) -> Place:
-        """Has "stream" if the training process reads one, and "lanes" if workers have places of their own."""
+        return self._last or self._place()
 
     @abstractmethod
-    def close(self) -> None:
-        """Stop reading. `place()` stays as it is."""
+    def _place(self) -> Place: ...
 
-    def workers_at_rest(self) -> list[Place | None] | None:
-        """Before `close`: what each worker would start its next pass with, if that matters."""
+    def close(self) -> None:
+        if not self.closed:
+            self.closed, self._last = True, self._place()
+            self._release()
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Let go of the source's iterator, and of the workers' requests."""
+
+    def workers_at_rest(self, ends: bool) -> list[LanePlace | None] | None:
+        """What each worker would start its next pass with, if that matters."""
         return None
 
 
-class KeysPass(Pass):
-    def __init__(self, keys: Keys) -> None:
+class KeysPass(TorchPass):
+    def __init__(self, start: Start[Saved], seeding: Seeding, keys: KeyReader) -> None:
+        super().__init__(start, seeding)
         self._keys = keys
         self._failed: int | None = None
-        self._last: Place | None = None  # once it is closed
 
     def open(self, place: Place | None) -> None:
-        if place is None:
-            self._keys.stream.open()
-        else:
-            self._keys.resume(place["stream"])
-            self.step = self._keys.first_step + self._keys.stream.count - len(self._keys.waiting)
+        keys = self._keys
+        if place is not None:
+            keys.resume(place["stream"])
+            self.step = keys.first_step + keys.stream.count - len(keys.waiting)
+        elif keys.stream.start is None:  # else it was opened before the seed was drawn
+            keys.stream.open()
 
     def _done(self, number: int) -> None:
         del self._keys.waiting[number]
         self._failed = None
         self.step += 1
 
-    def place(self) -> Place:
-        stream = self._keys.stream
-        return {"stream": self._last or self._keys.place(stream.mark())}
+    def _place(self) -> Place:
+        return {"stream": self._keys.place()}
 
-    def close(self) -> None:
-        self._last = self.place()["stream"]
+    def _release(self) -> None:
         self._keys.stream.close()
 
 
 class KeysHere(KeysPass):
-    def __init__(self, keys: Keys, fetcher: Fetcher) -> None:
-        super().__init__(keys)
+    def __init__(self, start: Start[Saved], seeding: Seeding, keys: KeyReader, fetcher: Fetcher) -> None:
+        super().__init__(start, seeding, keys)
         self._fetch = fetcher.fetch
 
     def next(self) -> Any:
@@ -92,19 +103,14 @@ class KeysHere(KeysPass):
         return batch
 
 
-class SamplesHere(Pass):
-    def __init__(self, stream: Stream, fetcher: Fetcher) -> None:
+class SamplesHere(TorchPass):
+    def __init__(self, start: Start[Saved], seeding: Seeding, stream: Stream, fetcher: Fetcher) -> None:
+        super().__init__(start, seeding)
         self._stream, self._fetcher = stream, fetcher
         self._before: tuple[int, int] | None = None  # the stream's count and digest before a failed batch
-        self._last: Place | None = None
 
     def open(self, place: Place | None) -> None:
-        if place is None:
-            self._stream.open()
-        elif place["stream"]["ended"]:
-            self._stream.skip_to_end(place["stream"])
-        else:
-            self._stream.resume(place["stream"])
+        self._stream.open_at(place and place["stream"])
         self.step = self._stream.count
 
     def next(self) -> Any:
@@ -118,14 +124,11 @@ class SamplesHere(Pass):
         self._before, self.step = None, stream.count
         return batch
 
-    def place(self) -> Place:
-        if self._last is not None:
-            return self._last
+    def _place(self) -> Place:
         if self._before is None:
             return {"stream": self._stream.place(self._stream.mark())}
         count, digest = self._before
         return {"stream": {**self._stream.place(None), "count": count, "digest": digest, "ended": False}}
 
-    def close(self) -> None:
-        self._last = self.place()
+    def _release(self) -> None:
         self._stream.close()

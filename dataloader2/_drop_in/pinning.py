@@ -34,7 +34,7 @@ class Pinner:
 
     def __init__(self) -> None:
         device = torch.accelerator.current_device_index()
-        self._thread = DaemonExecutor(1, "dataloader2-pin", torch.accelerator.set_device_index, (device,))
+        self._thread = DaemonExecutor(1, "dataloader2-pin", _start_thread, (device,))
 
     def start(self, records: Iterable[Record]) -> Iterator[Record]:
         """Begin to pin these records. Taking one from the result waits for it."""
@@ -43,6 +43,11 @@ class Pinner:
 
     def close(self) -> None:
         self._thread.shutdown()
+
+
+def _start_thread(device: int) -> None:
+    torch.set_num_threads(1)  # or each copy would take all cores from the workers
+    torch.accelerator.set_device_index(device)
 
 
 def _pinned(record: Record) -> Record:

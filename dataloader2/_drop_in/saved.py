@@ -1,35 +1,42 @@
-"""The format of `DataLoader.state_dict()`: a version and one sealed string, as in `dataloader2._state`.
+"""What `DataLoader.state_dict()` holds, and whether that fits the loader that is to continue it.
 
-The string is a `Saved` as JSON. The fields of "place" are those of `Pass.place`, and the states of
-generators and of users' objects inside it are `plain_data` texts.
+The state's one value is a `Saved` as JSON. The states of generators and of users' objects inside it are
+`plain_data` texts.
 """
 
 from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
-from dataloader2._drop_in.memory import Snapshot, Unsaved
-from dataloader2._drop_in.stream import Place
+import torch.distributed as dist
+
+from dataloader2._drop_in.arguments import Arguments
+from dataloader2._drop_in.keys import is_distributed, length_or_none
+from dataloader2._drop_in.own_state import OwnState, Unsaved, is_stateful
+from dataloader2._drop_in.seeds import Keys, Seeding
+from dataloader2._drop_in.sources import SourceRows
+from dataloader2._drop_in.stream import Rest, StreamSource
+from dataloader2._drop_in.torch_worker import LanePlace
 from dataloader2._envelope import Envelope, sealed
+from dataloader2._stored import drop_in_1
+from datapipes._core.datasets import identity_of
 from datapipes._state.identity import Identity, difference
+from datapipes._state.memory import Snapshot
 
-ENVELOPE = Envelope("DataLoader", 1, ("data_loader",))
+ENVELOPE = Envelope("DataLoader", 2, ("data_loader",))
+Settings = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Seeding:
-    """An epoch's seeds, and what decides how torch's loader draws the next ones.
+class Place(TypedDict, total=False):
+    """Where a pass is."""
 
-    A resumed loader keeps the last two, so its later epochs have the order that the saved run would have had.
-    """
-
-    base: int  # of the workers
-    age: int  # the epochs since it was drawn
-    shared: int | None  # for the shuffles of a pipe
-    workers: bool
-    persistent: bool
+    stream: Any  # a `KeysPlace` or a `StreamPlace`, if the training process reads a source
+    lanes: list[LanePlace | None] | None  # if the workers have places of their own
+    chosen: list[Keys | None]  # what `worker_init_fn` has set in each worker that was heard from
+    turns: list[int]  # the workers whose `IterableDataset` has not ended, the next one first
+    step: int
 
 
 @dataclass(frozen=True)
@@ -39,18 +46,20 @@ class Saved:
     rank: list[int] | None  # and the world size, where there is a process group
     source: str  # the name of the sampler's class, or the iterable dataset's
     source_epoch: int | None  # what its `set_epoch` was last given
+    told: int | None  # what the loader's was
     seeding: Seeding | None
-    rest: Place | None  # of that source, unless it is in the middle of a pass in the training process
+    keys: Keys  # of the generators that a map-style dataset draws from
+    rest: Rest | None  # of the source, unless it is in the middle of a pass in the training process
     globals: Snapshot
     generators: Snapshot  # the source's own
-    dataset: str | Unsaved | None  # the own state of a map-style one
-    lanes: list[Place | None] | None  # of persistent workers, between epochs
+    dataset: OwnState  # of a map-style one
+    lanes: list[LanePlace | None] | None  # of persistent workers, between epochs
     # Inside an epoch:
     place: Place | None
-    settings: dict[str, Any]
+    settings: Settings
     data: Identity
 
-    def check(self, settings: dict[str, Any], data: Identity) -> None:
+    def check(self, settings: Settings, data: Identity) -> None:
         changes = [
             f"{name} was {value!r}, and is now {settings.get(name)!r}"
             for name, value in self.settings.items()
@@ -61,8 +70,48 @@ class Saved:
         if changes:
             raise ValueError(
                 f"The state is from inside epoch {self.epoch} of another loader: {'; '.join(changes)}. "
-                "Build the loader as it was, or load a state from between two epochs."
+                f"Build the loader as it was, or call loader.set_epoch({self.epoch + 1}) in place of the load."
             )
+
+    def check_rank(self, source: StreamSource) -> None:
+        """A state holds its rank's generators. On another rank they would give that rank's samples again."""
+        (then, count), (now, ranks) = self.rank or (0, 1), present_rank() or (0, 1)
+        if is_distributed(source.items) or (self.rank is None and self.place is None):
+            return
+        if then != now or (count != ranks and self.place is not None):
+            raise ValueError(
+                f"The state was saved by rank {then} of {count}, and this is rank {now} of {ranks}. Save and "
+                "load one state for each rank, or use torch's DistributedSampler, whose state fits any rank."
+            )
+
+    def worker_count(self, given: Arguments) -> int:
+        """Where each worker has a place of its own, an epoch ends on as many workers as it began on."""
+        if self.place is None or not (given.recipe.iterable or is_stateful(given.dataset)):
+            return given.processes
+        if (count := len(self.place.get("lanes") or ())) and not given.processes:
+            raise ValueError(
+                f"{type(given.dataset).__name__} was saved inside an epoch with num_workers={count}, and "
+                "each worker has its own place. Resume it with workers."
+            )
+        return count
+
+
+def present_rank() -> list[int] | None:
+    return [dist.get_rank(), dist.get_world_size()] if dist.is_available() and dist.is_initialized() else None
+
+
+def identity(dataset: Any, source: StreamSource) -> tuple[Settings, Identity]:
+    """What must not change inside an epoch."""
+    settings: Settings = {"the sampler or iterable dataset": type(source.items).__name__}
+    if is_distributed(source.items):
+        names = ("seed", "shuffle", "drop_last")
+        settings |= {f"the sampler's {name}": getattr(source.items, name) for name in names}
+    else:
+        settings |= {"batch_size": source.size, "its length": length_or_none(source.items)}
+        settings |= {"the digest of its keys": identity_of(source.items).get("items")}
+    data = dataset.source._identity() if isinstance(dataset, SourceRows) else identity_of(dataset)
+    length = length_or_none(dataset)
+    return settings | {"drop_last": source.drop_last}, data | ({} if length is None else {"length": length})
 
 
 def _other(value: Any) -> Any:
@@ -78,7 +127,11 @@ def encode(saved: Saved) -> dict[str, Any]:
     return ENVELOPE.close(sealed(_to_json(saved)))
 
 
-def decode(state: Any) -> Saved:
-    with ENVELOPE.open(state) as (_, fields):
+def decode(state: Any, dataset: Any = None) -> Saved:
+    """`dataset` is that of the loader which is to continue it."""
+    with ENVELOPE.open(state) as (version, fields):
+        if version == 1:
+            source = type(dataset.source).__name__ if isinstance(dataset, SourceRows) else None
+            fields = drop_in_1.upgraded(fields, source)
         seeding = fields.pop("seeding")
         return Saved(**fields, seeding=seeding and Seeding(**seeding))

@@ -12,22 +12,57 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TypedDict
 from zlib import crc32
 
 import numpy as np
 import torch
 
-from dataloader2._drop_in.draws import ALL, DrawLog, GlobalGenerators
-from dataloader2._drop_in.memory import Memory, Snapshot, Unsaved, is_stateful, load_own_state, own_state
+from dataloader2._drop_in.arguments import Recipe
+from dataloader2._drop_in.draws import ALL, DrawLog, Entries, GlobalGenerators, Latest
+from dataloader2._drop_in.own_state import OwnState, Unsaved, is_stateful, load_own_state, own_state
+from datapipes._core.base import has_method
 from datapipes._core.cursor import END
 from datapipes._errors.errors import ChangedDataError
 from datapipes._samples.nested import fields
 from datapipes._state.digest import digest, next_sample
+from datapipes._state.memory import Memory, Snapshot
 
-Place = dict[str, Any]  # plain values, never changed in place
 _INDEX = np.dtype("<i8")
 _OPENING = -1  # the number of the read that is the call of `iter`
+
+
+class Rest(TypedDict):
+    """All that decides a source's next pass."""
+
+    own: OwnState
+    memory: Snapshot
+    globals: Snapshot
+
+
+class Mark(TypedDict):
+    """A source's own account of its place after `count` reads."""
+
+    count: int
+    digest: int
+    source: OwnState
+    iterator: OwnState
+    globals: Snapshot | None
+
+
+class StreamPlace(TypedDict):
+    """Where a `Stream` is. Its values are never changed in place."""
+
+    start: Snapshot | None  # the source's memory before `iter`, once that was called
+    own_start: OwnState  # and its own state then
+    draws: Entries
+    tail: Latest
+    drew: int | None  # the number of the last read that drew
+    count: int
+    digest: int | None  # None if it is not known
+    ended: bool
+    failures: list[int]  # the reads that raised, and were passed over
+    mark: Mark | None  # of this place or an earlier one
 
 
 def keys_digest(keys: Any, number: int, running: int) -> int:
@@ -81,18 +116,36 @@ class StreamSource:
     def __post_init__(self) -> None:
         self.opens_late |= inspect.isgeneratorfunction(getattr(type(self.items), "__iter__", None))
 
-    def at_rest(self) -> Place:
-        """All that decides the next pass."""
-        return {
-            "own": own_state(self.items) if self.asked else None,
-            "memory": self.memory.snapshot(),
-            "globals": self.generators.snapshot(self.draws_from),
-        }
+    @property
+    def epoch(self) -> int | None:
+        """What its `set_epoch` was last given."""
+        epoch = getattr(self.items, "epoch", None) if has_method(self.items, "set_epoch") else None
+        return epoch if isinstance(epoch, int) else None
 
-    def restore(self, rest: Place) -> None:
-        load_own_state(self.items, rest["own"])
+    def batches_of(self, items: int) -> int:
+        size = self.size or 1
+        return items // size if self.drop_last else -(-items // size)
+
+    def own(self) -> OwnState:
+        """Its own state outside a pass."""
+        return own_state(self.items, in_pass=False) if self.asked else None
+
+    def snapshot(self) -> Snapshot:
+        """A persistent worker's copy keeps its epoch, while a new one starts with the training process's."""
+        kept = self.generators.private and self.epoch is not None
+        return self.memory.snapshot() | ({"source:epoch": str(self.epoch)} if kept else {})
+
+    def at_rest(self) -> Rest:
+        return Rest(own=self.own(), memory=self.snapshot(), globals=self.generators.snapshot(self.draws_from))
+
+    def restore(self, rest: Rest) -> None:
+        load_own_state(self.items, rest["own"], in_pass=False)
         self.memory.restore(rest["memory"])  # second, or the end of one pass might be where the next starts
         self.generators.restore(rest["globals"])
+
+
+def samples_source(recipe: Recipe, memory: Memory, generators: GlobalGenerators) -> StreamSource:
+    return StreamSource(recipe.dataset, recipe.batch_size, recipe.drop_last, memory, generators, samples_digest)
 
 
 class Stream:
@@ -103,10 +156,10 @@ class Stream:
         self.count = self.digest = 0
         self.ended = False
         self.iterator: Iterator[Any] | None = None
-        self.start: Snapshot | None = None  # the source's memory before `iter`
-        self._own_start: str | Unsaved | None = None  # and its own state then
-        self._log = DrawLog(source.generators, [], None)
-        self._failures: list[int] = []  # the reads that raised, and were passed over
+        self.start: Snapshot | None = None
+        self._own_start: OwnState = None
+        self._log = DrawLog(source.generators, [], [], None)
+        self._failures: list[int] = []
         self._broken = False  # the last one raised
         self._redraws = False  # the next read makes the pass's order again
         self._loaded = False
@@ -115,10 +168,18 @@ class Stream:
         if not self.source.opens_late:
             self._log.read(_OPENING, self._open)
 
+    def open_at(self, place: StreamPlace | None) -> None:
+        """For samples. A pass that had ended is not read again."""
+        if place is None:
+            self.open()
+        elif place["ended"]:
+            self.skip_to_end(place)
+        else:
+            self.resume(place)
+
     def _open(self) -> Iterator[Any]:
         if self.start is None:
-            self.start = self.source.memory.snapshot()
-            self._own_start = own_state(self.source.items) if self.source.asked else None
+            self.start, self._own_start = self.source.snapshot(), self.source.own()
         self.iterator = (self.source.in_batches or iter)(self.source.items)
         return self.iterator
 
@@ -135,7 +196,7 @@ class Stream:
             elif self._redraws:
                 item = self._read_as_first()
             else:
-                item = self._log.read(number, self._read)
+                item = self._log.read(number, self._read, self.digest if source.digest is keys_digest else None)
         except BaseException:
             self._broken = True
             raise
@@ -174,7 +235,7 @@ class Stream:
     def stateful(self) -> bool:
         return self.source.asked and (is_stateful(self.source.items) or is_stateful(self.iterator))
 
-    def mark(self) -> Place | None:
+    def mark(self) -> Mark | None:
         """The source's own account of this place, if it gives one."""
         drew = self._log.latest is not None
         # After one read, nothing tells whether draws make the order or change the samples.
@@ -189,12 +250,17 @@ class Stream:
             "globals": self.source.generators.snapshot(ALL) if goes_on_drawing else None,
         }
 
-    def place(self, mark: Place | None) -> Place:
-        """Where the stream is. `mark` is of this place or an earlier one."""
+    @property
+    def has_gap(self) -> bool:
+        """Whether a replay gives only the latest reads as they were."""
+        return self._log.after_gap is not None
+
+    def place(self, mark: Mark | None) -> StreamPlace:
         return {
             "start": self.start,
             "own_start": self._own_start,
             "draws": self._log.entries,
+            "tail": self._log.tail,
             "drew": self._log.latest,
             "count": self.count,
             "digest": self.digest,
@@ -204,19 +270,20 @@ class Stream:
         }
 
     def resume(
-        self, place: Place, wanted: Container[int] = (), check: bool = True
+        self, place: StreamPlace, wanted: Container[int] = (), check: bool = True
     ) -> dict[int, tuple[int, Any, int]]:
         """In place of `open`. Returns the digest before, the items and the digest after each wanted read."""
         if place["start"] is None:
             self.open()
             return {}
         self.start, mark = place["start"], place["mark"]
-        self._log = DrawLog(self.source.generators, place["draws"], place["drew"])
+        self._log = DrawLog(self.source.generators, place["draws"], place.get("tail", []), place["drew"])
         self._own_start = place["own_start"]
-        replays = mark is None or any(isinstance(part, Unsaved) for part in mark.values())
-        load_own_state(self.source.items, self._own_start if replays else None)
+        if mark is not None and any(isinstance(part, Unsaved) for part in mark.values()):
+            mark = None
+        load_own_state(self.source.items, self._own_start if mark is None else None, in_pass=False)
         self.source.memory.restore(place["start"])
-        if replays:
+        if mark is None:
             with self._log.replaying():
                 self.open()
                 found = self._replay(place, wanted)
@@ -224,7 +291,7 @@ class Stream:
             self._ask(mark)
             found = self._replay(place, wanted)
         if (self.count, self.ended) != (place["count"], place["ended"]) or (
-            check and self.digest != place["digest"]
+            check and place["digest"] not in (None, self.digest)
         ):
             raise ChangedDataError(
                 f"Cannot resume: {type(self.source.items).__name__} does not give what it gave before the "
@@ -234,16 +301,12 @@ class Stream:
             )
         return found
 
-    def skip_to_end(self, place: Place) -> None:
+    def skip_to_end(self, place: StreamPlace) -> None:
         """In place of `resume`, for a pass that had ended and whose items are not wanted."""
-        self.start, self.count, self.digest, self.ended = (
-            place["start"],
-            place["count"],
-            place["digest"],
-            True,
-        )
+        self.start, self.count, self.digest = place["start"], place["count"], place["digest"] or 0
+        self.ended = True
 
-    def _ask(self, mark: Place) -> None:
+    def _ask(self, mark: Mark) -> None:
         self._loaded = True
         load_own_state(self.source.items, mark["source"])
         with self._log.replaying():
@@ -253,9 +316,11 @@ class Stream:
         if mark["globals"] is not None:
             self.source.generators.restore(mark["globals"])
 
-    def _replay(self, place: Place, wanted: Container[int]) -> dict[int, tuple[int, Any, int]]:
-        found = {}
+    def _replay(self, place: StreamPlace, wanted: Container[int]) -> dict[int, tuple[int, Any, int]]:
+        found, after_gap = {}, self._log.after_gap
         while self.count < place["count"] and not self.ended:
+            if after_gap is not None and self.count == after_gap[0]:
+                self.digest = after_gap[2]
             number, before = self.count, self.digest
             try:
                 items = self.read()

@@ -3,26 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
 from time import perf_counter
 from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
+from dataloader2._drop_in.arguments import Recipe
 from dataloader2._drop_in.draws import GlobalGenerators
-from dataloader2._drop_in.fetching import Fetcher, Recipe
-from dataloader2._drop_in.memory import Memory, is_stateful, load_own_state, own_state
-from dataloader2._drop_in.stream import Place, Stream, StreamSource
+from dataloader2._drop_in.fetching import Fetcher
+from dataloader2._drop_in.own_state import is_stateful, load_own_state, own_state
+from dataloader2._drop_in.seeds import BatchSeeds, Keys, Seeding, UsersGenerators
+from dataloader2._drop_in.stream import Stream, StreamSource, samples_source
+from datapipes._core.base import has_method
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.traits import Kind, Traits
+from datapipes._state.memory import Memory
 from datapipes._torch_shim import become_torch_worker, seed_pipe, shard_pipe
 from reading_service._protocol.messages import Job, Setup
 from reading_service._protocol.remote_error import RemoteError
 from reading_service._worker.lanes import BodyReader
 
+# A worker's place has the fields of a `StreamPlace` once its pass over an `IterableDataset` has begun. Its
+# "rest" is the worker's state before that pass or, once it has ended, after it. "keys" is what
+# `worker_init_fn` has set. Workers send only the fields that have changed.
+LanePlace = dict[str, Any]
 # What a worker sends: a batch, a `RemoteError` or END; what has changed in its place; the task's number.
-Record = tuple[Any, Place | None, int]
+Record = tuple[Any, LanePlace | None, int]
+
+
+@dataclass(kw_only=True)
+class TorchJob(Job):
+    seeding: Seeding
+    told: int | None  # the epoch that the loader's `set_epoch` was last given
+    chosen: list[Keys | None] = field(default_factory=list)  # by each worker that the epoch began on
+    ends_pass: bool = True  # False for a probe beside a pass that may go on
 
 
 class WorkerRecipe(IterDataPipe[Any]):
@@ -31,24 +48,21 @@ class WorkerRecipe(IterDataPipe[Any]):
     _stage_name = "DataLoader"
     _traits = Traits(Kind.SOURCE, user_code=True)
 
-    def __init__(self, recipe: Recipe, worker_init_fn: Callable[[int], None] | None) -> None:
-        self.dataset, self.collate_fn, self.worker_init_fn = recipe.dataset, recipe.collate_fn, worker_init_fn
-        self.batching = recipe.batched, recipe.batch_size, recipe.drop_last
+    def __init__(self, recipe: Recipe) -> None:
+        vars(self).update(vars(recipe))  # so that an error in pickling names the argument
 
 
 class TorchWorker(BodyReader):
-    """A worker that looks to users' code like one of torch's. It reads one lane, which has its own number.
+    """A worker that looks to users' code like one of torch's. It reads one lane, which has its own number."""
 
-    A lane's place has a stream's fields once its pass has begun. Its "rest" is the worker's state before
-    that pass or, once it has ended, after it.
-    """
-
-    def __init__(self, base_seed: int, mark_every: int, setup: Setup, index: int, count: int) -> None:
+    def __init__(
+        self, base_seed: int, mark_every: int, users: UsersGenerators, setup: Setup, index: int, count: int
+    ) -> None:
         super().__init__(setup, index, count)
-        stage = setup.body.root
-        assert isinstance(stage, WorkerRecipe)
-        self._recipe = Recipe(stage.dataset, stage.collate_fn, *stage.batching)
-        self._init_fn, self._base_seed, self._mark_every = stage.worker_init_fn, base_seed, mark_every
+        self._recipe = Recipe(*(getattr(setup.body.root, each.name) for each in fields(Recipe)))
+        self._base_seed, self._mark_every, self._users = base_seed, mark_every, users
+        self._chosen: Keys = {}
+        self._told: int | None = None
         self._index, self._count = index, count
         self._started = False
         self._generators = GlobalGenerators(private=True)
@@ -57,55 +71,63 @@ class TorchWorker(BodyReader):
         self._fetcher: Fetcher | None = None
 
     def prepare(self, job: Job) -> None:
+        assert isinstance(job, TorchJob)
         dataset, self._fetcher = self._recipe.dataset, None
-        if self._stream is not None:
+        if self._stream is not None and job.ends_pass:
             self._stream.close()
-        if job.mark is not None:
-            seed_pipe(dataset, job.mark)
-        if self._started:
-            return
+        if job.seeding.shared is not None:
+            seed_pipe(dataset, job.seeding.shared)
+        if not self._started:
+            self._start(job)
+        if job.told != self._told and has_method(dataset, "set_epoch"):
+            dataset.set_epoch(job.told)
+        self._told, self._started = job.told, True
+
+    def _start(self, job: TorchJob) -> None:
+        recipe, dataset = self._recipe, self._recipe.dataset
         become_torch_worker(self._index, self._count, self._base_seed, dataset)
         shard_pipe(dataset, job.ranks * self._count, self._index * job.ranks + job.rank)
-        if self._init_fn is not None:
-            self._init_fn(self._index)
+        if recipe.worker_init_fn is not None:
+            before = self._users.find(recipe).real_keys()
+            recipe.worker_init_fn(self._index)
+            self._chosen = dict(self._users.find(recipe).real_keys().items() - before.items())
         self._generators = GlobalGenerators(private=True)  # that may have changed NumPy's bit generator
-        if self._recipe.iterable:
-            self._source = self._recipe.source(Memory({"source": dataset}), self._generators)
-            if self._recipe.collate_fn not in (default_collate, default_convert):
-                self._source.followed_by = self._recipe.collate_fn
-        if (rest := (job.positions[self._index] or {}).get("rest")) is not None:
-            if self._source is None:
-                load_own_state(dataset, rest["own"])
-            else:
-                self._source.restore(rest)
-        self._started = True
+        if recipe.iterable:
+            self._source = samples_source(recipe, Memory({"source": dataset}), self._generators)
+            if recipe.collate_fn not in (default_collate, default_convert):
+                self._source.followed_by = recipe.collate_fn
+        if (rest := (job.positions[self._index] or {}).get("rest")) is None:
+            self._told = job.told  # its copy was told before it was made
+        elif self._source is None:
+            load_own_state(dataset, rest["own"])
+        else:
+            self._source.restore(rest)
 
-    def probe(self) -> Place:
+    def probe(self) -> LanePlace:
         rest = {"own": own_state(self._recipe.dataset)} if self._source is None else self._source.at_rest()
         return {"rest": rest}
 
     def _fetcher_for(self, job: Job, ctx: ReadContext) -> Fetcher:
+        assert isinstance(job, TorchJob)
         if self._fetcher is None:
-            self._fetcher = Fetcher(
-                self._recipe, job.seed, self._generators, ctx.links.allocate, ctx.meters.tally
-            )
+            held, access = self._users.find(self._recipe).held, self._generators.access
+            seeds = [BatchSeeds(job.seeding, held, keys or self._chosen, access) for keys in job.chosen]
+            self._fetcher = Fetcher(self._recipe, seeds, self._generators, ctx.links.allocate, ctx.meters.tally)
         return self._fetcher
 
     def answer(self, job: Job, items: list[Any], ctx: ReadContext) -> Iterator[Record]:
+        news = {"keys": self._chosen} if self._chosen and self._fetcher is None else {}
         fetch, stateful = self._fetcher_for(job, ctx).fetch, is_stateful(self._recipe.dataset)
         for task in items:
-            yield attempt(fetch, task), self.probe() if stateful else None, task[0]
+            yield attempt(fetch, task), (self.probe() | news if stateful else news) or None, task[0]
+            news = {}
 
     def lane(self, job: Job, lane: int, ctx: ReadContext) -> Iterator[Any]:
         assert self._source is not None
         fetcher, self._stream = self._fetcher_for(job, ctx), Stream(self._source)
-        stream, sent = self._stream, job.positions[lane] or {}
-        if "count" not in sent:
-            stream.open()
-        elif sent["ended"]:
-            stream.skip_to_end(sent)
-        else:
-            stream.resume(sent)
+        stream = self._stream
+        sent: Any = job.positions[lane] or {}
+        stream.open_at(sent if "count" in sent else None)
 
         def next_batch(start: float) -> Any:
             samples = stream.read()
@@ -116,7 +138,7 @@ class TorchWorker(BodyReader):
             output = attempt(next_batch, perf_counter())
             if not stream.ended and self._mark_every and not stream.count % self._mark_every:
                 mark = stream.mark()
-            place = stream.place(mark) | ({"rest": self._source.at_rest()} if stream.ended else {})
+            place = {**stream.place(mark), **(self.probe() if stream.ended else {})}
             # The start of a pass may be large, and need not travel with every batch.
             changes = {key: value for key, value in place.items() if sent.get(key, END) is not value}
             sent = place

@@ -1,119 +1,106 @@
-"""The two kinds of `Pass` that run on workers."""
+"""The two kinds of pass that run on workers."""
 
 from __future__ import annotations
 
 from collections import deque
+from time import perf_counter
 from typing import Any
 
-from dataloader2._drop_in.keys import Keys, Task
-from dataloader2._drop_in.passes import KeysPass, Pass
-from dataloader2._drop_in.stream import Place
-from dataloader2._drop_in.torch_worker import Record
-from dataloader2._drop_in.workers import TorchWorkers, TurnScheduler
+from dataloader2._driver import Start
+from dataloader2._drop_in.keys import KeyReader, Task
+from dataloader2._drop_in.passes import KeysPass, TorchPass
+from dataloader2._drop_in.saved import Place, Saved
+from dataloader2._drop_in.torch_worker import LanePlace, Record, TorchJob
+from dataloader2._drop_in.workers import TorchLanes, TorchWorkers
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END
-from reading_service._protocol.messages import Job
 from reading_service._protocol.remote_error import RemoteError
+
+# Quick batches must share a message. So the workers may be ahead by as many as the loop took in this time.
+_AHEAD_SECONDS = 0.008
 
 
 class WorkerLink:
-    """A pass's link to its workers. `places` has each one's place after its last batch that was delivered.
+    """A pass's link to its workers. The job has each one's place after its last batch that was delivered.
 
-    Args:
-        depth: torch's `prefetch_factor`.
-        have_places: the workers' copies of the dataset have states that matter.
+    `have_places` says that the workers' copies of the dataset have states that matter.
     """
 
-    def __init__(
-        self,
-        torch_workers: TorchWorkers,
-        job: Job,
-        ctx: ReadContext,
-        depth: int,
-        in_order: bool,
-        have_places: bool,
-    ) -> None:
-        self.torch_workers, self.depth, self.in_order, self.have_places = (
-            torch_workers,
-            depth,
-            in_order,
-            have_places,
-        )
-        self._job, self._ctx = job, ctx
-        self.places = job.positions
-        self.scheduler: TurnScheduler | None = None
+    def __init__(self, workers: TorchWorkers, job: TorchJob, ctx: ReadContext, have_places: bool) -> None:
+        self.workers, self.job, self.have_places, self._ctx = workers, job, have_places, ctx
+        self.lanes: TorchLanes | None = None
 
-    def connect(self) -> TurnScheduler:
-        """Start at `places`, at first or after a time-out or Ctrl-C has ended the workers."""
-        self.torch_workers.start()
-        self.scheduler = TurnScheduler(self.torch_workers, self._job, self._ctx, self.in_order)
-        return self.scheduler
+    def connect(self) -> TorchLanes:
+        """Start at those places, at first or after a time-out or Ctrl-C has ended the workers."""
+        self.workers.start()
+        self.lanes = TorchLanes(self.workers, self.job, self._ctx)
+        return self.lanes
 
     def next_record(self, lane: int) -> tuple[int, Record]:
-        assert self.scheduler is not None
+        assert self.lanes is not None
         try:
-            return self.scheduler.next_record(lane)
+            return self.lanes.next_record(lane)
         except BaseException as error:
             self.disconnect()
-            if type(error) is TimeoutError and (timeout := self.torch_workers.pool.settings.timeout):
+            if type(error) is TimeoutError and (timeout := self.workers.pool.settings.timeout):
                 raise RuntimeError(f"DataLoader timed out after {timeout} seconds. {error}") from None
             raise
 
     def disconnect(self) -> None:
         self.close()
-        with self.torch_workers.pool.lock:
-            self.torch_workers.pool.stop()
+        self.workers.stop()
 
-    def advance(self, lane: int, changes: Place | None) -> None:
+    def advance(self, lane: int, changes: LanePlace | None) -> None:
         if changes is not None:
-            self.places[lane] = {**(self.places[lane] or {}), **changes}
+            job = self.job
+            job.positions[lane] = {**(job.positions[lane] or {}), **changes}
+            if "keys" in changes and len(job.chosen) == self.workers.count:
+                job.chosen[lane] = job.chosen[lane] or changes["keys"]
 
-    def at_rest(self) -> list[Place | None] | None:
-        return (
-            self.torch_workers.at_rest(self._job, self._ctx) if self.have_places and self.scheduler else None
-        )
+    def at_rest(self, ends: bool) -> list[LanePlace | None] | None:
+        asked = self.have_places and self.lanes is not None and not self.workers.closed
+        return self.workers.at_rest(self.job, self._ctx, ends) if asked else None
 
-    def listed(self) -> list[Place | None] | None:
-        return list(self.places.values()) if self.have_places else None
+    def place(self) -> Place:
+        lanes = list(self.job.positions.values()) if self.have_places else None
+        return {"lanes": lanes, "chosen": list(self.job.chosen)}
 
     def close(self) -> None:
-        scheduler, self.scheduler = self.scheduler, None
-        if scheduler is not None and not self.torch_workers.closed:
-            scheduler.close()
+        lanes, self.lanes = self.lanes, None
+        if lanes is not None and not self.workers.closed:
+            lanes.close()
 
 
 class KeysOnWorkers(KeysPass):
     """In order, batch n goes to worker n modulo their number. The sampler is read when torch would read it.
 
-    One that cannot tell the difference is read as far ahead as the engine's budget allows, so that a request
-    can hold many small batches.
+    One that cannot tell the difference is read further ahead while the loop is quick.
     """
 
-    def __init__(self, keys: Keys, lanes: WorkerLink) -> None:
-        super().__init__(keys)
-        self._lanes, self._adapts = lanes, lanes.in_order and not lanes.have_places
-        self._early = 0
-        self._lane_of: dict[int, int] = {}
-        self._changes: Place | None = None  # of the failed batch
+    has_workers = True
 
-    def start(self) -> None:
-        self._lanes.connect()
+    def __init__(self, start: Start[Saved], keys: KeyReader, link: WorkerLink) -> None:
+        super().__init__(start, link.job.seeding, keys)
+        self._link, self._workers = link, link.workers
+        self._early = 0
+        self._taken_at: deque[float] = deque()
+        self._lane_of: dict[int, int] = {}
+        self._changes: LanePlace | None = None  # of the failed batch
+
+    def launch(self) -> None:
+        self._link.connect()
         self._lane_of.clear()
         for task in self._keys.waiting.values():
             self._send([task])
         self._read_ahead(leaving=0)
-        self._early = self._keys.readable_early() if self._adapts else 0
+        adapts = self._workers.in_order and not self._link.have_places
+        self._early = self._keys.readable_early() if adapts else 0
 
     def _read_ahead(self, leaving: int) -> None:
-        keys, workers, budget = self._keys, self._lanes.torch_workers.count, self._lanes.torch_workers.budget
+        keys, workers = self._keys, self._workers
         ahead = len(keys.waiting) - leaving
-        if (left := self._early - keys.stream.count) > 0:
-            round_ = budget.size * workers
-            if ahead + round_ > budget.depth * round_:
-                return
-            count = min(round_, left)
-        else:
-            count = self._lanes.depth * workers - ahead
+        left = self._early - keys.stream.count
+        count = min(left, self._room(ahead)) if left > 0 else workers.depth * workers.count - ahead
         tasks: list[Task] = []
         try:
             while len(tasks) < count and (task := keys.take()) is not None:
@@ -122,27 +109,39 @@ class KeysOnWorkers(KeysPass):
             if tasks:
                 self._send(tasks)
 
+    def _room(self, ahead: int) -> int:
+        """How many more batches to ask for now, by the loop's pace and within the engine's budget."""
+        times, count, budget = self._taken_at, self._workers.count, self._workers.budget
+        times.append(now := perf_counter())
+        while times[0] < now - _AHEAD_SECONDS:
+            times.popleft()
+        each = min(max(self._workers.depth, len(times) // count), budget.depth * budget.size)
+        size = min(budget.size, each // 2)
+        if size <= 1:
+            return each * count - ahead
+        return size * count if ahead + size * count <= each * count else 0
+
     def _send(self, tasks: list[Task]) -> None:
-        scheduler, workers = self._lanes.scheduler, self._lanes.torch_workers.count
-        assert scheduler is not None
-        if self._lanes.in_order:
-            for first, task in enumerate(tasks[:workers]):
-                scheduler.request(task[0] % workers, tasks[first::workers])
+        lanes, count = self._link.lanes, self._workers.count
+        assert lanes is not None
+        if self._workers.in_order:
+            for first, task in enumerate(tasks[:count]):
+                lanes.ask(task[0] % count, tasks[first::count])
             return
         for task in tasks:
-            lane = self._lane_of[task[0]] = min(range(workers), key=list(self._lane_of.values()).count)
-            scheduler.request(lane, [task])
+            lane = self._lane_of[task[0]] = min(range(count), key=list(self._lane_of.values()).count)
+            lanes.ask(lane, [task])
 
     def next(self) -> Any:
-        lanes, waiting = self._lanes, self._keys.waiting
-        if lanes.scheduler is None:
+        link, waiting = self._link, self._keys.waiting
+        if link.lanes is None:
             self._failed = None
-            self.start()
+            self.launch()
         if self._failed is not None:
             self._deliver(self._failed, self._changes)
         if not waiting:
             return END
-        output, changes, number = lanes.next_record(self._lane(next(iter(waiting))))[1]
+        output, changes, number = link.next_record(self._lane(next(iter(waiting))))[1]
         if type(output) is RemoteError:
             self._failed, self._changes = number, changes
             raise output.error
@@ -150,9 +149,9 @@ class KeysOnWorkers(KeysPass):
         return output
 
     def _lane(self, number: int) -> int:
-        return self._lane_of.get(number, number % self._lanes.torch_workers.count)
+        return self._lane_of.get(number, number % self._workers.count)
 
-    def _deliver(self, number: int, changes: Place | None) -> None:
+    def _deliver(self, number: int, changes: LanePlace | None) -> None:
         lane = self._lane(number)
         self._lane_of.pop(number, None)
         try:
@@ -161,32 +160,33 @@ class KeysOnWorkers(KeysPass):
             self._failed, self._changes, self._lane_of[number] = number, changes, lane
             raise
         except BaseException:  # such as Ctrl-C, between reading keys and sending them
-            self._lanes.disconnect()
+            self._link.disconnect()
             raise
         if changes is not None:
-            self._lanes.advance(lane, changes)
+            self._link.advance(lane, changes)
         self._done(number)
 
-    def place(self) -> Place:
-        return {**super().place(), "lanes": self._lanes.listed()}
+    def _place(self) -> Place:
+        return {**super()._place(), **self._link.place()}
 
-    def workers_at_rest(self) -> list[Place | None] | None:
-        return self._lanes.at_rest()
+    def workers_at_rest(self, ends: bool) -> list[LanePlace | None] | None:
+        return self._link.at_rest(ends)
 
-    def close(self) -> None:
-        super().close()
-        self._lanes.close()
+    def _release(self) -> None:
+        super()._release()
+        self._link.close()
 
 
-class SamplesOnWorkers(Pass):
+class SamplesOnWorkers(TorchPass):
     """The workers take turns, and each is as far ahead as under torch's loader."""
 
-    def __init__(self, lanes: WorkerLink) -> None:
-        self._lanes = lanes
-        self._turns = deque(
-            range(lanes.torch_workers.count)
-        )  # the lanes that have not ended, the next one first
-        self._failed: tuple[int, Place | None] | None = None
+    has_workers = True
+
+    def __init__(self, start: Start[Saved], link: WorkerLink) -> None:
+        super().__init__(start, link.job.seeding)
+        self._link = link
+        self._turns = deque(range(link.workers.count))
+        self._failed: tuple[int, LanePlace | None] | None = None
         self._arrived: deque[tuple[int, Record]] = deque()
         self._resumed = False
 
@@ -195,27 +195,27 @@ class SamplesOnWorkers(Pass):
             self._turns, self.step = deque(place["turns"]), place["step"]
         self._resumed = place is not None
 
-    def start(self) -> None:
-        scheduler = self._lanes.connect()
+    def launch(self) -> None:
+        lanes = self._link.connect()
         self._arrived.clear()
-        for lane in list(self._turns) * self._lanes.depth:
-            scheduler.request(lane)
+        for lane in list(self._turns) * self._link.workers.depth:
+            lanes.ask(lane)
         unchecked = list(self._turns) if self._resumed else []
         while unchecked:  # each lane finds its place before any gives a batch
-            self._arrived.append(arrival := self._lanes.next_record(unchecked[0]))
+            self._arrived.append(arrival := self._link.next_record(unchecked[0]))
             unchecked = [lane for lane in unchecked if lane != arrival[0]]
 
     def next(self) -> Any:
         if self._failed is not None:
             self._deliver(*self._failed)
-        if self._lanes.scheduler is None:
-            self.start()
+        if self._link.lanes is None:
+            self.launch()
         while self._turns:
             lane, (output, changes, _) = (
-                self._arrived.popleft() if self._arrived else self._lanes.next_record(self._turns[0])
+                self._arrived.popleft() if self._arrived else self._link.next_record(self._turns[0])
             )
             if output is END:
-                self._lanes.advance(lane, changes)
+                self._link.advance(lane, changes)
                 self._turns.remove(lane)
             elif type(output) is RemoteError:
                 self._failed = lane, changes
@@ -225,19 +225,19 @@ class SamplesOnWorkers(Pass):
                 return output
         return END
 
-    def _deliver(self, lane: int, changes: Place | None) -> None:
-        assert self._lanes.scheduler is not None
-        self._lanes.advance(lane, changes)
+    def _deliver(self, lane: int, changes: LanePlace | None) -> None:
+        assert self._link.lanes is not None
+        self._link.advance(lane, changes)
         self._turns.remove(lane)
         self._turns.append(lane)
         self._failed, self.step = None, self.step + 1
-        self._lanes.scheduler.request(lane)
+        self._link.lanes.ask(lane)
 
-    def place(self) -> Place:
-        return {"lanes": self._lanes.listed(), "turns": list(self._turns), "step": self.step}
+    def _place(self) -> Place:
+        return {**self._link.place(), "turns": list(self._turns), "step": self.step}
 
-    def workers_at_rest(self) -> list[Place | None] | None:
-        return self._lanes.at_rest()
+    def workers_at_rest(self, ends: bool) -> list[LanePlace | None] | None:
+        return self._link.at_rest(ends)
 
-    def close(self) -> None:
-        self._lanes.close()
+    def _release(self) -> None:
+        self._link.close()

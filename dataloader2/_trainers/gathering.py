@@ -13,9 +13,12 @@ from dataloader2._trainers.prepared import PreparedLoader
 
 
 def gather_for_metrics(
-    accelerator: Accelerator, input_data: Any, use_gather_object: bool = False, *, interleave: bool = False
+    accelerator: Accelerator, input_data: Any, use_gather_object: bool = False, *, interleave: bool = False, fields: bool = False
 ) -> Any:
-    """The real rows of all ranks, rank after rank or, with `interleave`, one of each in turn."""
+    """The real rows of all ranks, rank after rank or, with `interleave`, one of each in turn.
+
+    Gathered as objects, the members of `input_data` are rows, or with `fields` hold one row for each sample.
+    """
     loader = accelerator.gradient_state.active_dataloader
     if not isinstance(loader, PreparedLoader):
         return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
@@ -24,7 +27,10 @@ def gather_for_metrics(
     real = 0 if loader.repeats_a_peer() else loader.real
     if not use_gather_object and _only_tensors(input_data):
         return recursively_apply(lambda each: _gather_rows(accelerator, each, real, interleave), input_data)
-    shares = gather_object([list(input_data)[:real]])
+    members = list(input_data)[:real]
+    if fields and real:
+        members = [field[:real] for field in input_data]
+    shares = gather_object([members])
     items = [item for share in shares for item in share]
     return [items[place] for place in _in_turn(map(len, shares))] if interleave else items
 

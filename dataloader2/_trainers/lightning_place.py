@@ -10,30 +10,41 @@ from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities.seed import _collect_rng_states, _set_rng_states
 
 from dataloader2._collectives import device_for, gather_objects
-from dataloader2._drop_in.loader import DataLoader
-from dataloader2._drop_in.memory import is_stateful
-from dataloader2._trainers.loaders import LOADERS, Bookmark, abandon_loaded_pass, use_programs_generators
-from dataloader2.dataloader2 import DataLoader2
+from dataloader2._drop_in.own_state import is_stateful
+from dataloader2._envelope import check_version
+from dataloader2._trainers.loaders import LOADERS, Loader
 from datapipes._state import plain_data
 
 KEY = "dataloader2"
 _FORMAT_VERSION = 1
 
 
+def _ours(combined: Any) -> list[Loader]:
+    return [each for each in combined.flattened if isinstance(each, LOADERS)]
+
+
 class Marks:
     """The states of the loaders, and for each whether it has reached its end in this epoch."""
 
     def __init__(self, combined: Any) -> None:
-        self.bookmarks = [Bookmark(loader) for loader in combined.flattened if is_stateful(loader)]
+        self._states: list[dict[str, Any]] | TypeError
+        try:
+            self._states = [loader.state_dict() for loader in combined.flattened if is_stateful(loader)]
+        except TypeError as error:  # a state that cannot be saved is no error until it is
+            self._states = error
         self.consumed = list(getattr(combined._iterator, "_consumed", ()))
         if combined._mode == "max_size":
             self.consumed = [isinstance(each, LOADERS) and not each.step for each in combined.flattened]
         self.generators = _collect_rng_states() if draws_globally(combined) else None
 
+    def states(self) -> list[dict[str, Any]]:
+        if isinstance(self._states, TypeError):
+            raise self._states
+        return list(map(dict, self._states))
+
 
 def draws_globally(combined: Any) -> bool:
-    """`DataLoader` shuffles by the global generators, as torch's does. `DataLoader2` leaves them alone."""
-    return combined is not None and any(isinstance(each, DataLoader) for each in combined.flattened)
+    return combined is not None and any(each.draws_globally for each in _ours(combined))
 
 
 def global_generators(states: dict[str, Any] | None = None) -> str:
@@ -70,11 +81,7 @@ class Place:
             ended = batches["is_last_batch"] or not batches["current"]["ready"]
             epoch = loop["epoch_progress"]["current"]["started"] - 1
             return cls(epoch, ended, loop["state_dict"].get("combined_loader", []))
-        if (version := checkpoint[KEY]["format_version"]) != _FORMAT_VERSION:
-            raise ValueError(
-                f"The checkpoint's place in the data has format version {version}, and this release reads "
-                f"{_FORMAT_VERSION}. Upgrade dataloader2."
-            )
+        check_version("The checkpoint's place in the data", checkpoint[KEY]["format_version"], _FORMAT_VERSION)
         places = checkpoint[KEY]["ranks"]
         if len(places) == trainer.world_size:
             return cls(**places[trainer.global_rank])
@@ -86,9 +93,9 @@ class Place:
 
     def restore_between_epochs(self, combined: Any) -> None:
         combined._load_state_dicts(self.states)
-        for loader in combined.flattened if self.states else ():
-            abandon_loaded_pass(loader)
-            use_programs_generators(loader)
+        for loader in _ours(combined) if self.states else ():
+            loader.abandon_pass()
+            loader.use_global_generators()
         self.restore_generators()
 
     def restore_inside_epoch(self, fetcher: Any) -> None:
@@ -96,8 +103,8 @@ class Place:
         _set_generators(self.generators_of_states or self.generators)
         combined._load_state_dicts(self.states)
         _DataFetcher.__iter__(fetcher)  # without reading ahead, since the first read may need what follows
-        for loader in combined.flattened:
-            use_programs_generators(loader)
+        for loader in _ours(combined):
+            loader.use_global_generators()
         together = combined._iterator
         if combined._mode == "max_size_cycle" and self.consumed:
             together._consumed = list(self.consumed)
@@ -113,11 +120,14 @@ class Place:
 
 def _set_generators(text: str | None) -> None:
     if text is not None:
-        _set_rng_states(plain_data.loads(text))
+        states = plain_data.loads(text)
+        if "torch.cuda" in states:  # one for each GPU that was visible
+            states["torch.cuda"] = states["torch.cuda"][: len(_collect_rng_states().get("torch.cuda", ()))]
+        _set_rng_states(states)
 
 
 def is_in_place(loop: Any) -> bool:
     """Whether Lightning's own way has worked. A source that can be read only once allows no second."""
     [first, *others] = loop._combined_loader.flattened
     loaded = not loop._combined_loader_states_to_load
-    return loaded and not others and isinstance(first, DataLoader2) and first.step > 0
+    return loaded and not others and isinstance(first, LOADERS) and not first.draws_globally and first.step > 0

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -17,14 +17,11 @@ from accelerate.utils import gather_object, send_to_device, synchronize_rng_stat
 from accelerate.utils.dataclasses import RNGType
 from torch.utils.data import BatchSampler
 
-from dataloader2._callers import report_rebuilding
 from dataloader2._drop_in.keys import is_distributed
-from dataloader2._drop_in.loader import DataLoader
-from dataloader2._envelope import damaged
+from dataloader2._envelope import check_version, damaged
 from dataloader2._trainers.dealing import DealtDataset, DealtSampler
-from dataloader2._trainers.loaders import Bookmark, Loader, length_of, use_programs_generators
+from dataloader2._trainers.loaders import Loader, length_of
 from dataloader2._trainers.sharing import Share, distributed_service, ranks_per_replica
-from dataloader2.dataloader2 import DataLoader2
 from datapipes._core.cursor import END
 from datapipes._errors.private_names import check_private_names
 
@@ -50,14 +47,22 @@ class PreparedLoader:
         self.end_of_dataloader = False
         self.real: int | None = None
         """How many samples at the start of the last batch count, if not all of them."""
-        self._behind: tuple[int, int, Bookmark] | None = None  # epoch, step and state, during a pass
+        self._behind: tuple[int, int] | None = None  # the epoch and the step, during a pass
         self._loaded: Mapping[str, Any] | None = None  # until its pass begins
+        self.keep_states(0)
 
     def __getattr__(self, name: str) -> Any:
-        report_rebuilding(fatal=True)
         if name == "loader" or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.loader, name)
+
+    @property
+    def multiprocessing_context(self) -> NoReturn:
+        """It is read only to build one of torch's loaders from this one's arguments."""
+        raise TypeError(
+            "A prepared loader cannot be rebuilt as torch's, as skip_first_batches() would do. After "
+            "accelerator.load_state() it is in its place, and needs no skipping."
+        )
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -81,10 +86,13 @@ class PreparedLoader:
         if epoch != self.epoch:
             self._behind = self._loaded = None
             self.loader.set_epoch(epoch)
-            use_programs_generators(self.loader)
+            self.loader.use_global_generators()
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.loader.state_dict() if self._behind is None else self._behind[2].state()
+    def keep_states(self, count: int) -> None:
+        self.loader.keep_states(count + 1)
+
+    def state_dict(self, step: int | None = None) -> dict[str, Any]:
+        return self.loader.state_dict(self.step if step is None else step)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state_dict)
@@ -96,12 +104,12 @@ class PreparedLoader:
         self._gradients._add_dataloader(self)
         try:
             ahead: Any = next(batches, END)
-            use_programs_generators(loader)
+            loader.use_global_generators()
             if ahead is not END and isinstance(loader.dataset, DealtDataset) and loader.step == 1:
                 self._compare_streams(ahead.digest)
             while (batch := ahead) is not END:
-                padding = isinstance(loader, DataLoader2) and loader.is_padding
-                self._behind = loader.epoch, loader.step, Bookmark(loader)
+                padding = loader.is_padding
+                self._behind = loader.epoch, loader.step
                 ahead = next(batches, END)
                 self.end_of_dataloader = ahead is END
                 if isinstance(loader.dataset, DealtDataset):
@@ -116,8 +124,7 @@ class PreparedLoader:
     def _begin(self) -> Iterator[Any]:
         loader = self.loader
         if self._loaded is not None:
-            if isinstance(loader, DataLoader):  # again, since the global generators were restored after it
-                loader.load_state_dict(self._loaded)
+            loader.load_state_dict(self._loaded)  # again, since the global generators were restored after it
         elif self._behind is not None:  # the last loop was left early
             loader.set_epoch(self._behind[0] + 1)
         self._behind = self._loaded = None
@@ -130,8 +137,6 @@ class PreparedLoader:
         return batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
 
     def _real_in_last(self) -> int | None:
-        if isinstance(self.loader, DataLoader2):
-            return None
         keys: Any = self.loader.batch_sampler
         keys = self.loader.sampler if keys is None else keys
         if isinstance(keys, DealtSampler):
@@ -154,7 +159,7 @@ class PreparedLoader:
 
     def repeats_a_peer(self) -> bool:
         """Whether a lower rank gets the very batches of this one."""
-        service = distributed_service(self.loader) if isinstance(self.loader, DataLoader2) else None
+        service = distributed_service(self.loader)
         if service is None or not dist.is_initialized():
             return self._rank % self._peers > 0
         place = service._rank_info()
@@ -180,11 +185,7 @@ class PreparedLoader:
             version, state = record["format_version"], record["state"]
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(f"{path} cannot be read ({error!r})") from error
-        if version != _FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, and this release reads {_FORMAT_VERSION}. "
-                "Upgrade dataloader2."
-            )
+        check_version(str(path), version, _FORMAT_VERSION)
         self.load_state_dict(state)
         return record
 

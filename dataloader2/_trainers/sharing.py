@@ -10,11 +10,10 @@ import torch
 from accelerate import Accelerator
 from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import broadcast_object_list
-from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler
 
-from dataloader2._drop_in.keys import is_distributed
 from dataloader2._drop_in.loader import DataLoader
-from dataloader2._drop_in.memory import is_stateful
+from dataloader2._drop_in.own_state import is_stateful
 from dataloader2._trainers.dealing import (
     CollateHand,
     Deal,
@@ -61,16 +60,24 @@ def ranks_per_replica(accelerator: Accelerator) -> int:
     return math.prod(mesh[name].size() for name in ("tp", "cp") if name in names)
 
 
-def distributed_service(loader: DataLoader2[Any]) -> DistributedReadingService | None:
-    members = members_of(loader.reading_service)
+def distributed_service(loader: Loader) -> DistributedReadingService | None:
+    members = members_of(loader.reading_service) if isinstance(loader, DataLoader2) else []
     return next((each for each in members if isinstance(each, DistributedReadingService)), None)
+
+
+def tell_deepspeed(accelerator: Accelerator, batch_size: int | None) -> None:
+    """Fill in an "auto" batch size, which Accelerate looks for only among torch's loaders. The first decides."""
+    plugin, key = getattr(accelerator.state, "deepspeed_plugin", None), "train_micro_batch_size_per_gpu"
+    if plugin is not None and batch_size is not None and plugin.is_auto(key):
+        plugin.deepspeed_config[key] = _own_batch_size(accelerator, batch_size)
 
 
 def share_of(accelerator: Accelerator, loader: Loader, whole_batches: bool = False) -> Share:
     """With `whole_batches`, a batch holds either real samples or filler, and never both."""
     if isinstance(loader, DataLoader2):
         return Share(share_of_pipe(accelerator, loader, "pad" if accelerator.even_batches else "keep"))
-    if is_distributed(getattr(loader.batch_sampler, "sampler", loader.sampler)):
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if isinstance(sampler, DistributedSampler):  # it takes its share itself
         return Share(loader)
     if isinstance(loader.dataset, IterableDataset):
         return _share_of_stream(accelerator, loader, whole_batches)

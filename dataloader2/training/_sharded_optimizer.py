@@ -19,8 +19,6 @@ import torch
 import torch.distributed as dist
 from torch.optim import LBFGS, Optimizer
 
-from dataloader2._callers import caller_in
-
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.stateful import Stateful
 
@@ -72,6 +70,8 @@ class ShardedOptimizer(Optimizer):
         self._zero: Any = None
         self._consolidated: dict[torch.Tensor, Any] | None = None
         self._consolidated_on: int | None = None  # the rank that has it, which all ranks know
+        self._fresh = True  # no step or load has given it a state
+        self._share_is_enough = False  # for the next `state_dict()`, which is Accelerate's
         super().__init__(params, dict(defaults))
 
         groups = [_unnamed(group) for group in self.param_groups]
@@ -97,7 +97,7 @@ class ShardedOptimizer(Optimizer):
         A closure works even when the inner optimizer's ``step`` takes none. Other keywords are passed on.
         """
         self._consolidated = self._consolidated_on = None
-        loss = None
+        self._fresh, loss = False, None
         if closure is not None and self._takes_closure:
             kwargs["closure"] = closure
         elif closure is not None:
@@ -138,25 +138,17 @@ class ShardedOptimizer(Optimizer):
         """Return the whole state, in the plain optimizer's format. This does not communicate.
 
         With several ranks it raises unless ``consolidate_state_dict`` has brought the state to this
-        rank since the last step. Only Accelerate's ``save_state`` has that done for it.
+        rank since the last step. ``dataloader2.accelerate.prepare`` has that done for ``save_state``.
         """
-        if self._zero is None:
+        enough, self._share_is_enough = self._share_is_enough, False
+        if self._zero is None or enough or (self._fresh and not self.state and self._consolidated_on is None):
             return super().state_dict()
-        if caller_in(
-            "accelerate.optimizer", "__init__"
-        ):  # it moves the state to the device, and loads it again
-            return super().state_dict()
-        saving = caller_in("accelerate.checkpointing", "save_accelerator_state")
-        if saving is not None and not saving.f_locals.get("save_on_each_node"):
-            if self._consolidated_on != 0:
-                self.consolidate_state_dict()
-            if self._zero.global_rank != 0:  # all ranks are asked, and only the first one's answer is kept
-                return super().state_dict()
         if self._consolidated is None:
             raise RuntimeError(
                 f"Rank {self._zero.rank} does not hold the present state of the other ranks. Call "
                 f"consolidate_state_dict(to={self._zero.rank}) on all ranks after the last step(), "
-                "or give optimizer.shards() to torch.distributed.checkpoint."
+                "or give optimizer.shards() to torch.distributed.checkpoint. Under Accelerate, give the "
+                "optimizer to dataloader2.accelerate.prepare."
             )
         own, self.state = self.state, self._consolidated  # type: ignore[assignment]
         try:
@@ -171,6 +163,7 @@ class ShardedOptimizer(Optimizer):
         """
         super().load_state_dict({**state_dict, "state": {}})  # Checks the groups and takes their options.
         self._consolidated = self._consolidated_on = None
+        self._fresh = self._fresh and not state_dict["state"]
         saved_ids = (index for group in state_dict["param_groups"] for index in group["params"])
         id_of = dict(zip(_parameters(self), saved_ids, strict=True))
         groups = [

@@ -1,0 +1,342 @@
+"""The driver of `DataLoader`: how each epoch starts, with torch's draws in torch's order, and its state."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dataloader2._driver import Bookmark, Driver, Start
+from dataloader2._drop_in.arguments import Arguments
+from dataloader2._drop_in.draws import NAMES, GlobalGenerators
+from dataloader2._drop_in.fetching import Fetcher
+from dataloader2._drop_in.keys import KeyReader, length_or_none, sampler_source
+from dataloader2._drop_in.own_state import is_stateful, load_own_state, own_state
+from dataloader2._drop_in.passes import KeysHere, SamplesHere, TorchPass
+from dataloader2._drop_in.saved import Place, Saved, decode, encode, identity, present_rank
+from dataloader2._drop_in.seeds import BatchSeeds, Seeding, UsersGenerators
+from dataloader2._drop_in.sources import check_divided
+from dataloader2._drop_in.stream import Stream, StreamSource, samples_source
+from dataloader2._drop_in.torch_worker import LanePlace, TorchJob
+from dataloader2._drop_in.worker_passes import KeysOnWorkers, SamplesOnWorkers, WorkerLink
+from dataloader2._drop_in.workers import TorchWorkers
+from datapipes._core.base import has_method
+from datapipes._core.context import ReadContext
+from datapipes._core.meters import Meters, Tally
+from datapipes._errors.errors import ChangedDataError, warn
+from datapipes._random.seeds import derive
+from datapipes._state.memory import Memory
+from datapipes._torch_shim import TorchIterDataPipe, call_as_only_worker, seed_pipe, shard_pipe
+from reading_service._transport.recycling import Recycler
+
+Handover = tuple[Memory, Start[Saved]]
+
+
+class TorchDriver(Driver[TorchPass, Saved]):
+    def __init__(self, given: Arguments, handover: Handover | None = None) -> None:
+        self.tally = Tally()
+        super().__init__("DataLoader", self.tally.profile)
+        self.given = given
+        self.workers: TorchWorkers | None = None  # the latest
+        self._past_restarts = 0
+        self._seeding: Seeding | None = None
+        self._resumed = False
+        self._told: int | None = None
+        self._persistent: TorchPass | None = None  # the latest pass of workers that go on after it
+        self._lanes: list[LanePlace | None] | None = None  # where those are between passes
+        self._generators, self._users, self._recycler = GlobalGenerators(), UsersGenerators(), Recycler()
+        if handover is None:
+            self._memory = Memory(given.roots, None if given.recipe.iterable else given.dataset)
+        else:
+            self._memory, self.coming = handover
+            if self.coming.saved is not None:
+                self._load(self.coming.saved)
+
+    def handover(self) -> Handover:
+        """What a copy of the loader takes with it."""
+        used = self.current is not None and self.current.used
+        return copy.copy(self._memory), Start(self.epoch + 1) if used else self.coming
+
+    @property
+    def restarts(self) -> int:
+        return self._past_restarts + (0 if self.workers is None else self.workers.pool.restarts)
+
+    def _source(self) -> StreamSource:
+        given, self._memory.roots = self.given, self.given.roots
+        if given.recipe.iterable:
+            return samples_source(given.recipe, self._memory, self._generators)
+        as_arrays = given.recipe.batch_size is not None
+        return sampler_source(given.sampler, self._memory, self._generators, as_arrays)
+
+    # Beginning and ending
+
+    def begin(self, previous: TorchPass | None, workers: TorchWorkers | None, pins: bool) -> TorchPass:
+        """Start an epoch. With persistent workers, an iterator gives its `previous` pass and its `workers`."""
+        if previous is not None:
+            self._end(previous)
+        self.leave_used_pass()
+        self.current, given, source = None, self.given, self._source()
+        self._follow_source(source)
+        saved = self.coming.saved
+        place, opened = None if saved is None else saved.place, None
+        if saved is not None:
+            saved.check_rank(source)
+        if saved is not None and saved.seeding is not None and place is not None:
+            self._restore(saved, source)  # again, since an iterator may have been made and dropped
+            seeding = saved.seeding
+            if seeding.shared is not None:
+                seed_pipe(given.dataset, seeding.shared)
+        else:
+            seeding, opened = self._seed(source, kept=previous is not None)
+        if given.num_workers and not given.processes:
+            self._stand_in_for_threads(seeding)
+        if place is None:
+            seeding = self._with_keys(seeding)
+        kept_lanes = self._lanes if seeding.age else None  # a new seed means new workers
+        lanes = kept_lanes if place is None else place.get("lanes")
+        count = given.processes if saved is None else saved.worker_count(given)
+        if count != given.processes:
+            warn(f"This epoch ends with num_workers={count}, as it began. Yours holds from the next.")
+        if workers is not None and (place is not None or workers.count != count):
+            workers.close()
+        if count and (workers is None or workers.closed):
+            workers = self._hire(seeding, count, len(lanes or ()) == count, pins)
+        try:
+            if workers is not None and count:
+                this = self._on_workers(source, seeding, workers, lanes, place, opened)
+            else:
+                this = self._here(source, seeding, opened)
+            this.open(place)
+            if saved is not None and place is not None and this.before is None:
+                self._finish_restoring(saved, source)
+            this.launch()
+        except BaseException:
+            if workers is not None:
+                workers.close()
+            raise
+        self.current, self._seeding = this, seeding
+        self._persistent = this if seeding.persistent else None
+        self.times.start_pass()
+        return this
+
+    def _follow_source(self, source: StreamSource) -> None:
+        """Leave a state from after an epoch's last batch, if the program has since set a later epoch."""
+        saved, wanted = self.coming.saved, source.epoch
+        if saved is None or saved.place is None or saved.source_epoch is None or wanted is None:
+            return
+        length = length_or_none(source.items)
+        if wanted > saved.source_epoch and length is not None and saved.step == source.batches_of(length):
+            self.leave(saved.epoch + 1)
+            source.items.set_epoch(wanted)
+
+    def _seed(self, source: StreamSource, kept: bool) -> tuple[Seeding, KeyReader | None]:
+        """Draw what torch's loader draws, in its order. Without workers, that opens the sampler."""
+        last, given = self._seeding, self.given
+        workers, persistent = given.num_workers > 0, given.persistent
+        if self._resumed and last is not None:
+            workers, persistent, kept = last.workers, last.persistent, last.persistent
+        shared = self._shared_seed() if isinstance(given.dataset, TorchIterDataPipe) else None
+        if kept and last is not None:
+            return replace(last, age=last.age + 1, shared=shared), None
+        keys = None
+        if not given.recipe.iterable and not source.opens_late:
+            if workers:  # it makes one iterator before the seed, and drops it for another
+                self._generators.call(iter, source.items)
+            else:
+                keys = KeyReader(source)
+                keys.stream.open()
+        base = self._draw()
+        if workers and shared is not None:
+            self._shared_seed()  # a second, which its workers never get
+        return Seeding(base, 0, shared, workers, persistent), keys
+
+    def _draw(self) -> int:
+        drawn = torch.empty((), dtype=torch.int64)
+        return int(self._generators.call(functools.partial(drawn.random_, generator=self.given.generator)))
+
+    def _shared_seed(self) -> int:
+        seed = [self._draw()]
+        if present_rank() is not None:
+            dist.broadcast_object_list(seed, 0, dist.new_group(backend="gloo"))
+        seed_pipe(self.given.dataset, seed[0])
+        return seed[0]
+
+    def _with_keys(self, seeding: Seeding) -> Seeding:
+        keys = self._generators.call(self._users.find(self.given.recipe).keys)
+        # Workers seed their global generators themselves, and the epoch's seed may be torch's own draw.
+        unused = NAMES if seeding.workers else NAMES[2:] if self.given.generator is None else ()
+        return replace(seeding, keys={name: key for name, key in keys.items() if name not in unused})
+
+    def _stand_in_for_threads(self, seeding: Seeding) -> None:
+        warn("The workers of this multiprocessing_context are threads, so the loading runs on the caller's.")
+        if (init := self.given.recipe.worker_init_fn) is not None:
+            call_as_only_worker(init, seeding.base, self.given.dataset)
+
+    def _hire(self, seeding: Seeding, count: int, continues: bool, pins: bool) -> TorchWorkers:
+        check_divided(self.given.dataset, count)
+        seed = seeding.base
+        if seeding.age and self.given.recipe.iterable and not continues:  # or they would repeat their draws
+            seed = derive(seed, seeding.age) >> 2
+        self._past_restarts = self.restarts
+        self.workers = TorchWorkers(self.given, count, seed, self._users, pins)
+        return self.workers
+
+    def _here(self, source: StreamSource, seeding: Seeding, opened: KeyReader | None) -> TorchPass:
+        recipe, generators = self.given.recipe, self._generators
+        rank, ranks = present_rank() or (0, 1)
+        shard_pipe(recipe.dataset, ranks, rank)
+        held, saved = self._users.find(recipe).held, self.coming.saved
+        chosen = (saved and saved.place and saved.place.get("chosen")) or [None]
+        seeds = [BatchSeeds(seeding, held, keys or {}, generators.access) for keys in chosen]
+        fetcher = Fetcher(recipe, seeds, generators, self._recycler.allocate, self.tally)
+        if recipe.iterable:
+            return SamplesHere(self.coming, seeding, Stream(source), fetcher)
+        return KeysHere(self.coming, seeding, opened or KeyReader(source), fetcher)
+
+    def _on_workers(
+        self,
+        source: StreamSource,
+        seeding: Seeding,
+        workers: TorchWorkers,
+        lanes: list[LanePlace | None] | None,
+        place: Place | None,
+        opened: KeyReader | None,
+    ) -> TorchPass:
+        recipe, count = self.given.recipe, workers.count
+        rank, ranks = present_rank() or (0, 1)
+        job = TorchJob(seeding.seed, self.epoch, rank, ranks, count, seeding=seeding, told=self._told)
+        job.positions = dict(enumerate(lanes if lanes and len(lanes) == count else [None] * count))
+        job.chosen = list((place and place.get("chosen")) or [None] * count)
+        have_places = recipe.iterable or is_stateful(recipe.dataset)
+        link = WorkerLink(workers, job, ReadContext(meters=Meters(self.tally)), have_places)
+        workers.start()
+        if not recipe.iterable:
+            return KeysOnWorkers(self.coming, opened or KeyReader(source), link)
+        this = SamplesOnWorkers(self.coming, link)
+        this.before = source.at_rest()
+        return this
+
+    def _end(self, this: TorchPass) -> None:
+        try:
+            if this.has_workers and not this.closed:
+                self._lanes = this.workers_at_rest(ends=True) if this.seeding.persistent else None
+        finally:
+            this.close()
+
+    def finish(self, this: TorchPass) -> None:
+        self._end(this)
+        super().finish(this)
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.leave(epoch)
+        self._tell(epoch)
+
+    def _tell(self, epoch: int) -> None:
+        self._told = epoch
+        for taker in {id(each): each for each in (*self.given.samplers, self.given.dataset)}.values():
+            if has_method(taker, "set_epoch"):
+                taker.set_epoch(epoch)
+
+    def abandon(self) -> None:
+        if self.step:
+            self.leave(self.epoch + 1)
+
+    def leave(self, epoch: int) -> None:
+        """Make the next pass the start of `epoch`."""
+        if self._persistent is not None:
+            self._persistent.epoch = epoch  # a subclass may keep one endless iterator for all epochs
+        if (saved := self.coming.saved) is not None and saved.place is not None:
+            if not self.given.recipe.iterable:  # bring the sampler to where the saved run would have left it
+                with suppress(ChangedDataError, ValueError):
+                    KeyReader(self._source()).resume(saved.place["stream"])
+                    self._finish_restoring(saved, self._source())
+            lanes = saved.place.get("lanes")
+            self._lanes = [lane and {"rest": lane.get("rest")} for lane in lanes] if lanes else None
+        self.move_to(Start(epoch))
+
+    # The state
+
+    def bookmark(self) -> Bookmark:
+        return functools.partial(encode, self.coming.saved or self._save())
+
+    def _save(self) -> Saved:
+        given, source, this = self.given, self._source(), self.current
+        place, lanes = None, None
+        if this is None:
+            rest, lanes = source.at_rest(), self._lanes
+            if self._persistent is not None and not self._persistent.closed:  # `set_epoch` has left it
+                lanes = self._persistent.workers_at_rest(ends=False)
+            self._users.find(given.recipe)
+        else:
+            place, rest = this.place(), this.before
+            if rest is None and (place["stream"]["ended"] or place["stream"]["start"] is None):
+                rest = source.at_rest()
+            this.identity = this.identity or identity(given.dataset, source)
+        asks_dataset = not given.recipe.iterable and (this is None or not this.has_workers)
+        return Saved(
+            epoch=self.epoch,
+            step=self.step,
+            rank=present_rank(),
+            source=type(source.items).__name__,
+            source_epoch=source.epoch,
+            told=self._told,
+            seeding=self._seeding if this is None else this.seeding,
+            keys=self._generators.call(self._users.keys),
+            rest=rest,
+            globals=self._generators.snapshot(source.draws_from),
+            generators=self._memory.generators(),
+            dataset=own_state(given.dataset) if asks_dataset else None,
+            lanes=lanes,
+            place=place,
+            settings=this.identity[0] if this and this.identity else {},
+            data=this.identity[1] if this and this.identity else {},
+        )
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        if isinstance(state, Mapping) and not state:
+            self.leave(self.epoch)
+        else:
+            self._load(decode(state, self.given.dataset))
+
+    def _load(self, saved: Saved) -> None:
+        source = self._source()
+        if saved.place is not None:
+            saved.check(*identity(self.given.dataset, source))
+            saved.worker_count(self.given)
+        if saved.source != type(source.items).__name__:  # between epochs: the new sampler starts afresh
+            saved = replace(saved, rest=None, lanes=None)
+        if present_rank() is not None:
+            saved.check_rank(source)
+        if saved.told is not None:
+            self._tell(saved.told)
+        self._restore(saved, source)
+        self._generators.call(self._users.find(self.given.recipe).restore, saved.keys)
+        self.move_to(Start(saved.epoch, saved.step, saved))
+        self._seeding, self._resumed, self._lanes = saved.seeding, saved.seeding is not None, saved.lanes
+        self._persistent = None
+
+    def _restore(self, saved: Saved, source: StreamSource) -> None:
+        stream = None if saved.place is None else saved.place.get("stream")
+        if saved.rest is not None and (stream is None or stream["start"] is None):
+            source.restore(saved.rest)
+        load_own_state(self.given.dataset, saved.dataset)
+        self._generators.restore(saved.globals)
+
+    def _finish_restoring(self, saved: Saved, source: StreamSource) -> None:
+        """After a replay, which knows nothing of what others drew from the source's generators."""
+        assert saved.place is not None
+        if saved.place["stream"]["start"] is not None:
+            self._memory.restore_generators(saved.generators)
+            if saved.rest is not None:
+                source.restore(saved.rest)
+
+    def use_global_generators(self) -> None:
+        self._generators.restore({})
+        self._users.use_real_globals()
