@@ -244,7 +244,9 @@ class Trainer(transformers.Trainer):
     def _gather(self, data: Any) -> Any:
         if self._loss_rows is not None:  # it comes repeated for a full batch, whatever this one's size
             data, self._loss_rows = data[:1].repeat(self._loss_rows), None
-        if self.args.eval_use_gather_object:  # several outputs then come rank after rank, and so must all else
+        if (
+            self.args.eval_use_gather_object
+        ):  # several outputs then come rank after rank, and so must all else
             return gather_for_metrics(self.accelerator, data, True, fields=isinstance(data, tuple))
         return gather_for_metrics(self.accelerator, data, interleave=self._interleaves)
 

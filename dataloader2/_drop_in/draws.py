@@ -91,11 +91,13 @@ class DrawLog:
     """The states that the reads of one pass began with, where the read before does not tell them.
 
     A sampler that takes turns with the loop at one generator would need one for every step. So only the first
-    and the latest are kept. The reads in between are replayed with other draws, which is right if a batch does
-    not depend on the earlier ones, and the digest of the latest reads shows whether that is so.
+    and the latest are kept. The reads in between are replayed with other draws, which is right if no batch
+    depends on the earlier ones. The digest of the latest reads shows whether that is so.
     """
 
-    def __init__(self, generators: GlobalGenerators, entries: Entries, tail: Latest, latest: int | None) -> None:
+    def __init__(
+        self, generators: GlobalGenerators, entries: Entries, tail: Latest, latest: int | None
+    ) -> None:
         self._generators, self._save = generators, generators.access.save
         self.entries, self.tail = entries, tail  # never changed in place
         self.latest = latest  # the number of the last read that drew

@@ -77,7 +77,7 @@ class TorchDriver(Driver[TorchPass, Saved]):
     # Beginning and ending
 
     def begin(self, previous: TorchPass | None, workers: TorchWorkers | None, pins: bool) -> TorchPass:
-        """Start an epoch. With persistent workers, an iterator gives its `previous` pass and its `workers`."""
+        """Start an epoch. An iterator with persistent `workers` gives them, and their `previous` pass."""
         if previous is not None:
             self._end(previous)
         self.leave_used_pass()

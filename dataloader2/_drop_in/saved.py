@@ -70,7 +70,7 @@ class Saved:
         if changes:
             raise ValueError(
                 f"The state is from inside epoch {self.epoch} of another loader: {'; '.join(changes)}. "
-                f"Build the loader as it was, or call loader.set_epoch({self.epoch + 1}) in place of the load."
+                f"Build the loader as it was, or call loader.set_epoch({self.epoch + 1}) and load nothing."
             )
 
     def check_rank(self, source: StreamSource) -> None:

@@ -50,7 +50,9 @@ class Seeding:
 
 def users_code(recipe: Recipe) -> list[Any]:
     """Those of the dataset and its `collate_fn` that may draw."""
-    stock = recipe.collate_fn is default_convert or (recipe.collate_fn is default_collate and has_stock_rules())
+    stock = recipe.collate_fn is default_convert or (
+        recipe.collate_fn is default_collate and has_stock_rules()
+    )
     return [recipe.dataset] * _runs_code(recipe.dataset) + [recipe.collate_fn] * (not stock)
 
 
@@ -100,14 +102,16 @@ class UsersGenerators:
         return real | {name: pair[1] for name, pair in self._stand_ins.items()}
 
     def restore(self, saved: Keys) -> None:
-        self._stand_ins = {name: (key, saved[name]) for name, key in self.real_keys().items() if name in saved}
+        self._stand_ins = {
+            name: (key, saved[name]) for name, key in self.real_keys().items() if name in saved
+        }
 
     def use_real_globals(self) -> None:
         self._stand_ins = {name: pair for name, pair in self._stand_ins.items() if name not in NAMES}
 
 
 class BatchSeeds:
-    """Seeds the generators for the batches of one worker, whose `worker_init_fn` has set those in `chosen`."""
+    """Seeds the generators for one worker's batches. Its `worker_init_fn` has set those in `chosen`."""
 
     def __init__(self, seeding: Seeding, held: dict[str, Any], chosen: Keys, access: PublicState) -> None:
         if seeding.keys is None:
@@ -116,7 +120,9 @@ class BatchSeeds:
         mixed |= {name: derive(key, seeding.age) for name, key in chosen.items()}
         python, numpy, of_torch = (mixed.get(name, seeding.seed) for name in NAMES)
         self._globals, self._access = (python, numpy, of_torch), access
-        unknown = {path: derive(seeding.seed, state_key(each)) for path, each in held.items() if path not in mixed}
+        unknown = {
+            path: derive(seeding.seed, state_key(each)) for path, each in held.items() if path not in mixed
+        }
         self.held = HeldGenerators(held, mixed | unknown)
 
     def seed_globals(self, place: int) -> None:

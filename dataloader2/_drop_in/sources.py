@@ -43,7 +43,7 @@ def unwrapped(dataset: Any) -> Any:
 
 
 def check_divided(dataset: Any, workers: int) -> None:
-    """Refuse a pipe of which each worker would give all. A user's own stage or iterable may take its share."""
+    """Refuse a pipe of which each worker would give all. A user's stage or iterable may take its share."""
     if workers < 2 or not isinstance(dataset, TorchIterDataPipe):
         return
     for stage in walk(dataset):

@@ -145,7 +145,9 @@ class StreamSource:
 
 
 def samples_source(recipe: Recipe, memory: Memory, generators: GlobalGenerators) -> StreamSource:
-    return StreamSource(recipe.dataset, recipe.batch_size, recipe.drop_last, memory, generators, samples_digest)
+    return StreamSource(
+        recipe.dataset, recipe.batch_size, recipe.drop_last, memory, generators, samples_digest
+    )
 
 
 class Stream:
@@ -196,7 +198,9 @@ class Stream:
             elif self._redraws:
                 item = self._read_as_first()
             else:
-                item = self._log.read(number, self._read, self.digest if source.digest is keys_digest else None)
+                item = self._log.read(
+                    number, self._read, self.digest if source.digest is keys_digest else None
+                )
         except BaseException:
             self._broken = True
             raise

@@ -112,7 +112,9 @@ class TorchWorker(BodyReader):
         if self._fetcher is None:
             held, access = self._users.find(self._recipe).held, self._generators.access
             seeds = [BatchSeeds(job.seeding, held, keys or self._chosen, access) for keys in job.chosen]
-            self._fetcher = Fetcher(self._recipe, seeds, self._generators, ctx.links.allocate, ctx.meters.tally)
+            self._fetcher = Fetcher(
+                self._recipe, seeds, self._generators, ctx.links.allocate, ctx.meters.tally
+            )
         return self._fetcher
 
     def answer(self, job: Job, items: list[Any], ctx: ReadContext) -> Iterator[Record]:

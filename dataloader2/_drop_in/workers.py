@@ -35,7 +35,9 @@ class TorchWorkers:
             functools.partial(ProcessBackend, given.context, given.timeout),
             timeout=given.timeout,
             max_restarts=_MOST_RESTARTS,
-            prefetch_count=None if isinstance(given.prefetch_factor, DefaultPrefetch) else given.prefetch_factor,
+            prefetch_count=None
+            if isinstance(given.prefetch_factor, DefaultPrefetch)
+            else given.prefetch_factor,
             prefetch_bytes=DEFAULT_PREFETCH_BYTES,
         )
         reader = functools.partial(TorchWorker, seed, given.snapshot_every, users)

@@ -13,7 +13,12 @@ from dataloader2._trainers.prepared import PreparedLoader
 
 
 def gather_for_metrics(
-    accelerator: Accelerator, input_data: Any, use_gather_object: bool = False, *, interleave: bool = False, fields: bool = False
+    accelerator: Accelerator,
+    input_data: Any,
+    use_gather_object: bool = False,
+    *,
+    interleave: bool = False,
+    fields: bool = False,
 ) -> Any:
     """The real rows of all ranks, rank after rank or, with `interleave`, one of each in turn.
 

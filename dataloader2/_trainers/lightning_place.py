@@ -81,7 +81,9 @@ class Place:
             ended = batches["is_last_batch"] or not batches["current"]["ready"]
             epoch = loop["epoch_progress"]["current"]["started"] - 1
             return cls(epoch, ended, loop["state_dict"].get("combined_loader", []))
-        check_version("The checkpoint's place in the data", checkpoint[KEY]["format_version"], _FORMAT_VERSION)
+        check_version(
+            "The checkpoint's place in the data", checkpoint[KEY]["format_version"], _FORMAT_VERSION
+        )
         places = checkpoint[KEY]["ranks"]
         if len(places) == trainer.world_size:
             return cls(**places[trainer.global_rank])
@@ -130,4 +132,6 @@ def is_in_place(loop: Any) -> bool:
     """Whether Lightning's own way has worked. A source that can be read only once allows no second."""
     [first, *others] = loop._combined_loader.flattened
     loaded = not loop._combined_loader_states_to_load
-    return loaded and not others and isinstance(first, LOADERS) and not first.draws_globally and first.step > 0
+    return (
+        loaded and not others and isinstance(first, LOADERS) and not first.draws_globally and first.step > 0
+    )

@@ -1,4 +1,4 @@
-"""A `ShardedOptimizer` under Accelerate, which asks every rank for a `state_dict()` that only one can give."""
+"""A `ShardedOptimizer` under Accelerate, which asks all ranks for a `state_dict()` that only one has."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def sharded_in(optimizer: Any) -> Any:
 
 @contextmanager
 def being_prepared(optimizer: Any) -> Iterator[None]:
-    """Accelerate moves an optimizer's state to the device and loads it again. A rank's share does for that."""
+    """Accelerate moves an optimizer's state to the device and loads it again. A rank's share will do."""
     sharded = sharded_in(optimizer)
     if sharded is not None:
         sharded._share_is_enough = True

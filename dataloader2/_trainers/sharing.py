@@ -66,7 +66,7 @@ def distributed_service(loader: Loader) -> DistributedReadingService | None:
 
 
 def tell_deepspeed(accelerator: Accelerator, batch_size: int | None) -> None:
-    """Fill in an "auto" batch size, which Accelerate looks for only among torch's loaders. The first decides."""
+    """Fill in an "auto" batch size, which Accelerate looks for only among torch's loaders."""
     plugin, key = getattr(accelerator.state, "deepspeed_plugin", None), "train_micro_batch_size_per_gpu"
     if plugin is not None and batch_size is not None and plugin.is_auto(key):
         plugin.deepspeed_config[key] = _own_batch_size(accelerator, batch_size)
@@ -76,8 +76,8 @@ def share_of(accelerator: Accelerator, loader: Loader, whole_batches: bool = Fal
     """With `whole_batches`, a batch holds either real samples or filler, and never both."""
     if isinstance(loader, DataLoader2):
         return Share(share_of_pipe(accelerator, loader, "pad" if accelerator.even_batches else "keep"))
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    if isinstance(sampler, DistributedSampler):  # it takes its share itself
+    samplers = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler
+    if any(isinstance(each, DistributedSampler) for each in samplers):  # it takes its share itself
         return Share(loader)
     if isinstance(loader.dataset, IterableDataset):
         return _share_of_stream(accelerator, loader, whole_batches)

@@ -37,7 +37,9 @@ def test_a_wrapper_that_reads_ahead_saves_the_state_of_the_batch_that_it_gave(na
     seed_everything(0)
     loader = LOADERS[name]()
     loader.keep_states(count)
-    steps = [(plain(batch), loader.state_dict(step=n)) for n, batch in enumerate(prefetched(loader, count), 1)]
+    steps = [
+        (plain(batch), loader.state_dict(step=n)) for n, batch in enumerate(prefetched(loader, count), 1)
+    ]
     following = plain(list(loader))
     assert len(steps) == 5
     for done, (_, state) in enumerate(steps, 1):
