@@ -22,8 +22,14 @@ def upgraded(fields: dict[str, Any], indexed_source: str | None) -> dict[str, An
         return fields
     keys = {
         **dict.fromkeys(("own_start", "drew", "digest", "mark", "tasks", "layout")),
-        "draws": [], "failures": [], "waiting": [], "first_step": 0, "taken": 0,
-        "start": {}, "count": fields["step"], "ended": (streams[0] or {}).get("ended", False),
+        "draws": [],
+        "failures": [],
+        "waiting": [],
+        "first_step": 0,
+        "taken": 0,
+        "start": {},
+        "count": fields["step"],
+        "ended": (streams[0] or {}).get("ended", False),
     }
     sampler = "SequentialSampler"
     settings = fields["settings"] | {"the sampler or iterable dataset": sampler}

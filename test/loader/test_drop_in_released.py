@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from drop_in_helpers import ORDERS, Numbers, Shards, seed_everything, seeded
-from test_drop_in_resume import END, PROTOCOL, Tally, distributed, train
+from test_drop_in_resume import END, PROTOCOL, Tally, distributed, samples, train
 from torch.utils.data import TensorDataset
 
 from dataloader2 import DataLoader
@@ -87,10 +87,6 @@ def run(name, state=None):
         loader.load_state_dict(state)
     seen, states = zip(*train(loader))
     return json.loads(json.dumps(seen)), states
-
-
-def samples(seen):
-    return [each if each == END else each[0][1] for each in seen]
 
 
 @functools.cache

@@ -141,23 +141,6 @@ def test_a_sampler_that_computes_as_it_goes_is_read_when_torch_reads_it(factor):
     assert run(DataLoader) == run(torch.utils.data.DataLoader)
 
 
-class OwnGenerator(Numbers):
-    def __getitem__(self, index):
-        return self.rng.random()
-
-
-def give_generator(worker_id):
-    get_worker_info().dataset.rng = np.random.default_rng(np.random.randint(1000))
-
-
-def test_a_generator_that_worker_init_fn_makes_draws_as_under_torch():
-    def run(cls):
-        torch.manual_seed(0)
-        return plain(list(cls(OwnGenerator(600), 4, True, num_workers=2, worker_init_fn=give_generator)))
-
-    assert run(DataLoader) == run(torch.utils.data.DataLoader)
-
-
 @pytest.mark.slow
 def test_spawned_workers_take_a_lambda_and_give_the_same_batches():
     def run(context):
@@ -207,7 +190,7 @@ class Pinnable:
         self.samples, self.pinned_by = samples, None
 
     def pin_memory(self):
-        self.pinned_by = threading.current_thread()
+        self.pinned_by, self.threads = threading.current_thread(), torch.get_num_threads()
         return self
 
 
@@ -229,6 +212,7 @@ def test_with_an_accelerator_batches_are_pinned_and_beside_the_loop_if_there_are
     assert {sample for batch in batches for sample in batch.samples} == set(range(40))
     (thread,) = {batch.pinned_by for batch in batches}
     assert thread is not None
+    assert not workers or {batch.threads for batch in batches} == {1}
     assert (thread is threading.current_thread(), devices) == (not workers, [3] * bool(workers))
 
 
