@@ -271,7 +271,10 @@ def test_opacus(workers):
         seed_everything(0)
         model = opacus.GradSampleModule(torch.nn.Linear(1, 1))
         optimizer = opacus.optimizers.DPOptimizer(
-            torch.optim.SGD(model.parameters(), 0.1), noise_multiplier=1, max_grad_norm=1, expected_batch_size=9
+            torch.optim.SGD(model.parameters(), 0.1),
+            noise_multiplier=1,
+            max_grad_norm=1,
+            expected_batch_size=9,
         )
         kind = on(base, opacus.data_loader.DPDataLoader)
         loader, seen, saved = kind(dataset, sample_rate=0.01, num_workers=workers), [], None

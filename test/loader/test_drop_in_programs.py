@@ -42,7 +42,9 @@ def test_the_epoch_of_a_stream_on_persistent_workers(through_loader, done):
 
     seen, states = zip(*run(DataLoader(ByEpoch(), None, **PERSISTENT)))
     # As under torch, a call on the dataset does not reach the worker's copy.
-    assert list(seen) == [n for e in range(3) for n in random.Random(e * through_loader).sample(range(12), 12)]
+    assert list(seen) == [
+        n for e in range(3) for n in random.Random(e * through_loader).sample(range(12), 12)
+    ]
     resumed = DataLoader(ByEpoch(), None, **PERSISTENT)
     resumed.load_state_dict(states[done - 1])
     assert tuple(sample for sample, _ in run(resumed)) == seen[done:]
@@ -136,7 +138,10 @@ def test_a_wrapper_of_the_iterator_may_forward_torchs_reset():
     class Wrapping(DataLoader):
         def _get_iterator(self):
             inner = super()._get_iterator()
-            methods = {"__next__": lambda _: next(inner), "_reset": lambda _, given: inner._reset(given, False)}
+            methods = {
+                "__next__": lambda _: next(inner),
+                "_reset": lambda _, given: inner._reset(given, False),
+            }
             return type("Wrapper", (), methods)()
 
     loader = Wrapping(range(3), None, **PERSISTENT)

@@ -94,7 +94,9 @@ def test_ranks_that_seed_one_global_generator_differently_differ_in_its_draws_al
         return [set(torch.cat(parts).tolist()) for parts in zip(*loader)]
 
     first, second = run(1), run(2)
-    assert [len(ours & theirs) for ours, theirs in zip(first, second)] == [8 * (n != column) for n in range(4)]
+    assert [len(ours & theirs) for ours, theirs in zip(first, second)] == [
+        8 * (n != column) for n in range(4)
+    ]
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -138,7 +140,8 @@ class WithoutReplacement:
 def interrupted(sampler, workers, done):
     """What a loop that draws too gets after `done` steps, and a loader that is to continue from there."""
     loader, resumed = (
-        DataLoader(range(360), batch_sampler=sampler(), collate_fn=list, num_workers=workers) for _ in range(2)
+        DataLoader(range(360), batch_sampler=sampler(), collate_fn=list, num_workers=workers)
+        for _ in range(2)
     )
     steps = ((batch, global_draws()[2]) for batch in loader)
     list(itertools.islice(steps, done))

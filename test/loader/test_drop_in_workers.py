@@ -8,12 +8,11 @@ import signal
 import threading
 import time
 
-import numpy as np
 import psutil
 import pytest
 import torch
 from drop_in_helpers import Numbers, Shards, plain, seed_everything, worker
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from dataloader2 import DataLoader
 
