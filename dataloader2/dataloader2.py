@@ -56,6 +56,7 @@ class DataLoader2(Loader, Generic[T_co]):
         datapipe_adapter_fn: an `Adapter`, or several, applied to a private copy of the pipeline.
         reading_service: where the work runs; by default in this process.
         seed: decides every shuffle and draw. By default one is drawn from torch's generator.
+        local: under a process group, read everything on this rank, with no `DistributedReadingService`.
 
     >>> from datapipes.iter import IterableWrapper
     >>> loader = DataLoader2(IterableWrapper(range(5)).batch(2).collate(), seed=0)
@@ -72,6 +73,7 @@ class DataLoader2(Loader, Generic[T_co]):
         reading_service: ReadingServiceInterface | None = None,
         *,
         seed: int | None = None,
+        local: bool = False,
     ) -> None:
         if datapipe is None:
             raise TypeError(f"DataLoader2 needs a datapipe, got None. {_NEEDS_PIPE}")
@@ -87,8 +89,8 @@ class DataLoader2(Loader, Generic[T_co]):
         for adapter in adapters:
             self.datapipe = as_pipe(adapter(clone(self.datapipe)))
         service = InProcessReadingService() if reading_service is None else check_service(reading_service)
-        self.reading_service = service
-        self._passes = Passes(self.datapipe, service)
+        self.reading_service, self._local = service, local
+        self._passes = Passes(self.datapipe, service, local)
         self._driver = PipeDriver(self._passes, service, None if seed is None else check_seed(seed))
         self._finalize = self._passes.end_with(self)
 
@@ -197,11 +199,12 @@ class DataLoader2(Loader, Generic[T_co]):
         reading_service: ReadingServiceInterface | None,
         *,
         datapipe: Any = None,
+        local: bool = False,
     ) -> DataLoader2[Any]:
         """A loader over `datapipe` that continues from `state`."""
         if datapipe is None:
             raise TypeError(f"from_state needs datapipe=. {_NEEDS_PIPE}")
-        loader = cls(datapipe, reading_service=reading_service, seed=0)
+        loader = cls(datapipe, reading_service=reading_service, seed=0, local=local)
         loader.load_state_dict(state)
         return loader
 
@@ -220,12 +223,14 @@ class DataLoader2(Loader, Generic[T_co]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as `torch.multiprocessing.spawn` makes, has the same position and no workers yet."""
         service = copy.copy(self.reading_service)
-        return _rebuild, (type(self), self.datapipe, service, self.state_dict())
+        return _rebuild, (type(self), self.datapipe, service, self._local, self.state_dict())
 
 
-def _rebuild(cls: Any, datapipe: Any, service: ReadingServiceInterface, state: dict[str, Any]) -> Any:
+def _rebuild(
+    cls: Any, datapipe: Any, service: ReadingServiceInterface, local: bool, state: dict[str, Any]
+) -> Any:
     loader = object.__new__(cls)
-    DataLoader2.__init__(loader, datapipe, reading_service=service, seed=0)
+    DataLoader2.__init__(loader, datapipe, reading_service=service, seed=0, local=local)
     loader.load_state_dict(state)
     return loader
 

@@ -15,6 +15,7 @@ from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import collate as collate_with
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory as pin_as_torch
+from torch.utils.data.datapipes.datapipe import _IterDataPipeSerializationWrapper
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 T = TypeVar("T")
@@ -97,6 +98,11 @@ def call_as_only_worker(worker_init_fn: Callable[[int], None], seed: int, datase
         worker_init_fn(0)
     finally:
         _worker._worker_info = before
+
+
+def pipe_in(dataset: Any) -> Any:
+    """The pipe that torch's loader was given, and has wrapped for pickling."""
+    return dataset._datapipe if isinstance(dataset, _IterDataPipeSerializationWrapper) else dataset
 
 
 def seed_pipe(pipe: Any, seed: int) -> None:

@@ -131,7 +131,6 @@ def decode(state: Any, dataset: Any = None) -> Saved:
     """`dataset` is that of the loader which is to continue it."""
     with ENVELOPE.open(state) as (version, fields):
         if version == 1:
-            source = type(dataset.source).__name__ if isinstance(dataset, SourceRows) else None
-            fields = drop_in_1.upgraded(fields, source)
+            fields = drop_in_1.upgraded(fields, isinstance(dataset, SourceRows))
         seeding = fields.pop("seeding")
         return Saved(**fields, seeding=seeding and Seeding(**seeding))

@@ -10,7 +10,7 @@ from datapipes._core.base import has_method, label, wrapped_by
 from datapipes._core.datasets import has_index
 from datapipes._core.graph import is_built_in, walk
 from datapipes._sources.indexed.source import Source
-from datapipes._torch_shim import TorchIterDataPipe
+from datapipes._torch_shim import TorchIterDataPipe, pipe_in
 
 
 class SourceRows(Dataset[Any]):
@@ -46,13 +46,14 @@ def check_divided(dataset: Any, workers: int) -> None:
     """Refuse a pipe of which each worker would give all. A user's stage or iterable may take its share."""
     if workers < 2 or not isinstance(dataset, TorchIterDataPipe):
         return
-    for stage in walk(dataset):
+    pipe = pipe_in(dataset)
+    for stage in walk(pipe):
         wrapped = wrapped_by(stage)
         if has_method(stage, "apply_sharding") or not is_built_in(stage):
             return
         if wrapped is not None and not has_index(wrapped):
             return
     raise ValueError(
-        f"Each of the {workers} workers would give all of {label(dataset)}. Add sharding_filter() to the "
+        f"Each of the {workers} workers would give all of {label(pipe)}. Add sharding_filter() to the "
         "pipe, after any shuffle(), or read it with DataLoader2."
     )

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import repeat
 from typing import Any, TypedDict
 from zlib import crc32
 
@@ -218,7 +218,8 @@ class Stream:
             item = next(iterator, END)
             self.ended = item is END
             return item
-        items = next(iterator) if self.source.in_batches else list(islice(iterator, size))
+        # `islice` would call `iter` again, at which a source that is its own iterator starts afresh.
+        items = next(iterator) if self.source.in_batches else list(map(next, repeat(iterator, size)))
         if len(items) < size:
             self.ended = True
             return END if not len(items) or self.source.drop_last else items

@@ -9,10 +9,10 @@ from __future__ import annotations
 from typing import Any
 
 
-def upgraded(fields: dict[str, Any], indexed_source: str | None) -> dict[str, Any]:
-    """`indexed_source` is the name of the class, if the loader's dataset is one."""
+def upgraded(fields: dict[str, Any], indexed_source: bool) -> dict[str, Any]:
+    """`indexed_source` says that the dataset of the loader which is to continue it is one."""
     fields = {**fields, "told": None, "keys": {}}
-    if fields["source"] != indexed_source:
+    if not indexed_source or fields["source"] != "_IterDataPipeSerializationWrapper":
         return fields
     fields["seeding"] = fields["seeding"] and fields["seeding"] | {"shared": None}
     if (place := fields["place"]) is None:

@@ -87,7 +87,7 @@ def share_of(accelerator: Accelerator, loader: Loader, whole_batches: bool = Fal
 def share_of_pipe(
     accelerator: Accelerator, loader: DataLoader2[Any], uneven: Literal["drop", "pad", "keep"]
 ) -> DataLoader2[Any]:
-    if accelerator.num_processes == 1 or distributed_service(loader) is not None:
+    if accelerator.num_processes == 1 or loader._local or distributed_service(loader) is not None:
         return loader
     if accelerator.split_batches:
         raise ValueError(

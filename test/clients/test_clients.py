@@ -84,7 +84,7 @@ def test_monai(workers, more):
         dataset = monai.data.CacheDataset(rows, transform, progress=False)
         return on(base, monai.data.DataLoader)(dataset, batch_size=3, **shuffled(workers, **more))
 
-    check(make, lambda batch: (batch["id"].tolist(), batch["image"].flatten()[:9].tolist()))
+    check(make, lambda batch: (batch["id"].tolist(), batch["image"].numpy().ravel()[:9].tolist()))
 
 
 def test_monai_with_thread_workers():
