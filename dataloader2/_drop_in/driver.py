@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from dataloader2._driver import Bookmark, Driver, Start
 from dataloader2._drop_in.arguments import Arguments
-from dataloader2._drop_in.draws import NAMES, GlobalGenerators
+from dataloader2._drop_in.draws import GlobalGenerators
 from dataloader2._drop_in.fetching import Fetcher
 from dataloader2._drop_in.keys import KeyReader, length_or_none, sampler_source
 from dataloader2._drop_in.own_state import is_stateful, load_own_state, own_state
@@ -97,7 +97,8 @@ class TorchDriver(Driver[TorchPass, Saved]):
         if given.num_workers and not given.processes:
             self._stand_in_for_threads(seeding)
         if place is None:
-            seeding = self._with_keys(seeding)
+            keys = self._generators.call(self._users.find(given.recipe).keys)
+            seeding = seeding.with_keys(keys, self.epoch, given.generator is None)
         kept_lanes = self._lanes if seeding.age else None  # a new seed means new workers
         lanes = kept_lanes if place is None else place.get("lanes")
         count = given.processes if saved is None else saved.worker_count(given)
@@ -167,19 +168,13 @@ class TorchDriver(Driver[TorchPass, Saved]):
         seed_pipe(self.given.dataset, seed[0])
         return seed[0]
 
-    def _with_keys(self, seeding: Seeding) -> Seeding:
-        keys = self._generators.call(self._users.find(self.given.recipe).keys)
-        # Workers seed their global generators themselves, and the epoch's seed may be torch's own draw.
-        unused = NAMES if seeding.workers else NAMES[2:] if self.given.generator is None else ()
-        return replace(seeding, keys={name: key for name, key in keys.items() if name not in unused})
-
     def _stand_in_for_threads(self, seeding: Seeding) -> None:
         warn("The workers of this multiprocessing_context are threads, so the loading runs on the caller's.")
         if (init := self.given.recipe.worker_init_fn) is not None:
             call_as_only_worker(init, seeding.base, self.given.dataset)
 
     def _hire(self, seeding: Seeding, count: int, continues: bool, pins: bool) -> TorchWorkers:
-        check_divided(self.given.dataset, count)
+        check_divided(self.given.dataset, count, self.given.recipe.worker_init_fn)
         seed = seeding.base
         if seeding.age and self.given.recipe.iterable and not continues:  # or they would repeat their draws
             seed = derive(seed, seeding.age) >> 2

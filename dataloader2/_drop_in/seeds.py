@@ -4,14 +4,14 @@ Each of those generators is seeded for each batch. Its *key* is a number that fo
 how the user's own seeding counts:
 
 - One that `worker_init_fn` has set takes its seeds from that key and the batch's place alone.
-- A held one, and without workers a global one, has its key at the epoch's start mixed into the epoch's seed.
-- Any other takes the epoch's seed.
+- Any other held one takes them from its key at the epoch's start, the epoch's number and that place.
+- Any other global one takes the epoch's seed, into which without workers its key is mixed.
 """
 
 from __future__ import annotations
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,11 +41,17 @@ class Seeding:
     shared: int | None  # for the shuffles of a pipe
     workers: bool
     persistent: bool
-    keys: Keys | None = None  # to mix in. None in an epoch that began under format 1, which had no keys
+    keys: Keys | None = None  # of this epoch. None in one that began under format 1, which had no keys
 
     @property
     def seed(self) -> int:
         return derive(self.base, self.age)
+
+    def with_keys(self, keys: Keys, epoch: int, drawn_from_torchs: bool) -> Seeding:
+        """Workers seed their global generators anew, and a seed that torch's gave has its state already."""
+        mixed = () if self.workers else NAMES[:2] if drawn_from_torchs else NAMES
+        held = {path: derive(key, epoch) for path, key in keys.items() if path not in NAMES}
+        return replace(self, keys=held | {name: derive(self.seed, keys[name]) for name in mixed if keys})
 
 
 def users_code(recipe: Recipe) -> list[Any]:
@@ -116,8 +122,7 @@ class BatchSeeds:
     def __init__(self, seeding: Seeding, held: dict[str, Any], chosen: Keys, access: PublicState) -> None:
         if seeding.keys is None:
             held, chosen = {}, {}
-        mixed = {name: derive(seeding.seed, key) for name, key in (seeding.keys or {}).items()}
-        mixed |= {name: derive(key, seeding.age) for name, key in chosen.items()}
+        mixed = (seeding.keys or {}) | {name: derive(key, seeding.age) for name, key in chosen.items()}
         python, numpy, of_torch = (mixed.get(name, seeding.seed) for name in NAMES)
         self._globals, self._access = (python, numpy, of_torch), access
         unknown = {

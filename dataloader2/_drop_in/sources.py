@@ -6,9 +6,10 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from datapipes._core.base import has_method, label, wrapped_by
+from datapipes._core.base import label, traits_of, wrapped_by
 from datapipes._core.datasets import has_index
 from datapipes._core.graph import is_built_in, walk
+from datapipes._core.traits import Level
 from datapipes._sources.indexed.source import Source
 from datapipes._torch_shim import TorchIterDataPipe, pipe_in
 
@@ -42,18 +43,19 @@ def unwrapped(dataset: Any) -> Any:
     return dataset.source if isinstance(dataset, SourceRows) else dataset
 
 
-def check_divided(dataset: Any, workers: int) -> None:
+def check_divided(dataset: Any, workers: int, worker_init_fn: Any) -> None:
     """Refuse a pipe of which each worker would give all. A user's stage or iterable may take its share."""
     if workers < 2 or not isinstance(dataset, TorchIterDataPipe):
         return
     pipe = pipe_in(dataset)
     for stage in walk(pipe):
         wrapped = wrapped_by(stage)
-        if has_method(stage, "apply_sharding") or not is_built_in(stage):
+        level = traits_of(stage).level  # a point for one level alone is left to `worker_init_fn`
+        if level is Level.BOTH or (level and worker_init_fn) or not is_built_in(stage):
             return
         if wrapped is not None and not has_index(wrapped):
             return
     raise ValueError(
-        f"Each of the {workers} workers would give all of {label(pipe)}. Add sharding_filter() to the "
-        "pipe, after any shuffle(), or read it with DataLoader2."
+        f"Each of the {workers} workers would give all of {label(pipe)}. Add sharding_filter() after "
+        "any shuffle(), as the pipe's only sharding point, or read it with DataLoader2."
     )

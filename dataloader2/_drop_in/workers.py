@@ -41,7 +41,7 @@ class TorchWorkers:
             prefetch_bytes=DEFAULT_PREFETCH_BYTES,
         )
         reader = functools.partial(TorchWorker, seed, given.snapshot_every, users)
-        setup = Setup(Body(WorkerRecipe(given.recipe)), True, reader)
+        setup = Setup(Body(WorkerRecipe(given.recipe)), True, reader, timeout=given.timeout)
         self.pool = Pool(settings.make_backend(setup, count), settings)
         self.count, self.budget = count, PrefetchBudget(settings)
         self.depth, self.in_order = given.prefetch_factor or 2, given.in_order

@@ -131,7 +131,7 @@ def test_foreign_states_are_refused_and_change_nothing():
     for pipe, wrong in (
         (items(length=31), state),
         (items().unbatch().batch(3), lane_state),
-        (items(), {**state, "format_version": 3}),
+        (items(), {**state, "format_version": _state.ENVELOPE.version + 1}),
         (items(), {**state, "position": state["position"].replace("8", "9")}),
         (items(), {**state, "randomness_state": DataLoader2(items()).state_dict()["randomness_state"]}),
         (items(), {"serialized_datapipe": b"pickle"}),
@@ -149,7 +149,7 @@ The state belongs to another pipeline, so its position would mean other samples:
 saved: IterableWrapper(30) -> shuffle() -> sharding_filter() -> batch()
 now:   IterableWrapper(31) -> shuffle() -> sharding_filter() -> batch()
 The state was saved with the batch sizes [4, 2], which are now [4, 3]. Inside an epoch only an item pipeline can change them, and only after its sharding point. Restore them, or start the next epoch without the state: loader.seed(5); loader.set_epoch(1).
-The state has format version 3, and this release reads up to 2. Upgrade dataloader2.
+The state has format version 4, and this release reads up to 3. Upgrade dataloader2.
 The loader state is damaged: its 'position' does not match its checksum. Load an earlier checkpoint.
 The loader state is damaged: its keys come from different states. Load an earlier checkpoint.
 This state was saved by torchdata. It is a pickle and holds no position, so it is not loaded. Build the pipeline again and call loader.set_epoch(epoch).""",
@@ -167,7 +167,7 @@ def test_a_resume_deep_in_20_million_samples_loads_only_what_follows():
     loaded = []
     pipe = IterableWrapper(range(20_000_000)).shuffle().sharding_filter().map(loaded.append).batch(64)
     early = _state.decode(after(pipe, 1)[1])
-    encoder = _state.Encoder(early.pipeline, early.seed, early.epoch, early.progress)
+    encoder = _state.Encoder(early.record, early.seed, early.epoch, early.progress)
     state = encoder.encode([{"items": [18_000_000, 18_000_000, None]}], 18_000_000 // 64, None)
     loaded.clear()
     tracemalloc.start()

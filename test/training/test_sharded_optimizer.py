@@ -173,7 +173,7 @@ def test_state_dict_is_whole_or_raises():
             with pytest.raises(RuntimeError, match=rf"consolidate_state_dict\(to={rank}\) on all ranks"):
                 optimizer.state_dict()
 
-        assert_refused()
+        assert optimizer.state_dict() == theirs[1].state_dict()  # before the first step there is no state
         for to in (1, 0):
             assert_same_training(ours, theirs)
             expected = copy.deepcopy(theirs[1].state_dict())

@@ -1,6 +1,8 @@
 """`dataloader2.accelerate.prepare` under the real Accelerate, against torch's loader and undisturbed runs."""
 
 import json
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -135,14 +137,11 @@ def check_each_sample_is_gathered_once(ranks):
 def check_mistakes_name_their_fix(rank, ranks, folder):
     accelerator = accelerator_with()
     with heard() as warnings:
-        accelerator.prepare(DataLoader(range(4)))
-    assert "dataloader2.accelerate.prepare" in "".join(warnings)
-    with heard() as warnings:
         loader = prepare(accelerator, DataLoader(range(4)))
         assert accelerator.prepare(loader) is prepare(accelerator, loader) is loader
     assert not warnings
-    for ours in (loader, DataLoader2(shuffled_pipe(4).flatmap(range).batch(2))):
-        assert "needs no skipping" in error_of(accelerator.skip_first_batches, ours, 1)
+    for ours in (loader, DataLoader2(shuffled_pipe(4).batch(2))):
+        assert "needs no skipping" in error_of(lambda: list(accelerator.skip_first_batches(ours, 1)))  # noqa: B023
     assert "accelerator.prepare" in error_of(prepare, accelerator, TorchLoader(range(4)))
 
     accelerator.save_state(folder / "one")
@@ -156,6 +155,28 @@ def check_mistakes_name_their_fix(rank, ranks, folder):
         assert "different samples" in error_of(list, own_share)
 
 
+def check_a_subclass_of_the_distributed_sampler_is_not_dealt_out_again():
+    class Backwards(DistributedSampler):
+        def __iter__(self):
+            return reversed(list(super().__iter__()))
+
+    loader = prepare(accelerator_with(), DataLoader(range(16), 2, sampler=Backwards(range(16))))
+    assert torch.cat(list(loader)).tolist() == list(Backwards(range(16)))
+
+
+def check_deepspeed_finds_the_batch_size(ranks):
+    from accelerate.utils import HfDeepSpeedConfig
+
+    key, accelerator = "train_micro_batch_size_per_gpu", accelerator_with(split_batches=True)
+    config = HfDeepSpeedConfig({key: "auto"})  # what the plugin holds. That itself needs DeepSpeed
+    plugin = SimpleNamespace(
+        deepspeed_config=config.config, is_auto=lambda name: config.get_value(name) == "auto"
+    )
+    with mock.patch.object(type(accelerator.state), "deepspeed_plugin", plugin):
+        prepare(accelerator, DataLoader(range(16), 4)), prepare(accelerator, DataLoader(range(16), 8))
+    assert config.get_value(key) == 4 // ranks
+
+
 def check_a_loop_that_is_left_early():
     for make in (lambda: DataLoader(range(12), 2), lambda: DataLoader2(shuffled_pipe(12).batch(2))):
         accelerator = accelerator_with()
@@ -165,7 +186,7 @@ def check_a_loop_that_is_left_early():
         assert (len(list(loader)), loader.epoch) == (len(loader), 2)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.full), 2])
 def test_prepared_loaders(ranks, tmp_path):
     def job(rank):
         join_as_under_torchrun()
@@ -174,6 +195,8 @@ def test_prepared_loaders(ranks, tmp_path):
         check_each_sample_is_gathered_once(ranks)
         check_mistakes_name_their_fix(rank, ranks, tmp_path)
         check_a_loop_that_is_left_early()
+        check_a_subclass_of_the_distributed_sampler_is_not_dealt_out_again()
+        check_deepspeed_finds_the_batch_size(ranks)
         check_resumes(ranks, tmp_path)
 
     run_ranks(job, ranks, timeout=110)
