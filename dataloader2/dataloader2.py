@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
@@ -123,7 +123,14 @@ class DataLoader2(Loader, Generic[T_co]):
         """The seed in use. On several ranks it is rank 0's, from the first batch on."""
         return self._driver.seed
 
-    multiprocessing_context = None  # the reading service starts the workers
+    @property
+    def multiprocessing_context(self) -> NoReturn:
+        """Raises: it is read only to build torch's loader from this one, which would give other data."""
+        raise TypeError(
+            "A DataLoader2 cannot be rebuilt as torch's loader, as Accelerate's skip_first_batches() would "
+            "do. After dataloader2.accelerate.prepare(accelerator, loader), load_state() needs no skipping."
+        )
+
     batch_sampler = None  # Lightning reads it of any validation loader that has a `sampler`
 
     @property
@@ -241,13 +248,6 @@ class _Epochs:
 
     def set_epoch(self, epoch: int) -> None:
         self.loader.set_epoch(epoch)
-
-    def __iter__(self) -> Iterator[Any]:
-        raise TypeError(
-            "DataLoader2.sampler only has set_epoch, so no other loader can be built from it. In place of "
-            "Accelerate's skip_first_batches(), call dataloader2.accelerate.prepare(accelerator, loader), "
-            "after which load_state() needs no skipping."
-        )
 
 
 class PauseIteration(StopIteration):

@@ -141,7 +141,7 @@ def check_mistakes_name_their_fix(rank, ranks, folder):
         assert accelerator.prepare(loader) is prepare(accelerator, loader) is loader
     assert not warnings
     for ours in (loader, DataLoader2(shuffled_pipe(4).batch(2))):
-        assert "needs no skipping" in error_of(lambda: list(accelerator.skip_first_batches(ours, 1)))  # noqa: B023
+        assert "needs no skipping" in error_of(accelerator.skip_first_batches, ours, 1)
     assert "accelerator.prepare" in error_of(prepare, accelerator, TorchLoader(range(4)))
 
     accelerator.save_state(folder / "one")
