@@ -44,6 +44,7 @@ class Arguments:
         self.num_workers, self.persistent = loader.num_workers, loader.persistent_workers
         self.context, self.timeout = loader.multiprocessing_context, loader.timeout or None
         self.prefetch_factor, self.in_order = loader.prefetch_factor, loader.in_order
+        self.promised: int | None = loader._IterableDataset_len_called  # once the loader was asked
         self.snapshot_every: int = getattr(loader, "snapshot_every_n_steps", 1) or 0
 
     @property

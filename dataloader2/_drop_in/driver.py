@@ -213,7 +213,8 @@ class TorchDriver(Driver[TorchPass, Saved]):
         workers.start()
         if not recipe.iterable:
             return KeysOnWorkers(self.coming, opened or KeyReader(source), link)
-        this = SamplesOnWorkers(self.coming, link)
+        promised = self.given.promised
+        this = SamplesOnWorkers(self.coming, link, None if promised is None else source.batches_of(promised))
         this.before = source.at_rest()
         return this
 

@@ -7,7 +7,7 @@ from multiprocessing.util import Finalize
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import Dataset, IterableDataset, Sampler
+from torch.utils.data import Dataset, Sampler
 
 from dataloader2._driver import Loader
 from dataloader2._drop_in.arguments import Arguments, DefaultPrefetch
@@ -21,7 +21,6 @@ from dataloader2.statistics import Stats, dataset_stats
 from datapipes._core.base import function_name
 from datapipes._core.cursor import END
 from datapipes._errors.checks import at_least
-from datapipes._errors.errors import warn
 from datapipes._torch_shim import pin_as_torch
 
 T_co = TypeVar("T_co", covariant=True)
@@ -166,10 +165,7 @@ class DataLoaderIterator(Iterator[T_co]):
 
     def _reset(self, loader: DataLoader[T_co], first_iter: bool = False) -> None:
         """torch's `DataLoader.__iter__` calls it for each further pass of persistent workers."""
-        self._driver, self._sampler, self._dataset = loader._driver, loader._index_sampler, loader.dataset
-        self._promised = (
-            loader._IterableDataset_len_called if isinstance(self._dataset, IterableDataset) else None
-        )
+        self._driver, self._sampler = loader._driver, loader._index_sampler
         self._begin(self._pass)
 
     def _begin(self, previous: TorchPass | None) -> TorchPass:
@@ -197,12 +193,6 @@ class DataLoaderIterator(Iterator[T_co]):
             raise StopIteration
         if self._pins and not this.has_workers:
             batch = pin_as_torch(batch)
-        if self._promised is not None and this.step > self._promised:
-            warn(
-                f"Length of IterableDataset {self._dataset} was reported to be {self._promised}, but "
-                f"{this.step} batches have come. With workers, each must take its own share by "
-                "get_worker_info()."
-            )
         return batch
 
     def __len__(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from time import perf_counter
 from typing import Any
@@ -178,17 +179,22 @@ class KeysOnWorkers(KeysPass):
 
 
 class SamplesOnWorkers(TorchPass):
-    """The workers take turns, and each is as far ahead as under torch's loader."""
+    """The workers take turns, and each is as far ahead as under torch's loader.
+
+    `promised` is the number of batches by the dataset's length.
+    """
 
     has_workers = True
 
-    def __init__(self, start: Start[Saved], link: WorkerLink) -> None:
+    def __init__(self, start: Start[Saved], link: WorkerLink, promised: int | None) -> None:
         super().__init__(start, link.job.seeding)
         self._link = link
         self._turns = deque(range(link.workers.count))
         self._failed: tuple[int, LanePlace | None] | None = None
         self._arrived: deque[tuple[int, Record]] = deque()
         self._resumed = False
+        self._most = math.inf if promised is None else promised + link.workers.count  # each may end short
+        self._first_digests: dict[int, int | None] = {}
 
     def open(self, place: Place | None) -> None:
         if place is not None:
@@ -221,9 +227,19 @@ class SamplesOnWorkers(TorchPass):
                 self._failed = lane, changes
                 raise output.error
             else:
+                self._check_shares(lane, changes or {})
                 self._deliver(lane, changes)
                 return output
         return END
+
+    def _check_shares(self, lane: int, changes: LanePlace) -> None:
+        digests = self._first_digests
+        digests.setdefault(lane, changes.get("digest"))
+        if self.step >= self._most and len(digests) > 1 and len(set(digests.values())) == 1:
+            raise ValueError(
+                "The IterableDataset gives more than its length, and each worker began with the same "
+                "samples. Have each take its own share by get_worker_info(), or use one worker."
+            )
 
     def _deliver(self, lane: int, changes: LanePlace | None) -> None:
         assert self._link.lanes is not None

@@ -196,6 +196,20 @@ def test_a_pipe_that_each_worker_would_give_whole_is_refused(numbers, stage):
             iter(DataLoader(pipe, None, num_workers=2))
 
 
+def test_a_stream_that_each_worker_gives_whole_raises_once_it_passes_its_length():
+    class Sized(ByEpoch):
+        def __len__(self):
+            return 12
+
+    class ByWorker(Sized):
+        def __iter__(self):
+            return iter(range(worker()[0], 24, 2))
+
+    with pytest.raises(ValueError, match="its own share"):
+        list(DataLoader(Sized(), 2, num_workers=2))
+    assert len(list(DataLoader(ByWorker(), 2, num_workers=2))) == 12
+
+
 def test_the_workers_of_a_slow_loop_are_as_far_ahead_as_torchs():
     level = multiprocessing.Value("i", 0)
 
