@@ -201,6 +201,17 @@ def test_fine_tuning_learns_the_answers():
     assert figures("loss", output)[-1] < 0.05 and min(figures("filled", output)) >= 0.99
 
 
+def test_image_and_text_has_the_unpacked_loss_and_resumes_on_other_ranks(meanwhile, tmp_path):
+    options, saving = [tmp_path / "data", "--workers", 0], ["--checkpoint", tmp_path / "checkpoint.pt"]
+    first = run("image_and_text", *options, *saving, "--steps", 5)
+    whole = meanwhile("image_and_text", *options, "--steps", 16)
+    rest = run("image_and_text", *options, *saving, "--steps", 16, "--workers", 1, ranks=2)
+    losses = figures("loss", whole.result())
+    assert rest.startswith("step 5 ") and figures("loss", first + rest) == pytest.approx(losses, abs=1e-3)
+    assert len(losses) == 16 and losses[-1] < losses[0] / 3
+    assert figures("packed", rest) == pytest.approx(figures("one by one", rest), rel=1e-4)
+
+
 def test_tables_score_each_row_once(tmp_path):
     import pyarrow.parquet
 
