@@ -25,6 +25,7 @@ from datapipes._store.local_file import ENCODING_FIX
 BLOCK_BYTES = 1 << 24
 _START_LINES, _START_BYTES = 50, 1 << 20  # which decide the delimiter, and hold the header
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_AFTER_SPACE = r'^ +"([^"]*)"$'  # a quoted cell, whose quotes pyarrow takes for text
 _LINE_END = re.compile(rb"\r\n?|\n|\Z")
 # The values that a type holds without loss, narrowest first. 007 and +49 are names, as are longer integers.
 _SPELLINGS = {
@@ -41,6 +42,7 @@ class Header(NamedTuple):
     names: list[str]
     width: int  # with the unnamed columns that spreadsheets leave at the right
     end: int  # the offset of the first row
+    spaced: bool = False  # a space follows each of its delimiters, and so is no part of any cell
 
 
 class Parsed(NamedTuple):
@@ -84,7 +86,7 @@ def read_header(
         return Header(delimiter, fieldnames, len(fieldnames), start)
     reader = csv.reader(lines, delimiter=delimiter, **options)
     cells = next((row for row in reader if not is_blank(row)), [])
-    names = [cell.strip() for cell in cells]
+    names = [re.sub(_AFTER_SPACE, r"\1", cell).strip() if quoted else cell.strip() for cell in cells]
     while names[-1:] == [""]:
         names.pop()
     if twice := repeated(names):
@@ -93,7 +95,8 @@ def read_header(
             f"The header at line {line} of {name} repeats the column name {twice[0]!r}. If it is a title, "
             f"pass skip_lines={line}; otherwise also name the columns, with fieldnames=."
         )
-    return Header(delimiter, names, len(cells), spans[reader.line_num - 1][1] if spans else start)
+    spaced = len(names) > 1 and all(cell.startswith(" ") for cell in cells[1 : len(names)])
+    return Header(delimiter, names, len(cells), spans[reader.line_num - 1][1] if spans else start, spaced)
 
 
 def block_bounds(
@@ -169,6 +172,11 @@ def parse_block(name: str, block: bytes, header: Header, quoted: bool) -> Parsed
             "a title, pass skip_lines=; otherwise also name the columns, with fieldnames=."
         )
     table = table.select(numbers[: len(header.names)]).rename_columns(header.names)
+    if header.spaced:
+        cells = [
+            compute.replace_substring_regex(each, _AFTER_SPACE, r"\1") if quoted else each for each in table
+        ]
+        table = arrow.table([compute.utf8_ltrim(each, " ") for each in cells], header.names)
     if odd or not kept.all():
         table = table.take(arrow.array(rows[kept], mask=rows[kept] < 0))
     turns = kept.cumsum() - 1

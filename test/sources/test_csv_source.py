@@ -89,6 +89,8 @@ CLEAN = "name,n\né,1\nb,2\n"
         ("sep=;\nname;n\né;1\nb;2", {}),
         ('\ufeff"name","n"\n"é","1"\n"b","2"\n', {}),
         ("\nname, n,,\n\né,1,,\n,,,\n  \nb,2,,\n\n", {}),
+        ('n, "name"\n1, é\n2, "b"\n', {}),
+        ("name, n\né, 1\nb, 2\n", {}),
         ("Report\n" + CLEAN, {"skip_lines": 1}),
         ("é|1\nb|2\n", {"fieldnames": ["name", "n"], "delimiter": "|"}),
     ],

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from source_helpers import write_megatron
+from source_helpers import serving, write_megatron
 
 from datapipes.iter import JsonlSource, ParquetSource, TokenSource
 
@@ -182,3 +182,12 @@ def test_datatroves_sidecars_are_no_tokens(data):
     for name in "a.ds", "a.ds.index", "a.ds.loss", "a.ds.metadata":
         np.arange(4, dtype="uint16").tofile(data / name)
     assert len(TokenSource(data, "uint16", 4)) == len(TokenSource(data / "*", "uint16", 4)) == 1
+
+
+def test_the_web_page_of_a_folder_is_no_data(data):
+    (data / "tokens").write_bytes(b"<!DOCTYPE HTML>\n<html><a href='a.bin'>a.bin</a></html>")
+    (data / "part").write_bytes(bytes(8))
+    with serving(data) as server:
+        with pytest.raises(ValueError, match="HTTP cannot list"):
+            len(TokenSource(server.url + "/tokens", "uint16", 2))
+        assert len(TokenSource(server.url + "/part", "uint16", 2)) == 2

@@ -130,7 +130,9 @@ def test_a_filter_fetches_only_the_columns_and_row_groups_that_may_pass(data):
         server.sent = 0
         chosen = source.where([("lang", "==", "en"), ("key", ">=", b"\6"), ("clip.n", "!=", 6)])
         assert chosen.column("clip.n").tolist() == [7] and [row["key"][0] for row in chosen] == [7]
-        assert set(server.fetches) == {"lang=en/a.parquet"} and server.sent < 15_000
+        assert (
+            set(server.fetches) == {"lang=en/a.parquet"} and server.sent < 17_000
+        )  # one group's keys, twice
 
 
 def test_nulls_and_rows_of_many_chunks_come_in_any_order(data, monkeypatch):

@@ -270,3 +270,14 @@ def test_a_selection_is_pickled_with_its_rows(data):
 def test_a_stream_cannot_be_selected_from():
     with pytest.raises(TypeError, match=r"wraps no table.*filter\(\)"):
         IterableWrapper(iter(ROWS)).select([0])
+
+
+def test_a_filter_of_remote_shards_fetches_only_the_members_that_it_names(data):
+    members = [
+        (f"{n}.{kind}", text) for n in range(8) for kind, text in (("jpg", bytes(10**6)), ("cls", b"%d" % n))
+    ]
+    (data / "a.tar").write_bytes(tar_bytes(members))
+    TarSource(data).build_index()
+    with serving(data) as server:
+        assert len(TarSource(server.url + "/a.tar").where([("cls", ">", 4)])) == 3
+        assert server.sent < 2 * 10**6

@@ -150,16 +150,11 @@ def _expanded(path: str) -> Iterable[str]:
 def _listed(path: str, options: dict[str, Any]) -> Listed:
     if "://" not in path:
         return _listed_here(path)
-    if is_http(path) and ("*" in plain_name(path) or plain_name(path).endswith("/")):
-        raise ValueError(
-            f"HTTP cannot list the files of {mask(path)}. Pass a list of URLs, or a range such as "
-            "'https://host/part-{000..127}.jsonl'."
-        )
+    if is_http(path):
+        return _listed_by_http(path, options)
     try:
-        return Listed(path, {_parts(plain_name(path))[-1]: data_file(path, options)})
+        return Listed(path, {_parts(path)[-1]: data_file(path, options)})
     except (FileNotFoundError, IsADirectoryError) as error:
-        if is_http(path):
-            raise
         is_pattern = isinstance(error, FileNotFoundError)
     root, files = files_below(path, options)
     parts = _parts(root)
@@ -167,6 +162,19 @@ def _listed(path: str, options: dict[str, Any]) -> Listed:
     below = {"/".join(_parts(name)[fixed:]): file for name, file in files.items()}
     folder = path.rstrip("/").rsplit("/", len(parts) - fixed)[0]
     return Listed(path, dict(sorted(below.items())), parts[fixed:], folder)
+
+
+def _listed_by_http(url: str, options: dict[str, Any]) -> Listed:
+    name = plain_name(url).rpartition("/")[2]
+    if name and "*" not in plain_name(url):
+        file = data_file(url, options)
+        # A server answers a folder's URL with a web page.
+        if "." in name or not file.read(0, 64).lstrip().lower().startswith((b"<!doctype html", b"<html")):
+            return Listed(url, {name: file})
+    raise ValueError(
+        f"HTTP cannot list the files of {mask(url)}. Pass a list of URLs, or a range such as "
+        "'https://host/part-{000..127}.jsonl'."
+    )
 
 
 def _listed_here(path: str) -> Listed:
@@ -216,8 +224,8 @@ def data_paths(listed: Listed, extensions: Sequence[str], loose: bool = False) -
     ]
     if not fitting and not listed.pattern:
         raise FileNotFoundError(
-            f"No file in {listed.name} ends in {' or '.join(extensions)}. To read others, such as "
-            f"{paths[0]!r}, pass a pattern: {_pattern_for(listed, paths[0])!r}."
+            f"No file in {listed.name} ends in {' or '.join(extensions)}. If others, such as {paths[0]!r}, "
+            f"have that format, pass a pattern: {_pattern_for(listed, paths[0])!r}."
         )
     if not loose:
         _check_one_kind(listed, fitting or paths, paths)

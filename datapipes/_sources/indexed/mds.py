@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from datapipes._core.context import ReadContext
 from datapipes._core.index import Fetch
 from datapipes._core.skips import OnError
 from datapipes._errors.errors import Failure
@@ -168,7 +169,7 @@ class MdsSource(SpanSource[dict[str, Any]]):
         encodings = {name: encoding for name, encoding, _ in _shard(self._found().files[0]).columns}
         return {name: encodings[name] for name in self._columns or encodings}
 
-    def _narrowed(self, names: list[str]) -> MdsSource:
+    def _narrowed(self, names: list[str], ctx: ReadContext) -> MdsSource:
         twin, columns = shallow_copy(self), _shard(self._found().files[0]).columns
         twin._columns = [
             own for own, _, _ in columns if any(f"{name}.".startswith(f"{own}.") for name in names)

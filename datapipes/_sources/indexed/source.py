@@ -25,6 +25,7 @@ from datapipes._sources.indexed.finding import Found, check_paths, find_files, l
 from datapipes._sources.indexed.indexing import Indexer
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.splits import check_split
+from datapipes._sources.selection.fields import keys_beside
 from datapipes._sources.selection.selectable import Selectable
 from datapipes._state.identity import Identity
 from datapipes._store.chunk_cache import ChunkCache, entry_name
@@ -190,6 +191,15 @@ class Source(ChunkedSource[T_co], Selectable[T_co]):
             return None
         files = [file.key for file in self._found().files]
         return self._known.cache, [type(self).__name__, self._arguments(), self._indexer().name, files]
+
+    def _narrowed(self, names: list[str], ctx: ReadContext) -> Any:
+        """Where a format can give a field as a stream, nothing of it is read."""
+        if not self._traits.user_code and self._count():
+            (first,) = self._own_index().select(np.zeros(1, np.int64))(0, 1)
+            ctx.links.shared.update(
+                {"plain root": self, "partly read": {id(self): keys_beside(first, names)}}
+            )
+        return self
 
     def _arguments(self) -> dict[str, Any]:
         plain = (str, int, float, type(None))

@@ -13,8 +13,7 @@ import numpy as np
 from datapipes._errors.masking import mask
 from datapipes._formats.index_file import index_pieces, parse_index
 from datapipes._sources.indexed.finding import Listed, is_http
-from datapipes._store.atomic import atomic
-from datapipes._store.cache_entry import FOLDER
+from datapipes._store.atomic import FOLDER, atomic
 from datapipes._store.data_file import data_file, remote_file
 from datapipes._store.storage import storage_of
 from datapipes._store.store import Status

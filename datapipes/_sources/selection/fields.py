@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,21 +65,30 @@ def field_types(item: Any) -> dict[str, str]:
     return {str(key): type(value).__name__ for key, value in (children or {"": item}).items()}
 
 
-def table_of(source: str, blocks: Iterable[list[Any]], names: Sequence[str]) -> Any:
+def keys_beside(item: Any, names: Sequence[str]) -> frozenset[Any]:
+    """The keys of `item` that none of `names` needs."""
+    return frozenset(
+        key
+        for key in _children(item)
+        if not any(f".{name.lstrip('.')}.".startswith(f".{str(key).lstrip('.')}.") for name in names)
+    )
+
+
+def table_of(
+    source: str, blocks: Iterable[list[Any]], names: Sequence[str], known: Callable[[], Iterable[str]]
+) -> Any:
     """These fields of the items in `blocks`, as a `pyarrow.Table`. An item that lacks one has a null."""
     arrow = require("pyarrow", "parquet")
     parts: dict[str, list[Any]] = {name: [] for name in names}
-    unseen, known = dict.fromkeys(names), None
+    unseen = dict.fromkeys(names)
     for items in blocks:
         for name in names:
             values = [_field(item, name) for item in items]
             if name in unseen and any(value is not _MISSING for value in values):
                 del unseen[name]
             parts[name].append(_as_table(source, name, values))
-        if unseen and known is None:
-            known = [name for item in items for name in field_names(item)]
     if unseen:
-        raise no_column(source, next(iter(unseen)), known or ())
+        raise no_column(source, next(iter(unseen)), known())
     columns = {}
     for name, tables in parts.items():
         try:

@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 from datapipes._core.base import label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import HOLE
-from datapipes._core.index import BLOCK, Index
+from datapipes._core.index import Index
+from datapipes._core.lookahead import Lookahead
 from datapipes._core.pipe import IterDataPipe
 from datapipes._errors.checks import at_least, require
 from datapipes._random.permutation import Places
@@ -218,26 +219,27 @@ class Selectable(IterDataPipe[T_co]):
         All tables have one schema. Blocks in which no item can pass `condition` may be left out.
         """
         ctx = ReadContext()
-        index = self._narrowed(names)._whole_index(ctx)
+        index = self._narrowed(names, ctx)._whole_index(ctx)
         count = (index.length or 0) if places is None else len(places)
 
+        def wanted(start: int, stop: int) -> Places:
+            return np.arange(start, min(stop, count)) if places is None else places[start:stop]
+
         def loaded() -> Iterator[list[Any]]:
+            ahead = Lookahead(ctx, self, index, wanted, count)
             with progress_bar("Reading columns", count, "items") as report_of:
-                for first in range(0, count, BLOCK):
-                    turns = np.arange(first, min(first + BLOCK, count))
-                    fetch = index.select(turns if places is None else places[turns])
-                    for start in range(0, len(turns), _LOADED_TOGETHER):
-                        items = fetch(start, min(start + _LOADED_TOGETHER, len(turns)))
-                        yield [None if item is HOLE else item for item in items]
-                    report_of(len(turns))(1)
+                for start in range(0, count, _LOADED_TOGETHER):
+                    ahead.reach(start, start + len(block := wanted(start, start + _LOADED_TOGETHER)))
+                    yield [None if item is HOLE else item for item in index.select(block)(0, len(block))]
+                    report_of(len(block))(1)
 
         try:
-            yield 0, fields.table_of(label(self), loaded(), names)
+            yield 0, fields.table_of(label(self), loaded(), names, self._field_names)
         finally:
             ctx.close()
 
-    def _narrowed(self: S, names: list[str]) -> S:
-        """A source whose items have these fields, and are quicker to load for lacking others."""
+    def _narrowed(self: S, names: list[str], ctx: ReadContext) -> S:
+        """A source whose items have these fields, and are quicker to load in `ctx` for lacking others."""
         return self
 
     def _with_places(self: S, places: Places) -> S:
