@@ -18,19 +18,22 @@ import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from datapipes._core.base import Pipe, is_stage, kind_of, label, traits_of, wrapped_by
 from datapipes._core.graph import inputs, is_built_in, walk
 from datapipes._core.traits import Kind
 from datapipes._plan.sources import datasets_with
+from datapipes._sources.image_folder import ImageFolderSource
 from datapipes._sources.indexed.source import Source
 from datapipes._stages.cache.item_codec import encode
 from datapipes._store.chunk_cache import entry_name
 from datapipes._torch_shim import IterPipe, TorchIterDataPipe, derives
 
 # Attributes that say how a stage is run or what it has found out, and not what it makes.
-_INCIDENTAL = frozenset({"_stage_plan", "_known", "_known_identity", "_kept", "_next_seed", "_last_seed"})
+_INCIDENTAL = frozenset({"_stage_plan", "_known", "_kept", "_next_seed", "_last_seed"})
 _INCIDENTAL |= {"_chosen", "_lease", "_name", "_options", "_token", "_store", "_once"}
+_FILE_DIGESTS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # a loader plans several times
 _LONGEST_PATH = 4096
 _URL = re.compile(r"[a-z][a-z0-9+]*://\S+")
 
@@ -98,8 +101,17 @@ def users_settings(root: IterPipe) -> str:
     return entry_name(parts)
 
 
+def _files(source: Source[Any]) -> str | None:
+    """A digest of the versions of the files that a source reads."""
+    if isinstance(source, ImageFolderSource) and not source._is_remote:
+        return None  # it only names them, so a changed photo costs one item, and a start asks for none
+    if source._known not in _FILE_DIGESTS:
+        _FILE_DIGESTS[source._known] = entry_name([file.key for file in source._found().files])
+    return _FILE_DIGESTS[source._known]
+
+
 def _data(stage: Pipe[Any]) -> Any:
-    files = [file.key for file in stage._found().files] if derives(stage, Source) else None
+    files = _files(stage) if derives(stage, Source) else None
     declared = [each.state_settings() for each in datasets_with("state_settings", [stage, stage._wrapped()])]
     chosen = vars(stage).get("_chosen")
     identity = stage._identity() if kind_of(stage) is Kind.SOURCE else None

@@ -298,6 +298,8 @@ def test_built_in_stages_are_cached_by_their_files_and_settings():
         found, found_hits = run_once(decoded(**options).cache())
         assert_same(found, list(decoded(**options)))
         assert found_hits == count
+    Path("photos/0/0.png").touch()
+    assert run_once(decoded().cache())[1] == 5
 
 
 @pytest.mark.parametrize(
