@@ -85,8 +85,9 @@ class _Lossless:
         count = min(self.length, stop or self.length) - start
         if start or self._sound.tell():
             self._sound.seek(start)
-        # NumPy scales integers several times quicker than libsndfile.
-        values = self._sound.read(count, "int16" if self._sound.subtype == "PCM_16" else "float32", True)
+        # NumPy scales plain integers several times quicker than libsndfile.
+        plain = self._sound.subtype == "PCM_16" and self._sound.format != "FLAC"
+        values = self._sound.read(count, "int16" if plain else "float32", True)
         if len(values) != count:
             raise _Irregular
         return _floats(values).T

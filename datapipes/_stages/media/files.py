@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
 from datapipes._errors.errors import add_note, never_skipped
 from datapipes._formats.extensions import Medium
 from datapipes._formats.limits import MAX_CONTENTS
-from datapipes._store.reading import can_seek, closing
+from datapipes._store.reading import can_seek, close
 from datapipes._store.whole import read_whole
 
 T = TypeVar("T")
 
 
 def is_file(value: Any) -> bool:
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         return value.keys() == {"bytes", "path"}
     return isinstance(value, bytes | str | os.PathLike | bytearray | memoryview) or hasattr(value, "read")
 
 
 def column_of(item: Any, input_col: Any, medium: Medium) -> Any:
     """Without `input_col`, a tar sample's one member that has an extension of this medium."""
-    if input_col is not None or not (isinstance(item, Mapping) and "__key__" in item):
+    if input_col is not None or not (isinstance(item, dict) and "__key__" in item):
         return input_col
     found = [key for key in item if str(key).rpartition(".")[2].lower() in medium.extensions]
     if len(found) != 1:
@@ -38,21 +38,23 @@ def column_of(item: Any, input_col: Any, medium: Medium) -> Any:
 def decoded(value: Any, medium: Medium, decode: Callable[[IO[bytes]], T]) -> T:
     """`decode` of the file as a binary stream, which is then closed. An error names the file."""
     file = name = value
-    if isinstance(value, Mapping) and is_file(value):
+    if isinstance(value, dict) and is_file(value):
         file, name = value["path"] if value["bytes"] is None else value["bytes"], value["path"]
+    stream = None
     try:
-        with closing(_opened(file, medium)) as stream:
-            return decode(stream)
+        return decode(stream := _opened(file, medium))
     except (OSError, ValueError) as error:
         if name := name if isinstance(name, str | os.PathLike) else getattr(file, "name", None):
             add_note(error, f"The {medium.name} file is {name!s:.300}")
         raise
+    finally:
+        close(stream)
 
 
 def _opened(file: Any, medium: Medium) -> Any:
-    stage = f"decode_{medium.name}()"
     if isinstance(file, bytes | bytearray | memoryview):
         return io.BytesIO(file)
+    stage = f"decode_{medium.name}()"
     if isinstance(file, str | os.PathLike):
         if "://" in os.fspath(file):
             raise never_skipped(

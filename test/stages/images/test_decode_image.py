@@ -379,7 +379,9 @@ def from_parquet(folder):
     return lambda: ParquetSource(folder), "image", "label"
 
 
-@pytest.mark.parametrize("write", [from_paths, from_tar, from_parquet])
+@pytest.mark.parametrize(
+    "write", [from_tar, *(pytest.param(each, marks=pytest.mark.full) for each in (from_paths, from_parquet))]
+)
 def test_it_follows_each_source_on_every_service(write, tmp_path):
     source, input_col, label = write(tmp_path)
     image = input_col[0] if isinstance(input_col, list) else input_col
