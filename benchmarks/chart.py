@@ -56,7 +56,9 @@ def _panel(axes: Any, results: Results, name: str, slots: int) -> None:
 
 
 def draw(results: Results, path: Path) -> None:
-    rows = [name for name in results.speed_rows if not ROWS[name].declared] or results.speed_rows
+    rows = [
+        name for name in results.speed_rows if ROWS[name].deepcopy and not ROWS[name].declared
+    ] or results.speed_rows
     columns = min(_COLUMNS, len(rows))
     bands = [rows[start : start + columns] for start in range(0, len(rows), columns)]
     slots = [max(sum(cell[0] == row for cell in results.cells) for row in band) for band in bands]

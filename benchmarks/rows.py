@@ -36,6 +36,7 @@ class Row:
     group: str | None = None  # the name for `--only`, if it is not the row's own
     repeats: int = 1  # measurements per round
     declared: bool = False  # the dataset is marked with `no_global_draws`, where a loader knows of that
+    deepcopy: bool = True  # False spares our copy of each sample, which no peer makes
     step: float = 0.0  # seconds that the consumer takes for each batch
     seconds: float = 0.4  # whole epochs are timed until this much has passed
 
@@ -56,6 +57,7 @@ class Row:
 
 
 _TEXT = ("legacy", *OURS)
+_BESIDE_TORCH = ("torch", *OURS)
 _RESUMABLE = ("torch", "nodes-threads", "grain", *OURS)
 
 # An epoch takes the reference about half a second on two cores, which keeps the whole run short.
@@ -63,8 +65,11 @@ ROWS = {
     row.name: row
     for row in [
         Row("images", "images", 1024, 64, target=5),
-        Row("tokens", "tokens", 6144, 16, target=7),
+        Row("tokens", "tokens", 6144, 16, target=5),
         Row("rows", "rows", 32768, 64, target=5),
+        Row("images-uncopied", "images", 1024, 64, loaders=_BESIDE_TORCH, group="images", deepcopy=False),
+        Row("tokens-uncopied", "tokens", 6144, 16, loaders=_BESIDE_TORCH, group="tokens", deepcopy=False),
+        Row("rows-uncopied", "rows", 32768, 64, loaders=_BESIDE_TORCH, group="rows", deepcopy=False),
         Row("jpeg", "jpeg", 320, 32, target=1.15, cheap=False),
         Row("latency", "latency", 3072, 32, workers=32, target=1.05, cheap=False),
         Row("ints", "ints", 65536, 64, workers=0, target=1),
@@ -72,7 +77,7 @@ ROWS = {
         Row("unbatched", "rows", 1024, None),
         Row("unbatched-declared", "rows", 1024, None, declared=True),
         Row("uneven", "uneven", 4096, 16, cheap=False),
-        Row("tar", "tar", 4096, 64, target=1.5, loaders=("torch", *OURS)),
+        Row("tar", "tar", 4096, 64, target=1.5, loaders=_BESIDE_TORCH),
         Row("text", "text", 65536, 64, workers=0, target=4, reference="legacy", loaders=_TEXT),
         Row("text-workers", "text", 65536, 64, target=4, reference="legacy", loaders=_TEXT),
         # In these two the consumer is the slower side, as in training, so the loaders fill their buffers.

@@ -1,4 +1,4 @@
-"""DataLoader2, written as the README does. Threads also try working ahead on the next epoch."""
+"""DataLoader2, with persistent workers like torch's. Threads also try working ahead on the next epoch."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from reading_service import InProcessReadingService, MultiProcessingReadingServi
 VERSION = "DataLoader2"
 
 _SERVICES = {
-    "processes": MultiProcessingReadingService,
-    "threads": ThreadedReadingService,
+    "processes": partial(MultiProcessingReadingService, persistent_workers=True),
+    "threads": partial(ThreadedReadingService, persistent_workers=True),
     "threads, next epoch": partial(ThreadedReadingService, prefetch_next_epoch=True),
     "in process": lambda workers: InProcessReadingService(),
 }
@@ -40,7 +40,8 @@ def setups(row: Row, mode: str) -> dict[str, Any]:
 
 
 def _build(row: Row, mode: str, data: Any) -> DataLoader2[Any]:
-    pipe = IterableWrapper(no_global_draws(data) if row.declared else data).shuffle().sharding_filter()
+    pipe = IterableWrapper(no_global_draws(data) if row.declared else data, row.deepcopy)
+    pipe = pipe.shuffle().sharding_filter()
     if row.data == "text":
         lines = pipe.open_files(encoding="utf-8").readlines(return_path=False).map(parse_line)
         pipe = lines.shuffle(buffer_size=SHUFFLE_BUFFER).batch(row.batch)

@@ -22,6 +22,7 @@ from datapipes._torch_shim import IterPipe
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore)
 _POOLS = (Executor, Pool)
+Found = dict[str, Any]  # by path
 
 
 class Holdings:
@@ -30,22 +31,25 @@ class Holdings:
     def __init__(self) -> None:
         self._walk = Walk((*GENERATORS, *_LOCKS, *_POOLS, io.IOBase))
         self.keys: dict[str, int] = {}  # of the generators so far, from the first state of each
+        self._unchecked: dict[int, Found] = {}  # by node, what `generators` has found since the last `check`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Holdings, ()
 
-    def _by_stage(self, root: IterPipe) -> Iterator[tuple[IterPipe, dict[str, Any]]]:
+    def _by_stage(self, root: IterPipe, known: Mapping[int, Found]) -> Iterator[tuple[IterPipe, Found]]:
         pipes = walk(root)
         for stage in pipes:
             if traits_of(stage).user_code:
-                yield stage, self._walk.through(stage, label(stage), pipes)
+                found = known.get(plan_of(stage).node)
+                yield stage, self._walk.through(stage, label(stage), pipes) if found is None else found
 
     def generators(self, root: IterPipe, keys: Mapping[str, int] | None = None) -> HeldGenerators:
         """Those of map-style datasets and functions. `keys` are a saved state's, or the training process's.
 
         An iterable's own generator decides its order, so it is left to go on as in a plain loop.
         """
-        stages = list(self._by_stage(root))
+        stages = list(self._by_stage(root, {}))
+        self._unchecked = {plan_of(stage).node: held for stage, held in stages}
         left = {id(value) for stage, held in stages if _iterates(stage) for value in held.values()}
         found = {
             f"{plan_of(stage).number} {path}": value
@@ -62,12 +66,13 @@ class Holdings:
 
         With `hooked`, a worker hook may open each worker's own file.
         """
+        known, self._unchecked = self._unchecked, {}
         threads = workers > 1 and on_threads
         forked = workers > 0 and not on_threads and not hooked
         lanes_together = lanes > (1 if on_threads else max(1, workers))
         if not (threads or forked or lanes_together):
             return
-        for stage, held in self._by_stage(body):
+        for stage, held in self._by_stage(body, known):
             locked = any(issubclass(type(value), _LOCKS) for value in held.values())
             at_once = lanes_together if _iterates(stage) else threads and not locked
             for path, value in held.items():

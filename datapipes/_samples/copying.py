@@ -34,7 +34,18 @@ _NESTED_UP_TO = 4096
 _ORDER_BYTES = 1 << 27
 _WORTH_PINNING = 1 << 16  # bytes
 _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, functools.partial, torch.nn.Module)
-_NEVER_COPIED = (*_CODE, *PIPES, PurePath, enum.Enum, torch.nn.Parameter, np.number, np.bool_, str, bytes)
+_NEVER_COPIED = (
+    *_CODE,
+    *PIPES,
+    PurePath,
+    enum.Enum,
+    BaseException,
+    torch.nn.Parameter,
+    np.number,
+    np.bool_,
+    str,
+    bytes,
+)
 _flat = IMMUTABLE.issuperset
 
 

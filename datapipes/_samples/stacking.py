@@ -42,6 +42,8 @@ def _refuse() -> NoReturn:
 class _Field:
     """One field of the samples. This kind takes any value, and keeps a copy."""
 
+    column: type = list  # what torch gives strings in: a list if they come from dicts, or else a tuple
+
     def __init__(self) -> None:
         self._values: list[Any] = []
 
@@ -54,7 +56,7 @@ class _Field:
         return islice(self._values, count)
 
     def collated(self, count: int) -> Any:
-        return collate_exactly(None, self._values[:count])
+        return collate_exactly(None, self.column(self._values[:count]))
 
 
 class _Scalars(_Field):
@@ -147,6 +149,8 @@ class _Arrays(_Field):
 class _Sequences(_Field):
     def __init__(self, kind: type, fields: list[_Field]) -> None:
         self._kind, self.fields = kind, fields
+        for field in fields:
+            field.column = tuple
 
     def adder(self) -> Add:
         kind, adders = self._kind, [field.adder() for field in self.fields]
@@ -174,8 +178,7 @@ class _Sequences(_Field):
 
 class _Dicts(_Sequences):
     def __init__(self, keys: tuple[Any, ...], fields: list[_Field]) -> None:
-        super().__init__(tuple, fields)
-        self._keys = keys
+        self._kind, self.fields, self._keys = tuple, fields, keys
 
     def adder(self) -> Add:
         keys, adders = self._keys, [field.adder() for field in self.fields]

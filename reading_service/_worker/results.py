@@ -39,28 +39,32 @@ class Run(Result):
     ends: range
 
 
-def singly(outputs: Iterable[Any], start: int, copies: bool) -> Iterator[Result]:
-    """The results of tasks of one item, the first being the rank's item `start`."""
+def singly(outputs: Iterable[Any], start: int, lent: bool, sent: bool) -> Iterator[Result]:
+    """The results of tasks of one item, from the rank's item `start`. Being `sent` is a copy too."""
+    copies = lent and not sent
     for stop, output in enumerate(outputs, start + 1):
         yield _new(Result, ([copy_item(output) if copies else output], None, stop, None, ()))
 
 
-def in_runs(outputs: Iterator[Any], start: int, copies: bool) -> Iterator[Result]:
-    """The same, but small outputs that are alike share a `Run`, which copies them."""
+def in_runs(outputs: Iterator[Any], start: int, lent: bool, sent: bool) -> Iterator[Result]:
+    """The same in runs. Outputs that must be copied or pickled share one only if they are small and alike."""
     for first in outputs:
-        stack, unlike, failure = Stack(first, RUN_LENGTH), [first], None
-        if stack.is_light:
-            try:
-                unlike = stack.fill(_for_a_run(first, outputs))
-            except Exception as error:
-                failure = error
-            if len(stack):  # also before an error
-                yield Run(stack, range(start + 1, start + len(stack) + 1), start + len(stack))
-                start += len(stack)
-            if failure is not None:
-                raise failure
+        held: Stack | list[Any] = Stack(first, RUN_LENGTH) if lent or sent else []
+        unlike, failure = [], None
+        try:
+            if isinstance(held, list):
+                held += _for_a_run(first, outputs)
+            else:
+                unlike = held.fill(_for_a_run(first, outputs)) if held.is_light else [first]
+        except Exception as error:
+            failure = error
+        if count := len(held):  # also before an error
+            yield Run(held, range(start + 1, start + count + 1), start + count)
+            start += count
+        if failure is not None:
+            raise failure
         if unlike:
-            yield from singly(chain(unlike, outputs), start, copies)
+            yield from singly(chain(unlike, outputs), start, lent, sent)
 
 
 def _for_a_run(first: Any, outputs: Iterator[Any]) -> Iterator[Any]:

@@ -141,8 +141,9 @@ class Tasks:
         outputs = self._single_outputs(
             _fetched(fetch, offset, len(numbers), step), is_lent(fetch), numbers, start
         )
-        copies = self._early.lends(is_lent(fetch)) and not self._sent
-        return (in_runs if together else singly)(outputs, start, copies)
+        return (in_runs if together else singly)(
+            outputs, start, self._early.lends(is_lent(fetch)), self._sent
+        )
 
     def _select(self, index: Index, start: int, places: Places) -> tuple[Fetch, int]:
         """A fetch, and where these places start in it. A short request shares one with those that follow."""

@@ -256,6 +256,7 @@ def test_a_copy_of_a_pandas_row_is_a_row_of_its_own():
 
 SHAPES = {
     "pair": lambda n: (torch.full((3,), n), n),
+    "strings": lambda n: (np.full(2, n), str(n), [b"a", {"name": "b"}]),
     "large and turned": lambda n: {"x": torch.full((3, 70, 80), n / 2).permute(1, 2, 0), "name": str(n)},
     "arrays": lambda n: [np.full((9000,), n), np.float32(n), np.array(n), list(range(n, n + 20))],
     "named": lambda n: (torch.tensor(n > 3), Pair(np.full(2, n), "a")),
@@ -269,7 +270,9 @@ def test_samples_that_are_written_straight_into_the_batch_give_torchs_batches(se
     for name, make in SHAPES.items():
         wanted = [default_collate([make(n) for n in range(10)[start : start + 4]]) for start in (0, 4, 8)]
         pipe = IterableWrapper(range(10)).sharding_filter().map(make).batch(4).collate()
-        assert_same(read(pipe, service), wanted, name)
+        got = read(pipe, service)
+        assert_same(got, wanted, name)
+        assert repr(got) == repr(wanted)
 
 
 @pytest.mark.parametrize("wrap", [dict, OrderedDict, lambda fields: (torch.ones(1), Pair(fields, ""))])
