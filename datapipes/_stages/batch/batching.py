@@ -23,7 +23,7 @@ from datapipes._core.traits import Kind, Traits, amended
 from datapipes._errors.checks import at_least, check_callable
 from datapipes._random.permutation import Places
 from datapipes._samples.collate import collate_exactly
-from datapipes._stages.batch.padding import pad_collate
+from datapipes._stages.batch.padding import pad_collate_into, pad_options
 from datapipes._torch_shim import DataChunk
 
 T_co = TypeVar("T_co", covariant=True)
@@ -143,7 +143,7 @@ class UnBatcher(ExpandStage[T_co]):
 class Collator(ItemStage[Any]):
     """Turn each batch into tensors as torch's `default_collate` does, or with your own `collate_fn`.
 
-    As the last stage in a worker, the default stacks straight into shared memory.
+    As the last stage in a worker, the default and `pad_collate` write straight into shared memory.
 
     >>> list(Collator([[(0, "a"), (1, "b")]]))
     [[tensor([0, 1]), ('a', 'b')]]
@@ -165,7 +165,7 @@ class Collator(ItemStage[Any]):
     def _declare(self) -> Traits:
         default = self.fn is default_collate
         stacks = default and type(self) is Collator
-        lends = not default and getattr(self.fn, "func", self.fn) is not pad_collate
+        lends = not default and pad_options(self.fn) is None
         return amended(super()._declare(), user_code=not default, lends=lends, stacks=stacks)
 
     def _detail(self) -> str:
@@ -175,6 +175,7 @@ class Collator(ItemStage[Any]):
         return self.fn
 
     def _function(self, ctx: ReadContext) -> Callable[..., Any]:
-        if self.fn is not default_collate:
-            return self.fn
-        return functools.partial(collate_exactly, ctx.links.allocate if self._stage_plan.is_last else None)
+        allocate = ctx.links.allocate if self._stage_plan.is_last else None
+        if (options := pad_options(self.fn)) is not None:
+            return functools.partial(pad_collate_into, allocate, **options)
+        return functools.partial(collate_exactly, allocate) if self.fn is default_collate else self.fn

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from datapipes._errors.checks import at_least
-from datapipes._samples.collate import collate_exactly
+from datapipes._samples.collate import ALLOCATE_FROM, Allocate, collate_exactly
 from datapipes._samples.unstacked import Unstacked, collate_unstacked
 
 Dims = int | Sequence[int]
@@ -49,6 +50,25 @@ def pad_collate(
     {'ids': tensor([[ 1,  2],
             [ 3, -1]]), 'label': tensor([0, 1])}
     """
+    return pad_collate_into(None, batch, pad_value, multiple_of, with_lengths, dim)
+
+
+def pad_options(fn: Any) -> dict[str, Any] | None:
+    """All options of `fn`, if it is `pad_collate`, alone or in a `functools.partial`."""
+    if type(fn) is functools.partial and not fn.args:
+        return None if (options := pad_options(fn.func)) is None else options | fn.keywords
+    return dict(pad_collate.__kwdefaults__ or {}) if fn is pad_collate else None
+
+
+def pad_collate_into(
+    allocate: Allocate | None,
+    batch: Sequence[Any],
+    pad_value: float | Mapping[Any, float],
+    multiple_of: int,
+    with_lengths: bool,
+    dim: Dims | Mapping[Any, Dims],
+) -> Any:
+    """`pad_collate`, which takes the memory of large tensors from `allocate`."""
     at_least(1, "multiple_of", multiple_of)
     if isinstance(batch, Mapping) or not len(batch):
         raise ValueError("pad_collate needs a list of at least one sample. Put batch() before collate().")
@@ -69,7 +89,7 @@ def pad_collate(
         if type(first) is Unstacked:
             return collate_unstacked(column)
         if _are_sequences(column):
-            padded, lengths = _padded(column, name, value, multiple_of, along)
+            padded, lengths = _padded(column, name, value, multiple_of, along, allocate)
             return (padded, torch.tensor(lengths)) if with_lengths else padded
         if not isinstance(first, Mapping | tuple | list):
             return collate_exactly(None, list(column))
@@ -137,7 +157,7 @@ def _axes(dim: Dims, ndim: int, name: str) -> list[int]:
 
 
 def _padded(
-    column: Sequence[Any], name: str, value: Any, multiple_of: int, dim: Dims
+    column: Sequence[Any], name: str, value: Any, multiple_of: int, dim: Dims, allocate: Allocate | None
 ) -> tuple[torch.Tensor, list[Any]]:
     rows = [_tensor(row) for row in column]
     filled = [row for row in rows if len(row)] or rows
@@ -159,8 +179,18 @@ def _padded(
     shape = list(filled[0].shape)
     for axis, sizes in zip(axes, zip(*lengths)):
         shape[axis] = -(-max(sizes) // multiple_of) * multiple_of
-    padded = filled[0].new_full((len(rows), *shape), value, dtype=dtype)
-    for place, row in enumerate(rows):
-        if len(row):
-            padded[place][tuple(slice(size) for size in row.shape)] = row
+    size = len(rows) * math.prod(shape) * dtype.itemsize
+    if allocate and size >= ALLOCATE_FROM and all(row.is_cpu and not row.requires_grad for row in rows):
+        padded = torch.frombuffer(allocate(size), dtype=dtype).view(len(rows), *shape)
+    else:
+        padded = filled[0].new_empty((len(rows), *shape), dtype=dtype)
+    for place, (row, own) in enumerate(zip(rows, lengths)):
+        part = padded[place]
+        for axis, used in zip(axes, own):  # each value is written once
+            part.narrow(axis, used, shape[axis] - used).fill_(value)
+            part = part.narrow(axis, 0, used)
+        if row.numel():
+            part.copy_(row)
+        else:
+            part.fill_(value)
     return padded, lengths if len(axes) > 1 else [length for (length,) in lengths]

@@ -67,9 +67,7 @@ class SizeBatcher(Stage[list[T_co]]):
         self, datapipe: Any, budget: float, sizes: Any, max_items: int | None = None, groups: Any = None
     ) -> None:
         super().__init__(datapipe)
-        if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
-            raise ValueError(f"budget must be a positive number, got {budget!r:.100}.")
-        self._budget = float(budget)
+        self._budget = _positive(budget)
         self._max_items = None if max_items is None else at_least(1, "max_items", max_items)
         self._sizes = _name_or_array("sizes", sizes)
         self._groups = None if groups is None else _name_or_array("groups", groups)
@@ -158,6 +156,12 @@ class SizeBatcher(Stage[list[T_co]]):
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         return ctx.scan(self, self._indexed(ctx), at)
+
+
+def _positive(budget: Any) -> float:
+    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
+        raise ValueError(f"budget must be a positive number, got {budget!r:.100}.")
+    return float(budget)
 
 
 def _name_or_array(argument: str, given: Any) -> str | NDArray[Any]:

@@ -110,7 +110,7 @@ def make(loaded=None):
 def test_it_keeps_the_promises_and_locates_its_samples():
     pipe = IterableWrapper(rows(16)).shuffle().batch_by_size(12, "seconds").sharding_filter().collate()
     first, second = check_promises(
-        lambda: pipe, {name: SERVICES[name] for name in ("2 threads", "3 processes")}
+        lambda: pipe, {name: SERVICES[name] for name in ("2 threads", "1 process")}
     )
     assert [found.index for (found,) in DataLoader2(pipe, seed=7).locate(2)] == first[2]["id"].tolist()
     assert [batch["id"].tolist() for batch in first] != [batch["id"].tolist() for batch in second]

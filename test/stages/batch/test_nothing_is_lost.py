@@ -1,10 +1,13 @@
 """With its defaults, no stage that groups, pads or counts loses, splits or mislabels anything in silence."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
-from dataloader2 import DataLoader2, ThreadedReadingService
+from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
 from datapipes.iter import IterableWrapper, pad_collate
 
 W = IterableWrapper
@@ -108,6 +111,14 @@ def test_pad_collate_knows_the_fields_of_a_language_model(value, wanted):
         for n in (1, 2)
     ]
     assert [field[0, 1].item() for field in pad_collate(rows, pad_value=value).values()] == wanted
+
+
+def test_padding_hides_what_reused_memory_held():
+    clips = [torch.full((2, 9000 - 700 * (n % 9)), n + 1.0) for n in range(60)]
+    wanted = [pad_sequence([clip.T for clip in clips[n : n + 3]], True, -1).mT for n in range(0, 60, 3)]
+    pipe = W(clips).sharding_filter().batch(3).collate(partial(pad_collate, dim=-1, pad_value=-1))
+    with DataLoader2(pipe, reading_service=MultiProcessingReadingService(1, "fork")) as loader:
+        assert all(torch.equal(*pair) for pair in zip(loader, wanted, strict=True))
 
 
 def test_pad_collate_leaves_labels_of_whole_samples_alone():
