@@ -29,8 +29,8 @@ from reading_service import (
 from reading_service._engine.engine import Engine
 from reading_service._engine.epoch_pass import EpochPass
 from reading_service._engine.lasting import Lasting
-from reading_service._engine.opening import epoch_seed
 from reading_service._hooks import call_hook, engine_class
+from reading_service._ranks.agreement import epoch_seed
 from reading_service._ranks.progress import Progress
 from reading_service.distributed import DistributedReadingService
 from reading_service.interface import ReadingServiceInterface, members_of, start_iteration, start_service

@@ -92,6 +92,8 @@ def decode(state: Any) -> State:
         seed, epoch = randomness["seed"], randomness["epoch"]
         if type(seed) is not int or type(epoch) is not int or epoch < 0:
             raise damaged(f"its seed and epoch are {seed!r:.30} and {epoch!r:.30}")
+        if not all(type(stage) is list and type(stage[0]) is str for stage in pipeline):
+            raise damaged(f"its stages are {pipeline!r:.100}")
         if position is not None and position.pop("of") != seal([randomness, pipeline])[:8]:
             raise damaged("its keys come from different states")
         step = 0 if position is None else position.pop("step", 0)

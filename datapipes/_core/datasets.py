@@ -102,7 +102,7 @@ def _columns(source: object, name: str, depth: int = 3) -> Iterator[tuple[str, l
                 for number, part in enumerate(held):
                     yield from _columns(part, f"{path}[{number}]", depth - 1)
             elif type(held) is dict and len(held) <= _MOST_COLUMNS:
-                for key, part in held.items():
+                for key, part in list(held.items()):
                     if type(key) is str and is_table(part) and len(part) == len(cast(Sized, source)):
                         yield from _columns(part, f"{path}[{key!r}]", 0)
             elif is_table(held):

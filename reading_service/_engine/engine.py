@@ -19,7 +19,7 @@ from datapipes._plan.explain import advice, explain
 from datapipes._plan.identities import Identities
 from datapipes._plan.lengths import rank_length
 from datapipes._plan.plan import Plan
-from datapipes._plan.record import Outline, Record, with_plan
+from datapipes._plan.record import Record, with_plan
 from datapipes._plan.sources import epoch_takers
 from datapipes._plan.telling import note_numbers, tell
 from datapipes._random.rng_streams import GlobalRngOwner, surely_followed
@@ -27,14 +27,14 @@ from datapipes._threads.watchdog import Stuck
 from datapipes._torch_shim import IterPipe
 from reading_service._engine.epoch_pass import EpochPass, open_steps
 from reading_service._engine.lasting import Lasting
-from reading_service._engine.opening import BodyHere, BodySource, epoch_seed
+from reading_service._engine.opening import BodyHere, BodySource
 from reading_service._engine.planner import Planner
 from reading_service._engine.resuming import resume
 from reading_service._engine.steps import Steps
 from reading_service._engine.workforce import BodyOnWorkers, Workforce
 from reading_service._protocol.messages import Job
 from reading_service._protocol.placement import RankInfo, RankPlacement, WorkerPlacement, Workers
-from reading_service._ranks.agreement import Terms, agree, decline
+from reading_service._ranks.agreement import NOT_YET, Terms, agree, decline, epoch_seed
 from reading_service._ranks.consistency import ConsistencyCheck
 from reading_service._ranks.control import control_for
 from reading_service._ranks.dividing import check_dividable, check_undivided
@@ -137,21 +137,20 @@ class Engine:
             rank_info = self._rank_info()
         else:  # the process group may be yet to come, so suppose that it will be as it was
             rank_info = RankInfo(saved.only or 0, len(saved.positions), shard=saved.own_data is None)
-        record = self._record(saved.record.outline, rank_info, with_epoch=False)
-        self._resume(saved, Terms(rank_info, seed, epoch, record))
+        self._resume(saved, Terms(rank_info, seed, epoch, self._record(rank_info, with_epoch=False)))
 
     def _resume(self, saved: Progress, terms: Terms) -> tuple[Plan, Progress]:
         return resume(saved, self._planner, terms, per_worker=self.hooked and saved.per_worker)
 
-    def _record(self, outline: Outline, rank_info: RankInfo, with_epoch: bool) -> Record:
+    def _record(self, rank_info: RankInfo, with_epoch: bool = True) -> Record:
         """A state is the same on all ranks, so it cannot hold the identity of data that is one rank's own."""
         data = self._identities.of(self.plan, with_epoch) if rank_info.shard else {}
-        return Record(outline, data=data, per_pass=self._per_pass)
+        return Record(self._lasting.outline(), data=data, per_pass=self._per_pass)
 
-    def _own_terms(self, rank_info: RankInfo, seed: int, epoch: int) -> Terms:
+    def _own_terms(self, rank_info: RankInfo, seed: int, epoch: int, compared: bool = True) -> Terms:
         """Tells the sources the epoch first, since their data may follow from it."""
         tell(self.plan.output, epoch)
-        record = self._record(self._lasting.outline(), rank_info, with_epoch=True)
+        record = self._record(rank_info) if compared else NOT_YET
         return Terms(rank_info, seed, epoch, record, self._holdings.generators(self.plan.output).keys)
 
     def steps(self, seed: int, epoch: int, saved: Progress | None) -> Steps:
@@ -165,7 +164,7 @@ class Engine:
         else:
             saved = Progress([None] * rank_info.count, terms.record, batch_sizes=plan.fixed_batch_sizes())
         start = replace(saved, record=with_plan(terms.record, plan))
-        return Steps(plan, rank_info, epoch_seed(seed, epoch), epoch, start)
+        return Steps(plan, terms, start)
 
     def begin(self, seed: int, seed_given: bool, epoch: int, saved: Progress | None) -> EpochPass:
         """Agree with the other ranks, if there are any, and start a pass."""
@@ -179,7 +178,7 @@ class Engine:
         if self._ranks is None and not self._lasting.local:
             check_undivided(self.plan, first_pass=self._passes == 1)
         if rank_info.count == rank_info.peers == 1:
-            return self._start(self._own_terms(rank_info, seed, epoch), saved)
+            return self._start(self._own_terms(rank_info, seed, epoch, compared=saved is not None), saved)
         control = control_for(rank_info.members, rank_info.everyone, rank_info.timeout)
         try:
             own = self._own_terms(rank_info, seed, epoch)
@@ -201,15 +200,13 @@ class Engine:
         for stage, value in zip(filter(affects_data, plan.pipes), terms.proposals):
             if value is not None and is_stage(stage):
                 stage._adopt(value)
-        self._look_over(plan, ranks, (saved and saved.lanes) or self._lanes(plan, ranks))
+        if self._passes == 1:
+            for message in advice(plan, self.workers.count if self.workers else 0):
+                warn(message)
 
-        salt = () if ranks.shard else (ranks.index,)
-        seed, keys = epoch_seed(terms.seed, terms.epoch), terms.held_keys
-        job = Job(seed, terms.epoch, ranks.rank, ranks.ranks, ranks.ranks, salt, held_keys=keys)
+        job = terms.job()
         consistency = self._consistency_check(shared=ranks.ranks > 1 or ranks.peers > 1)
-        owner = self._owner = GlobalRngOwner(self._holdings.generators(plan.output, keys) if keys else None)
-        seeds = Seeds(job.seed, terms.epoch, (ranks.index,), owner=owner)
-        ctx = ReadContext(seeds, Reader(), Meters(self.tally), Links(self._recycler.allocate, consistency))
+        ctx = self._context(plan, job, ranks, consistency)
         if self.worker_count:
             plan = self._start_workers(plan, job, ctx, ranks, saved)
             consistency.listeners = self._staff().listeners
@@ -220,41 +217,43 @@ class Engine:
             job, lanes=start.lanes or ranks.ranks, layouts=start.layouts, per_worker=plan.per_worker
         )
         body = self._body(plan, job, terms)
-        takers = epoch_takers(plan.output)
+        close = functools.partial(_close, body, ctx)
+        try:
+            steps = open_steps(body, ctx, terms, start, consistency, self.uneven)
+            steps = self._refusing_shared_files(steps, plan, job.lanes // ranks.ranks)
+            record = with_plan(self._record(ranks) if terms.record is NOT_YET else terms.record, plan)
+        except BaseException:
+            close()
+            raise
+        return EpochPass(terms.seed, steps, replace(start, record=record), self._owner.release, close)
 
-        def close() -> None:
-            body.close()
-            ctx.close()
-            note_numbers(takers)
-
-        steps = open_steps(body, ctx, terms, start, consistency, self.uneven)
-        if self.worker_count > 1 and plan.setting.threads:
-            steps = self._checking_files(steps, plan, job.lanes // ranks.ranks)
-        return EpochPass(terms.seed, steps, start, owner.release, close)
+    def _context(self, plan: Plan, job: Job, rank_info: RankInfo, report: ConsistencyCheck) -> ReadContext:
+        held = self._holdings.generators(plan.output, job.held_keys) if job.held_keys else None
+        self._owner = GlobalRngOwner(held)
+        seeds = Seeds(job.seed, job.epoch, (rank_info.index,), owner=self._owner)
+        return ReadContext(seeds, Reader(), Meters(self.tally), Links(self._recycler.allocate, report))
 
     def _consistency_check(self, shared: bool) -> ConsistencyCheck:
         return ConsistencyCheck(shared)
 
-    def _look_over(self, plan: Plan, rank_info: RankInfo, all_lanes: int) -> None:
-        if self._passes == 1:
-            for message in advice(plan, self.workers.count if self.workers else 0):
-                warn(message)
-        self._check_files(plan, all_lanes // rank_info.ranks)
+    def _refusing_shared_files(self, steps: Iterator[Delivery], plan: Plan, lanes: int) -> Iterator[Delivery]:
+        """Raises for an open file that this rank's workers or lanes would share."""
+        lanes, workers, threads = lanes if plan.body.lanes else 0, self.worker_count, plan.setting.threads
+        if not workers and lanes < 2:
+            return steps
+        check = functools.partial(
+            self._holdings.check, plan.for_workers().root, workers, threads, lanes, self.hooked
+        )
+        check()
 
-    def _check_files(self, plan: Plan, lanes: int) -> None:
-        """Refuse an open file that this rank's workers or lanes would share."""
-        lanes = lanes if plan.body.lanes else 0
-        if self.worker_count or lanes > 1:
-            body = plan.for_workers().root
-            self._holdings.check(body, self.worker_count, plan.setting.threads, lanes, self.hooked)
+        def checked_again() -> Iterator[Delivery]:  # threads also share a file that is opened on first use
+            for step in islice(steps, 1):
+                check()
+                yield step
+                del step
+            yield from steps
 
-    def _checking_files(self, steps: Iterator[Delivery], plan: Plan, lanes: int) -> Iterator[Delivery]:
-        """For threads, which also share a file that a dataset opens on first use."""
-        for step in islice(steps, 1):
-            self._check_files(plan, lanes)
-            yield step
-            del step
-        yield from steps
+        return checked_again() if threads and workers > 1 else steps
 
     def _staff(self) -> Workforce:
         assert self.workers is not None
@@ -293,7 +292,7 @@ class Engine:
             raise ValueError(f"The ranks' sources had the lengths {saved.own_data}, and now have {own_data}.")
         shares_positions = ranks.uneven != "keep" or (plan.arithmetic and ranks.shard)
         only = None if ranks.count == 1 or shares_positions else ranks.index
-        return replace(saved, only=only, record=with_plan(terms.record, plan))
+        return replace(saved, only=only)
 
     def close(self) -> None:
         """End the workers. A later pass starts new ones."""
@@ -301,6 +300,12 @@ class Engine:
         if workforce is not None:
             self._past_restarts += workforce.restarts
             workforce.close()
+
+
+def _close(body: BodySource, ctx: ReadContext) -> None:
+    body.close()
+    ctx.close()
+    note_numbers(epoch_takers(body.plan.output))
 
 
 def workers_of(pipe: IterPipe) -> Workers | None:

@@ -15,7 +15,6 @@ from datapipes._core.index import BLOCK
 from datapipes._core.position import Position
 from datapipes._plan.plan import Plan
 from datapipes._plan.positions import LANES, item_position, items_at, lanes_at
-from datapipes._random.seeds import derive
 from datapipes._samples.copying import copy_item
 from datapipes._threads.watchdog import NO_WATCHDOG, present_watchdog
 from reading_service._engine.dispatch import Dispatcher
@@ -24,10 +23,6 @@ from reading_service._protocol.messages import Job
 from reading_service._worker.lanes import head_opener, read_lane
 from reading_service._worker.results import Result
 from reading_service._worker.tasks import Tasks
-
-
-def epoch_seed(seed: int, epoch: int) -> int:
-    return derive(seed, epoch)
 
 
 def open_tail(plan: Plan, ctx: ReadContext, at: Position) -> Cursor:

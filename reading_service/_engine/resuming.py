@@ -27,10 +27,9 @@ from datapipes._plan.record import with_plan
 from datapipes._plan.stored.format1 import decisions_behind
 from datapipes._state.refusal import StateRefused, inexact
 from reading_service._engine.given import items_given
-from reading_service._engine.opening import epoch_seed
 from reading_service._engine.planner import Planner
 from reading_service._protocol.placement import RankInfo
-from reading_service._ranks.agreement import Terms
+from reading_service._ranks.agreement import Terms, epoch_seed
 from reading_service._ranks.progress import Progress
 
 

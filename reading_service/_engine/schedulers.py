@@ -76,6 +76,15 @@ class Scheduler:
         self._opening = len(pool.queues)  # the replies that any loop must wait for
         self._stopped_by: BaseException | None = None  # a lane may keep its error back until its turn
 
+    def start(self) -> None:
+        """Give out the first requests before a record is asked for."""
+        with paused(), self._pool.lock:
+            try:
+                self.fill()
+            except BaseException:
+                self._pool.stop()  # after Ctrl-C, a message may be half written
+                raise
+
     def fill(self) -> None:
         if not self.closed and self._issue() and self.when_issued is not None:
             self.when_issued()

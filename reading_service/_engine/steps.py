@@ -14,8 +14,7 @@ from datapipes._plan.lengths import outputs_of
 from datapipes._plan.partition import drops
 from datapipes._plan.plan import Plan
 from datapipes._plan.positions import after_steps, items_at
-from reading_service._protocol.messages import Job
-from reading_service._protocol.placement import RankInfo
+from reading_service._ranks.agreement import Terms
 from reading_service._ranks.progress import Progress
 from reading_service._worker.rank_items import RankItems
 
@@ -25,10 +24,8 @@ _ONE_FOR_ONE = (Kind.ITEM, Kind.TRANSPARENT, Kind.COUNT, Kind.DEVICE)
 class Steps:
     """The steps that follow `start`, counted from 0. Only `obstacle` may be asked if there is one."""
 
-    def __init__(self, plan: Plan, rank_info: RankInfo, seed: int, epoch: int, start: Progress) -> None:
-        self._plan, self._rank_info, self._start = plan, rank_info, start
-        salt = () if rank_info.shard else (rank_info.index,)
-        self._job = Job(seed, epoch, rank_info.rank, rank_info.ranks, rank_info.ranks, salt)
+    def __init__(self, plan: Plan, terms: Terms, start: Progress) -> None:
+        self._plan, self._rank_info, self._job, self._start = plan, terms.ranks, terms.job(), start
 
     @property
     def ranks(self) -> int:

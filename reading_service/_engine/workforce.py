@@ -119,6 +119,8 @@ class Workforce:
         if next_seed is not None and not (ctx.seeds.laps or plan.body.supplied or plan.supplied):
             following = dataclasses.replace(job, seed=next_seed, epoch=job.epoch + 1, layouts=[])
             scheduler.when_issued = lambda: self._work_ahead(plan, following, ctx)
+        if not (plan.body.supplied or plan.supplied):  # they work while the engine finishes its checks
+            scheduler.start()
         if isinstance(scheduler, LaneScheduler):
             return merge_lanes(scheduler.lane, at)
         assert isinstance(scheduler, TaskScheduler)

@@ -14,10 +14,12 @@ from datapipes._core.traits import Kind
 from datapipes._plan.plan import Plan
 from datapipes._plan.record import Record, name_and_settings
 from datapipes._plan.sources import contents, disagreement, other_data
+from datapipes._random.seeds import derive
 from datapipes._ranks.voting import OtherRankFailed, failure_text
 from datapipes._state.identity import difference
 from datapipes._threads.watchdog import Stuck
 from datapipes._torch_shim import IterPipe
+from reading_service._protocol.messages import Job
 from reading_service._protocol.placement import RankInfo
 from reading_service._ranks.control import Control
 from reading_service._ranks.lockstep import withdraw
@@ -32,6 +34,10 @@ _FIXES = {
 }
 
 
+# With no state and no other rank to compare with, the record is taken while the workers make the first batch.
+NOT_YET = Record([])
+
+
 @dataclass(frozen=True)
 class Terms:
     """What a pass starts from, once the ranks agree."""
@@ -39,11 +45,21 @@ class Terms:
     ranks: RankInfo
     seed: int
     epoch: int
-    record: Record  # so far with the outline and the data
+    record: Record  # so far with the outline and the data; or NOT_YET
     held_keys: dict[str, int] = field(default_factory=dict)  # as in `Job`
     control: Control | None = None  # None for a single rank
     own_data: list[list[int]] | None = None  # each rank's source lengths, with shard=False
     proposals: Sequence[str | None] = ()  # the first rank's `Pipe._proposal` for each stage
+
+    def job(self) -> Job:
+        """The pass as workers hear of it, if it has one lane for each rank and starts at the beginning."""
+        ranks, seed = self.ranks, epoch_seed(self.seed, self.epoch)
+        salt = () if ranks.shard else (ranks.index,)
+        return Job(seed, self.epoch, ranks.rank, ranks.ranks, ranks.ranks, salt, held_keys=self.held_keys)
+
+
+def epoch_seed(seed: int, epoch: int) -> int:
+    return derive(seed, epoch)
 
 
 def decline(control: Control, error: BaseException) -> None:

@@ -41,7 +41,7 @@ def test_a_hook_that_only_sets_things_up_changes_no_batch(tmp_path):
         return pipe
 
     for pipe in (numbers().batch(4), IterableWrapper(range(5)).batch(2)):
-        assert read(pipe, epochs=2, worker_init_fn=init) == read(pipe, 0, epochs=2)
+        assert read(pipe, epochs=2, worker_init_fn=init, persistent_workers=True) == read(pipe, 0, epochs=2)
     assert sorted((tmp_path / "calls").read_text().splitlines()) == ["0 2", "0 2", "1 2", "1 2"]
 
 
@@ -116,7 +116,8 @@ class Tagging(CheckpointableReadingServiceInterface):
         return b"saved"
 
     def restore(self, datapipe, serialized_state):
-        return Tag(datapipe, serialized_state.decode())
+        self.calls.append(serialized_state)
+        return Tag(datapipe, "new")
 
 
 class Tag(IterDataPipe):
@@ -145,8 +146,9 @@ def test_a_users_own_service(chain):
         state = loader.state_dict()
     assert sorted(whole) == list(range(10))
     assert own.calls == ["initialize", "begin", "end", "begin", "end", "finalize"]
-    with DataLoader2.from_state(state, chain(Tagging()), datapipe=numbers()) as loader:
-        assert list(loader) == [(n, "saved") for n in whole[3:]]
+    with DataLoader2.from_state(state, chain(restored := Tagging()), datapipe=numbers()) as loader:
+        assert list(loader) == [(n, "new") for n in whole[3:]]
+    assert restored.calls[:2] == [b"saved", "begin"]
 
 
 def test_the_process_functions_divide_one_shuffle():

@@ -5,6 +5,7 @@ import random
 import pytest
 from reliability_helpers import Stream, alone, in_process
 
+from datapipes._state.refusal import StateRefused
 from datapipes.iter import IterableWrapper
 
 PIPES = {
@@ -67,7 +68,7 @@ def test_a_damaged_state_is_refused_and_changes_nothing(name):
         try:
             loader.load_state_dict(state)
         except (ValueError, TypeError) as error:
-            assert "state" in str(error) and type(error) in (ValueError, TypeError), repr(error)
+            assert "state" in str(error) and type(error) in (ValueError, TypeError, StateRefused), repr(error)
             refused += 1
         else:
             (rest,) = [batches for whole, batches in known if whole == state]

@@ -22,7 +22,7 @@ def load(_):
     return image, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 pipe = IterableWrapper(range(32 * 40)).sharding_filter().map(load).batch(32).collate()
-with dataloader2.DataLoader2(pipe, reading_service=eval(sys.argv[1], vars(dataloader2))) as loader:
+with dataloader2.DataLoader2(pipe, reading_service=eval('dataloader2.' + sys.argv[1])) as loader:
     print(int(np.median(np.diff([int(faults[0]) for _, faults in loader]))))
 """
 
