@@ -1,6 +1,6 @@
 """Filtered Parquet, CSV and MDS beside `datasets` and Mosaic's reader: `python -m benchmarks.selection`.
 
-Whole shuffled epochs, with no workers. `datasets` converts its files first, which only `first` counts.
+Whole shuffled epochs, with no workers. Both sides convert their files first, which only `first` counts.
 """
 
 from __future__ import annotations
@@ -57,6 +57,7 @@ def beside_datasets(dataset: Any, source: Any) -> Row:
         "datasets, in DataLoader": lambda: DataLoader(dataset, BATCH, shuffle=True),
         "ours": ours(source.shuffle().sharding_filter().batch(BATCH).collate()),
     }
+    list(contenders["ours"]())  # which decodes the files into the cache, as `datasets` has converted them
     return Row(len(source), lambda batch: list(map(int, batch["id"])), contenders)
 
 

@@ -13,9 +13,19 @@ import torch
 from conformance import check_promises
 from source_helpers import serving, tar_bytes
 
-from dataloader2 import DataLoader2
+from dataloader2 import DataLoader, DataLoader2
 from datapipes import Source
-from datapipes.iter import IterableWrapper, JsonlSource, ParquetSource, TarSource, TokenSource, write_tokens
+from datapipes.iter import (
+    IterableWrapper,
+    JsonlSource,
+    ParquetSource,
+    TarSource,
+    TokenSource,
+    blend,
+    write_tokens,
+)
+from datapipes.map import SequenceWrapper
+from datapipes.testing import same
 
 ROWS = [
     {"id": n, "lang": ["en", "de", "fr"][n % 3], "score": n % 7 / 2, "meta": {"speaker": f"s{n % 11}"}}
@@ -281,3 +291,25 @@ def test_a_filter_of_remote_shards_fetches_only_the_members_that_it_names(data):
     with serving(data) as server:
         assert len(TarSource(server.url + "/a.tar").where([("cls", ">", 4)])) == 3
         assert server.sent < 2 * 10**6
+
+
+def test_the_benchmark_runs_and_each_side_gives_each_row_once(capsys, monkeypatch):
+    from benchmarks import selection
+
+    monkeypatch.setattr(selection.torch, "set_num_threads", lambda count: None)
+    selection.main(["filtered", "first", "csv", "where", "--rounds", "1", "--scale", "0.002"])
+    assert capsys.readouterr().out.count("| ours |") == 2
+
+
+def test_both_loaders_take_a_source_as_a_map_style_dataset(data):
+    chosen, rows = parquet(data).where([("lang", "==", "en")]), [row for row in ROWS if row["lang"] == "en"]
+    wanted = list(torch.utils.data.DataLoader(rows, 2, sampler=[5, 0, 19]))
+    assert same(list(DataLoader(chosen, 2, sampler=[5, 0, 19], num_workers=1)), wanted)
+    assert same(list(torch.utils.data.DataLoader(SequenceWrapper(chosen), 2, sampler=[5, 0, 19])), wanted)
+
+
+def test_selections_are_blended(data):
+    rows = jsonl(data)
+    parts = {lang: rows.where([("lang", "==", lang)]).shuffle(chunks=2) for lang in ("en", "de")}
+    drawn = list(DataLoader2(blend(parts, {"en": 3, "de": 1}).header(20), seed=0))
+    assert len(set(ids(drawn))) == 20 and [row["lang"] for row in drawn].count("en") == 15
