@@ -188,7 +188,7 @@ class TorchDriver(Driver[TorchPass, Saved]):
         shard_pipe(recipe.dataset, ranks, rank)
         held, saved = self._users.find(recipe).held, self.coming.saved
         chosen = (saved and saved.place and saved.place.get("chosen")) or [None]
-        seeds = [BatchSeeds(seeding, held, keys or {}, generators.access) for keys in chosen]
+        seeds = [BatchSeeds(seeding, held, keys or {}) for keys in chosen]
         fetcher = Fetcher(recipe, seeds, generators, self._recycler.allocate, self.tally)
         if recipe.iterable:
             return SamplesHere(self.coming, seeding, Stream(source), fetcher)

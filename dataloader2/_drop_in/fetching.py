@@ -65,26 +65,18 @@ class Fetcher:
 
     def fetch(self, task: Task) -> Any:
         number, _, keys, digest = task
-        if not self._may_draw:
-            return self._batch(keys, perf_counter())
-        seeds = self._seeds[number % len(self._seeds)]
-        if not (held := seeds.held).generators:
-            return self._seeded(seeds, digest + number, keys)
-        loops = held.save()
-        try:
-            held.seed(0, digest + number)
-            return self._seeded(seeds, digest + number, keys)
-        finally:
-            held.load(loops)
-
-    def _seeded(self, seeds: BatchSeeds, place: int, keys: Any) -> Any:
         start, access, check = perf_counter(), self._access, self._check
-        if check is not None and not check.due():
+        if not self._may_draw:
             return self._batch(keys, start)
-        loops = access.save() if self._shared else None
+        seeds, due = self._seeds[number % len(self._seeds)], check is None or check.due()
+        loops = access.save() if due and self._shared else None
+        held = seeds.held.save() if seeds.held.generators else None
         try:
-            seeds.seed_globals(place)
-            if check is None:
+            if held is not None:
+                seeds.held.seed(0, digest + number)
+            if due:
+                access.seed_each(seeds.globals, digest + number)
+            if check is None or not due:
                 return self._batch(keys, start)
             seeded, batch = access.save(), self._batch(keys, start)
             check.compare(seeded, access.save())
@@ -92,6 +84,8 @@ class Fetcher:
         finally:
             if loops is not None:
                 access.load(loops)
+            if held is not None:
+                seeds.held.load(held)
 
     def _batch(self, keys: Any, start: float) -> Any:
         try:

@@ -20,7 +20,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 
 from dataloader2._drop_in.arguments import Recipe
 from dataloader2._drop_in.draws import NAMES
-from datapipes._random.global_rng import PublicState, state_access
+from datapipes._random.global_rng import state_access
 from datapipes._random.held_generators import GENERATORS, HeldGenerators, is_own_generator, state_key
 from datapipes._random.seeds import derive
 from datapipes._samples.collate import has_stock_rules
@@ -76,7 +76,7 @@ class UsersGenerators:
     """
 
     def __init__(self) -> None:
-        self._walk = Walk(GENERATORS)
+        self._walk, self.access = Walk(GENERATORS), state_access()
         self.held: dict[str, Any] = {}
         self._drawn_from = False
         self._stand_ins: dict[str, tuple[int, int]] = {}  # the real key that it hides, and its own
@@ -95,11 +95,10 @@ class UsersGenerators:
     def real_keys(self) -> Keys:
         if not self._drawn_from:
             return {}
-        access = state_access()
-        states = access.save()
+        states = self.access.save()
         of_torch = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
         drawn = random.getrandbits(53), int(np.random.random_sample() * 2**53), of_torch
-        access.load(states)
+        self.access.load(states)
         return dict(zip(NAMES, drawn)) | {path: state_key(each) for path, each in self.held.items()}
 
     def keys(self) -> Keys:
@@ -117,18 +116,15 @@ class UsersGenerators:
 
 
 class BatchSeeds:
-    """Seeds the generators for one worker's batches. Its `worker_init_fn` has set those in `chosen`."""
+    """The keys of the generators for one worker's batches. Its `worker_init_fn` has set those in `chosen`."""
 
-    def __init__(self, seeding: Seeding, held: dict[str, Any], chosen: Keys, access: PublicState) -> None:
+    def __init__(self, seeding: Seeding, held: dict[str, Any], chosen: Keys) -> None:
         if seeding.keys is None:
             held, chosen = {}, {}
         mixed = (seeding.keys or {}) | {name: derive(key, seeding.age) for name, key in chosen.items()}
         python, numpy, of_torch = (mixed.get(name, seeding.seed) for name in NAMES)
-        self._globals, self._access = (python, numpy, of_torch), access
+        self.globals = python, numpy, of_torch
         unknown = {
             path: derive(seeding.seed, state_key(each)) for path, each in held.items() if path not in mixed
         }
         self.held = HeldGenerators(held, mixed | unknown)
-
-    def seed_globals(self, place: int) -> None:
-        self._access.seed_each(self._globals, place)

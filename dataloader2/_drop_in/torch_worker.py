@@ -20,6 +20,7 @@ from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.traits import Kind, Traits
+from datapipes._random.global_rng import state_access
 from datapipes._state.memory import Memory
 from datapipes._torch_shim import become_torch_worker, seed_pipe, shard_pipe
 from reading_service._protocol.messages import Job, Setup
@@ -90,8 +91,9 @@ class TorchWorker(BodyReader):
         if recipe.worker_init_fn is not None:
             before = self._users.find(recipe).real_keys()
             recipe.worker_init_fn(self._index)
+            self._users.access = state_access()  # that may have changed NumPy's bit generator
             self._chosen = dict(self._users.find(recipe).real_keys().items() - before.items())
-        self._generators = GlobalGenerators(private=True)  # that may have changed NumPy's bit generator
+        self._generators = GlobalGenerators(private=True)
         if recipe.iterable:
             self._source = samples_source(recipe, Memory({"source": dataset}), self._generators)
             if recipe.collate_fn not in (default_collate, default_convert):
@@ -110,8 +112,8 @@ class TorchWorker(BodyReader):
     def _fetcher_for(self, job: Job, ctx: ReadContext) -> Fetcher:
         assert isinstance(job, TorchJob)
         if self._fetcher is None:
-            held, access = self._users.find(self._recipe).held, self._generators.access
-            seeds = [BatchSeeds(job.seeding, held, keys or self._chosen, access) for keys in job.chosen]
+            held = self._users.find(self._recipe).held
+            seeds = [BatchSeeds(job.seeding, held, keys or self._chosen) for keys in job.chosen]
             self._fetcher = Fetcher(
                 self._recipe, seeds, self._generators, ctx.links.allocate, ctx.meters.tally
             )

@@ -88,16 +88,22 @@ class _RawState(PublicState):
         self._start, self._raw = _source_view(self._source), self._source.random_raw
 
     def seed(self, key: int, number: int) -> None:
-        value = key + number * _STEP
-        self._start[:] = (value * _SPREAD & _128_BITS).to_bytes(16, "little")
+        self.seed_each((key, key, key), number)
+
+    def seed_each(self, keys: tuple[int, int, int], number: int) -> None:
+        step = number * _STEP
+        self._start[:] = ((keys[0] + step) * _SPREAD & _128_BITS).to_bytes(16, "little")
         data = self._raw(_WORDS).data
         python_place, python_words, numpy_place, numpy_words = self._parts
         python_words[:] = data[:_HALF]
+        if keys[1] != keys[0]:
+            self._start[:] = ((keys[1] + step) * _SPREAD & _128_BITS).to_bytes(16, "little")
+            data = self._raw(_WORDS).data
         numpy_words[:] = data[_HALF:]
         python_place[0] = numpy_place[0] = _WORDS
         self._views[2][:] = _NO_GAUSS
         _PYTHON.gauss_next = None
-        _TORCH.manual_seed(value & 0xFFFFFFFF)
+        _TORCH.manual_seed((keys[2] + step) & 0xFFFFFFFF)
         if _CUDA:
             cuda_rng.seed()
 

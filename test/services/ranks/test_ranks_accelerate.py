@@ -165,7 +165,7 @@ def check_a_subclass_of_the_distributed_sampler_is_not_dealt_out_again():
 
 
 def check_deepspeed_finds_the_batch_size(ranks):
-    from accelerate.utils import HfDeepSpeedConfig
+    from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
     key, accelerator = "train_micro_batch_size_per_gpu", accelerator_with(split_batches=True)
     config = HfDeepSpeedConfig({key: "auto"})  # what the plugin holds. That itself needs DeepSpeed

@@ -123,16 +123,13 @@ def cases_for(ranks):
     return everywhere | (alone if ranks == 1 else {})
 
 
-def check_resumes(rank, ranks, folder):
+def check_resumes(rank, ranks, folder, saves):
     if ranks > 1:
         join_as_under_torchrun()
     runs, wrong = {}, []
     for name, (make, options) in cases_for(ranks).items():
         whole = runs[name] = fit(make, ranks, folder / name, **options)[0]
         assert [step[:2] for step in whole] == [[e, n] for e in range(3) for n in range(4)], name
-        saves = ["batch-3", "batch-4", "epoch-4", "batch-6"] + ["batch-1", "batch-7", "epoch-8"] * (
-            ranks == 1
-        )
         for saved in saves + ["validation-2", "validation-4"] * ("validation" in options):
             rest = fit(make, ranks, checkpoint=folder / name / saved, **options)[0]
             if rest != whole[int(saved.split("-")[1]) :]:
@@ -141,8 +138,15 @@ def check_resumes(rank, ranks, folder):
     return runs
 
 
-def test_resumes_on_one_rank(tmp_path):
-    check_resumes(0, 1, tmp_path)
+@pytest.mark.parametrize(
+    "saves",
+    [
+        ["batch-4", "epoch-4", "batch-6"],
+        pytest.param(["batch-1", "batch-3", "batch-7", "epoch-8"], marks=pytest.mark.full),
+    ],
+)
+def test_resumes_on_one_rank(tmp_path, saves):
+    check_resumes(0, 1, tmp_path, saves)
 
 
 def test_a_checkpoint_with_only_what_lightning_saves(tmp_path):
@@ -157,6 +161,25 @@ def test_a_checkpoint_with_only_what_lightning_saves(tmp_path):
         assert fit(make, 1, checkpoint=tmp_path / name)[0] == whole[int(name[-1]) :]
 
 
+def test_a_checkpoint_from_a_machine_with_more_gpus(tmp_path, monkeypatch):
+    from dataloader2._trainers import lightning_place
+
+    def make(_):
+        return DataLoader(range(8), 2, True)
+
+    def with_gpus(count):
+        states = {"torch.cuda": [torch.zeros(1, dtype=torch.uint8)] * count}
+        monkeypatch.setattr(lightning_place, "_collect_rng_states", lambda: collect() | states)
+
+    collect, restored = lightning_place._collect_rng_states, []
+    monkeypatch.setattr(torch.cuda, "set_rng_state_all", lambda states: restored.append(len(states)))
+    with_gpus(4)
+    whole = fit(make, 1, tmp_path, max_epochs=1)[0]
+    with_gpus(1)
+    assert fit(make, 1, checkpoint=tmp_path / "batch-2", max_epochs=1)[0] == whole[2:]
+    assert max(restored) == 1
+
+
 def validate_seven(rank):
     from lightning.pytorch.overrides.distributed import UnrepeatedDistributedSampler
 
@@ -167,9 +190,12 @@ def validate_seven(rank):
     return [fit(lambda _: DataLoader(range(2)), 2, validation=each, max_epochs=1)[1] for each in loaders]
 
 
-def test_resumes_and_validation_on_two_ranks(tmp_path):
+@pytest.mark.parametrize(
+    "saves", [["epoch-4", "batch-6"], pytest.param(["batch-3", "batch-4"], marks=pytest.mark.full)]
+)
+def test_resumes_and_validation_on_two_ranks(tmp_path, saves):
     first, second = run_ranks(
-        lambda rank: (check_resumes(rank, 2, tmp_path), validate_seven(rank)), 2, timeout=110
+        lambda rank: (check_resumes(rank, 2, tmp_path, saves), validate_seven(rank)), 2, timeout=110
     )
     for epoch in range(3):  # Lightning has put its DistributedSampler into our loader
         steps = [step for runs, _ in (first, second) for step in runs["dataset"] if step[0] == epoch]

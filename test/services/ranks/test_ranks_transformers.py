@@ -6,6 +6,7 @@ import pytest
 import torch
 from rank_helpers import error_of, load
 from ranks import run_ranks
+from torch.utils.data import DistributedSampler
 from trainer_data import Counting, join_as_under_torchrun, shuffled_pipe
 
 from dataloader2 import DataLoader
@@ -132,9 +133,28 @@ def check_evaluation(folder):
         assert trainer.evaluation_loop(trainer.get_eval_dataloader(data[-1]), "").num_samples == count
 
 
+def check_several_outputs_that_are_gathered_as_objects(folder):
+    trainer = trainer_for(
+        folder, per_device_eval_batch_size=2, eval_use_gather_object=True, eval_do_concat_batches=False
+    )
+    trainer.prediction_step = lambda model, inputs, *_, **__: (
+        None,
+        (inputs["input_ids"][:, 0], -inputs["input_ids"][:, 0]),
+        inputs["input_ids"][:, 0],
+    )
+    rows = list(map(tensors, range(1, 8)))
+    for data in (IterableWrapper(rows), DataLoader(rows, 2, sampler=DistributedSampler(rows))):
+        found = trainer.predict(data)
+        predicted = [int(n) for batch in found.predictions for output in batch for n in output if n > 0]
+        labels = [int(n) for batch in found.label_ids for n in batch]
+        assert predicted == labels and sorted(labels) == list(range(1, 8))
+
+
 def job(rank, ranks, folder):
     join_as_under_torchrun()
     check_evaluation(folder)
+    if ranks > 1:
+        check_several_outputs_that_are_gathered_as_objects(folder)
     return check_resumes(ranks, folder)
 
 
