@@ -39,11 +39,20 @@ def tar_bytes(members, **options):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    cuts = False
+
     def do_GET(self):
         server, name = self.server, unquote(self.path.partition("?")[0]).lstrip("/")
         path = os.path.join(server.folder, name)
         if server.token and self.headers.get("Authorization") != server.token:
             return self._answer(401)
+        if fault := server.fault():
+            server.faults.add(fault)
+        self.cuts = fault == "cut"
+        if fault in ("drop", "stall"):
+            return fault == "stall" and self.rfile.read()  # until the client gives up
+        if fault in ("throttle", "fail"):
+            return self._answer(429, b"", {"Retry-After": "0"}) if fault == "throttle" else self._answer(500)
         if not os.path.isfile(path):
             return self._answer(404)
         with open(path, "rb") as file:
@@ -57,7 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
                 server.failures -= 1
                 return self._answer(503)
         if asked is None or not server.ranges:
-            return self._answer(200, data, headers)
+            return self._answer(200, data, headers | ({"Accept-Ranges": "bytes"} if server.ranges else {}))
         start, stop = int(asked[1]), min(int(asked[2] or len(data)) + 1, len(data))
         if start >= len(data):
             return self._answer(416, b"", {**headers, "Content-Range": f"bytes */{len(data)}"})
@@ -71,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(*header)
         self.end_headers()
         self.server.sent += len(body)
-        self.wfile.write(body)
+        self.wfile.write(body[: len(body) // 2] if self.cuts else body)
 
     def log_message(self, *_):
         pass
@@ -86,9 +95,13 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def serving(folder, ranges=True, validators=True, token=None):
-    """A server with a `url`, which counts the `fetches` of each file and answers 503 for its `failures`."""
+    """A server with a `url`, which counts the `fetches` of each file and answers 503 for its `failures`.
+
+    For each request, its `fault()` may say "drop", "stall", "throttle", "fail" or "cut".
+    """
     with _Server(("127.0.0.1", 0), _Handler) as server:
         vars(server).update(folder=folder, ranges=ranges, validators=validators, token=token)
+        vars(server).update(fault=lambda: None, faults=set())
         vars(server).update(
             fetches=Counter(), sent=0, failures=0, url=f"http://127.0.0.1:{server.server_port}"
         )

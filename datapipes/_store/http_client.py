@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 import time
 from contextlib import suppress
 from http.cookiejar import DefaultCookiePolicy
@@ -23,32 +24,46 @@ _MOST_HOSTS = 32  # with open connections
 _DRAINED = 1 << 16
 
 
-_connect_seconds: dict[tuple[str, int], float] = {}  # the least that each of the latest hosts has taken
+class _Host:
+    def __init__(self) -> None:
+        self.quickest = 0.25  # seconds that connecting has taken
+        self.queue = threading.Lock()  # held by the thread that is trying again
+
+
+@functools.lru_cache(32 * _MOST_HOSTS)
+def _host(name: str, port: int, process: int) -> _Host:
+    return _Host()
 
 
 def _knocking(connection: Any) -> type:
-    """A server with a full queue drops a new connection, and the system waits seconds to try again."""
+    """A server with a full queue drops a new connection, and the system waits seconds to try again.
+
+    So an attempt gets a few times as long as the quickest took. After that, the threads try one by one.
+    """
     timed_out = require("urllib3", "http").exceptions.ConnectTimeoutError
 
-    def connect(self: Any) -> Any:
-        whole, host = self.timeout, (self.host, self.port)
-        quickest, left = _connect_seconds.get(host, 0.25), whole if isinstance(whole, int | float) else 0
-        self.timeout = 4 * quickest + 0.005
+    def attempt(self: Any, host: _Host, seconds: float) -> Any:
+        whole, self.timeout, began = self.timeout, seconds, time.monotonic()
         try:
-            while self.timeout < left:
-                began = time.monotonic()
-                with suppress(timed_out):
-                    socket = connection._new_conn(self)
-                    socket.settimeout(whole)
-                    if len(_connect_seconds) > 32 * _MOST_HOSTS:
-                        _connect_seconds.clear()
-                    _connect_seconds[host] = min(quickest, time.monotonic() - began)
-                    return socket
-                left, self.timeout = left - self.timeout, self.timeout * 1.25
-            self.timeout = left or whole
-            return connection._new_conn(self)
+            socket = connection._new_conn(self)
         finally:
             self.timeout = whole
+        socket.settimeout(whole)
+        host.quickest = min(host.quickest, time.monotonic() - began)
+        return socket
+
+    def connect(self: Any) -> Any:
+        host = _host(self.host, self.port, os.getpid())
+        seconds, deadline = 4 * host.quickest + 0.003, time.monotonic() + (self.timeout or float("inf"))
+        if not host.queue.locked():
+            with suppress(timed_out):
+                return attempt(self, host, seconds)
+        with host.queue:
+            while time.monotonic() + seconds < deadline:
+                with suppress(timed_out):
+                    return attempt(self, host, seconds)
+                seconds *= 1.5
+        return connection._new_conn(self)
 
     return type(connection.__name__, (connection,), {"_new_conn": connect})
 

@@ -21,8 +21,7 @@ import numpy as np
 from datapipes._errors.errors import warn
 from datapipes._formats.index_file import Arrays, index_pieces, map_index, parse_index
 from datapipes._sources.indexed.catalog import bounds_name, bounds_of
-from datapipes._store.atomic import atomic
-from datapipes._store.cache_entry import FOLDER
+from datapipes._store.atomic import FOLDER, atomic
 from datapipes._store.chunk_cache import (
     CANNOT_WRITE,
     FOLDER_VARIABLE,
