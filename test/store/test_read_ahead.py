@@ -246,7 +246,8 @@ def test_a_large_stream_comes_in_parts_of_one_version(server, monkeypatch, opene
     (path := server.folder / "large").write_bytes(data := random.Random(0).randbytes(6 << 20))
     urls = IterableWrapper([server.url + "/large"])
     pipe = urls.read_from_http() if opener == "read_from_http" else urls.open_files_by_fsspec("rb")
-    server.fault = lambda draw=chaos(1): None if (fault := draw()) == "stall" else fault
+    draw = chaos(1)
+    server.fault = lambda: None if (fault := draw()) == "stall" else fault
     [(_, stream)] = pipe
     assert stream.read(5) + stream.read() == data and server.fetches["large"] > 8
     if opener != "read_from_http":

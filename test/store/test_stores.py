@@ -136,7 +136,8 @@ def test_a_source_on_s3(s3, more, request):
         len(JsonlSource(f"s3://{folder}/absent.jsonl", **options))
 
     files.pipe_file(key := f"store/{len(more)}.bin", bytes(8))
-    assert len(source := TokenSource(f"s3://{key}", "uint8", 4, **options)) == 2
+    source = TokenSource(f"s3://{key}", "uint8", 4, **options)
+    assert len(source) == 2
     files.pipe_file(key, b"changed!")
     with pytest.raises(ChangedDataError, match=f"s3://{key} has changed"):
         list(source)
