@@ -32,6 +32,8 @@ def test_ours_beside_dataloader(tmp_path, capsys):
         ("rows", "torch"): "ok",
         ("rows", "legacy"): "missing",
         ("rows", "ours-processes"): "ok",
+        ("rows-uncopied", "torch"): "ok",
+        ("rows-uncopied", "ours-processes"): "ok",
         ("stats-on", "ours-processes"): "ok",
         ("stats-off", "ours-processes"): "ok",
     }

@@ -122,14 +122,14 @@ def test_train_loop(meanwhile):
     assert with_workers.result() == alone.result()
 
 
-def test_services(meanwhile):
-    pytest.importorskip("ray")
+@pytest.mark.parametrize("ray", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_services(meanwhile, ray):
     other_seed = meanwhile("services", "--seed", 1)
-    output = launch("services", "--ray", RAY_AUTH_TOKEN=os.urandom(32).hex())
+    output = launch("services", "--ray", RAY_AUTH_TOKEN=os.urandom(32).hex()) if ray else run("services")
     rows = dict(re.findall(r"^(.+?) +64 batches, checksum (\w+)$", output, re.MULTILINE))
-    assert list(rows) == ["in process", "threads", "processes", "ranks", "ranks, processes", "ray"]
+    assert list(rows) == ["in process", "threads", "processes", "ranks", "ranks, processes"] + ["ray"] * ray
     assert len(set(rows.values())) == 1
-    assert rows["ray"] not in other_seed.result() and "ray" not in other_seed.result()
+    assert rows["threads"] not in other_seed.result() and "ray" not in other_seed.result()
 
 
 def test_drop_in_ends_with_the_same_weights_after_a_killed_worker_and_a_restart(tmp_path):

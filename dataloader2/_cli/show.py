@@ -66,7 +66,8 @@ def _section(title: str, own: list[tuple[str, Any, str | None]]) -> str:
 
 
 def run(options: Namespace) -> Report:
-    shown, facts = {}, []
+    shown = {}
+    facts: list[dict[str, Any]] = []
     for split, info, source in each_split(options):
         if not 0 <= options.start < len(source):
             raise UsageError(f"--start must be from 0 to {len(source) - 1:,}, got {options.start}.")
