@@ -1,4 +1,4 @@
-"""Each loader gives shuffled uint8 batches after a random resized crop with antialiasing, and a flip."""
+"""Each loader gives shuffled uint8 batches for ever, after an antialiased random resized crop and a flip."""
 
 from __future__ import annotations
 
@@ -8,24 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from nvidia.dali import fn, pipeline_def, types
+from torchvision.datasets import ImageFolder
+from torchvision.io import ImageReadMode, decode_jpeg, read_file
+from torchvision.transforms import v2
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
 from datapipes.iter import ImageFolderSource
 
-SIZE, WORKERS = 224, 2
+SIZE, WORKERS, MAX_SIDE = 224, 2, 512
+CACHED, UNCACHED = "cached", "processes"
 Batches = Generator[torch.Tensor, None, None]
 
 
-def ours(service: Callable[[int], Any], root: Path, batch: int) -> Batches:
-    pipe = ImageFolderSource(root).shuffle().sharding_filter()
-    pipe = pipe.decode_image(SIZE, crop="random_resized", flip=True, input_col=0).batch(batch).collate()
-    with DataLoader2(pipe, reading_service=service(WORKERS), seed=0) as loader:
-        yield from (images for images, _ in loader)
+def ours(service: Callable[[int], Any], cached: bool, root: Path, batch: int) -> Batches:
+    source, crop = ImageFolderSource(root), {"crop": "random_resized", "flip": True, "input_col": 0}
+    if cached:
+        photos = source.decode_image(None, max_side=MAX_SIDE, input_col=0).cache()
+        pipe = photos.shuffle().sharding_filter().crop_image(SIZE, **crop)
+    else:
+        pipe = source.shuffle().sharding_filter().decode_image(SIZE, **crop)
+    with DataLoader2(pipe.batch(batch).collate(), reading_service=service(WORKERS), seed=0) as loader:
+        while True:
+            yield from (images for images, _ in loader)
 
 
 def dali(root: Path, batch: int) -> Batches:
     """It leaves the channels last, which is quicker for it."""
-    from nvidia.dali import fn, pipeline_def, types
 
     @pipeline_def(batch_size=batch, num_threads=WORKERS, device_id=None, seed=0)
     def graph() -> Any:
@@ -41,41 +50,25 @@ def dali(root: Path, batch: int) -> Batches:
         yield torch.from_numpy(pipeline.run()[0].as_array()).permute(0, 3, 1, 2)
 
 
-def _by_torch(dataset: Any, batch: int) -> Batches:
+def by_torch(with_pillow: bool, root: Path, batch: int) -> Batches:
+    steps = [v2.RandomResizedCrop(SIZE, antialias=True), v2.RandomHorizontalFlip()]
+    if with_pillow:
+        dataset = ImageFolder(root, v2.Compose([*steps, v2.PILToTensor()]))
+    else:
+        dataset = ImageFolder(
+            root, v2.Compose(steps), loader=lambda path: decode_jpeg(read_file(path), ImageReadMode.RGB)
+        )
     torch.manual_seed(0)
-    loader = torch.utils.data.DataLoader(dataset, batch, shuffle=True, num_workers=WORKERS)
-    return (images for images, _ in loader)
-
-
-def _image_folder(root: Path, *last: Any, **options: Any) -> Any:
-    from torchvision.datasets import ImageFolder
-    from torchvision.transforms import v2
-
-    steps = [v2.RandomResizedCrop(SIZE, antialias=True), v2.RandomHorizontalFlip(), *last]
-    return ImageFolder(root, v2.Compose(steps), **options)
-
-
-def pillow_dataset(root: Path) -> Any:
-    from torchvision.transforms import v2
-
-    return _image_folder(root, v2.PILToTensor())
-
-
-def with_decode_jpeg(root: Path, batch: int) -> Batches:
-    from torchvision.io import ImageReadMode, decode_jpeg, read_file
-
-    dataset = _image_folder(root, loader=lambda path: decode_jpeg(read_file(path), ImageReadMode.RGB))
-    return _by_torch(dataset, batch)
-
-
-def with_pillow(root: Path, batch: int) -> Batches:
-    return _by_torch(pillow_dataset(root), batch)
+    loader = torch.utils.data.DataLoader(dataset, batch, True, num_workers=WORKERS, persistent_workers=True)
+    while True:
+        yield from (images for images, _ in loader)
 
 
 LOADERS: dict[str, Callable[[Path, int], Batches]] = {
-    "Ours, processes": partial(ours, MultiProcessingReadingService),
-    "Ours, threads": partial(ours, ThreadedReadingService),
+    CACHED: partial(ours, MultiProcessingReadingService, True),
+    UNCACHED: partial(ours, MultiProcessingReadingService, False),
+    "threads": partial(ours, ThreadedReadingService, False),
     "DALI": dali,
-    "DataLoader, decode_jpeg": with_decode_jpeg,
-    "DataLoader, Pillow": with_pillow,
+    "decode_jpeg": partial(by_torch, False),
+    "Pillow": partial(by_torch, True),
 }

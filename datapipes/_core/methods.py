@@ -432,6 +432,7 @@ class IterMethods(Generic[T_co]):
         length: int = -1,
         include_hidden: bool | None = None,
         follow_symlinks: bool | None = None,
+        allow_empty: bool = False,
     ) -> IterDataPipe[str]:
         """Yield, in sorted order, the files whose names fit `masks` in `root`: a path, or a list or pipe of
         them. See `FileLister`.
@@ -445,6 +446,7 @@ class IterMethods(Generic[T_co]):
             length=length,
             include_hidden=include_hidden,
             follow_symlinks=follow_symlinks,
+            allow_empty=allow_empty,
         )
 
     def list_files_by_fsspec(

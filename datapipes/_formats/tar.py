@@ -112,9 +112,7 @@ def headers(
                     flag, path = _SPARSE, extended.get(b"GNU.sparse.name") or path
             if flag == _SPARSE:
                 parts, size = read_map(block, extended, size, read)
-            target = None
-            if extended:
-                target, extended = extended.get(b"linkpath"), {}
+            target, extended = extended.get(b"linkpath"), {}
         except ValueError as error:
             raise _bad_header(archive, name, block, error) from None
         name = path.decode("utf-8", "surrogateescape")

@@ -6,12 +6,13 @@ and before the data (1.0, which bsdtar also writes, unasked).
 
 from __future__ import annotations
 
+import bisect
 import io
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from datapipes._formats.tar_blocks import BLOCK, number
-from datapipes._store.reading import CHUNK
+from datapipes._store.members import ExactStream
 
 Read = Callable[[int], bytes]
 
@@ -23,31 +24,15 @@ class SparseMap(NamedTuple):
     size: int  # with the zeros
     parts: list[tuple[int, int]]  # the offset and the length of each
 
-    def expanding(self, read: Read) -> Read:
+    def expanding(self, archive: str, read: Read) -> Read:
         """A `read` of the whole member, from a `read` of its stored parts."""
-        return io.BufferedReader(_Pieces(self._pieces(read))).read
+        bounds = [bound for offset, length in self.parts for bound in (offset, offset + length)] + [self.size]
 
-    def _pieces(self, read: Read) -> Iterator[bytes]:
-        at = 0
-        for offset, length in [*self.parts, (self.size, 0)]:
-            for source, count in ((bytes, offset - at), (read, length)):
-                for start in range(0, count, CHUNK):
-                    yield source(min(CHUNK, count - start))
-            at = offset + length
+        def piece(start: int, stop: int) -> bytes:
+            turn = bisect.bisect(bounds, start)
+            return (read if turn % 2 else bytes)(min(stop, bounds[turn]) - start)
 
-
-class _Pieces(io.RawIOBase):
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._rest = pieces, b""
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._rest or next(self._pieces, b"")
-        data, self._rest = data[: len(buffer)], data[len(buffer) :]
-        buffer[: len(data)] = data
-        return len(data)
+        return io.BufferedReader(ExactStream(archive, self.size, piece)).read
 
 
 def _map_blocks(read: Read) -> Iterator[bytes]:

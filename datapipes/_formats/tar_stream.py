@@ -32,55 +32,53 @@ def _plain_local_file(stream: Any, codec: str) -> IO[bytes] | None:
 class _Links:
     """Finds what links point to. That has gone by, or is still to come, so the archive is read once more."""
 
-    def __init__(self, members: Members, stream: Any, codec: str, closer: ExitStack) -> None:
+    def __init__(self, members: Members, stream: Any, codec: str | None, closer: ExitStack) -> None:
+        """A `codec` of None says that `stream` is a plain local file, which needs no copy."""
         self._members, self._stream, self._codec, self._closer = members, stream, codec, closer
         self._first = stream.tell() if can_seek(stream) else None
-        self._copy: IO[bytes] | None = None
-        self._targets: dict[int, tar.Member] = {}
+        self._targets: dict[int, tar.Member] | None = None
 
-    def member(self, number: int, name: str) -> Iterator[Any]:
+    def member(self, number: int, name: str) -> list[Any]:
         """The file that the header `number` links to. A link to a folder gives nothing."""
-        members = self._members
+        members, stream = self._members, self._stream
         if self._first is None:
             fix = "Pack it with tar --dereference --hard-dereference, or save it with save_to_disk() first"
             raise members.refusal(name, f"is a link, and the archive's stream cannot seek. {fix}")
-        copy = self._copy or self._scanned(self._first)
-        if (target := self._targets.get(number)) is not None:
+        at = stream.tell()
+        try:
+            if self._targets is None:
+                self._plain = stream
+                if self._codec is not None or self._first:
+                    stream.seek(self._first)
+                    read = tar.open_tar(members.archive, stream, self._codec or "")
+                    copy = temporary_copy(members.archive, iter(partial(read, CHUNK), b""))
+                    self._plain = self._closer.enter_context(copy)
+                self._targets = {
+                    each.number: each for each in tar.scan(members.archive, self._plain, sparse=True)
+                }
+            if (target := self._targets.get(number)) is None:
+                return []
             if target.size == tar.MISSING:
                 raise members.refusal(name, tar.DANGLING)
-            path = members.path(name, target.size)
-            copy.seek(target.start)
-            yield path, members.contents(path, name, target.size, copy.read)
-
-    def _scanned(self, first: int) -> IO[bytes]:
-        archive, stream = self._members.archive, self._stream
-        at = stream.tell()
-        stream.seek(first)
-        try:
-            pieces = iter(partial(tar.open_tar(archive, stream, self._codec), CHUNK), b"")
-            self._copy = self._closer.enter_context(temporary_copy(archive, pieces))
+            self._plain.seek(target.start)
+            return [members.taken(name, target.size, self._plain.read)]
         finally:
             stream.seek(at)
-        self._targets = {each.number: each for each in tar.scan(archive, self._copy, sparse=True)}
-        return self._copy
 
 
 def tar_members(members: Members, stream: Any, codec: str) -> Iterator[Any]:
     """`(path, stream)` for each file and each link to one, or a `Failure` for a member that is refused."""
     archive, local = members.archive, _plain_local_file(stream, codec)
     with ExitStack() as closer:
-        links = _Links(members, local or stream, codec, closer)
+        links = _Links(members, local or stream, None if local else codec, closer)
         read = local.read if local else tar.open_tar(archive, stream, codec)
         for number, (kind, name, stored) in enumerate(tar.headers(archive, read, sparse=True)):
             try:
                 if kind is tar.FILE:
-                    path = members.path(name, stored)
-                    lazy = local and members.in_place(path, name, stored, local)
-                    yield path, lazy or members.contents(path, name, stored, read)
+                    yield members.taken(name, stored, read, local)
                     continue
                 if isinstance(kind, SparseMap):
-                    path = members.path(name, kind.size)
-                    yield path, members.contents(path, name, kind.size, kind.expanding(read))
+                    yield members.taken(name, kind.size, kind.expanding(archive, read))
                     continue
                 if isinstance(kind, tar.Link):
                     yield from links.member(number, name)

@@ -22,7 +22,7 @@ from datapipes._core.index import Fetch, Index
 from datapipes._core.position import Position
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
-from datapipes._errors.errors import blame, warn
+from datapipes._errors.errors import blame
 from datapipes._errors.masking import mask, revealed
 from datapipes._random.permutation import Places
 from datapipes._state.digest import digest
@@ -83,33 +83,33 @@ def _is_listed(relative: str, masks: list[str], include_hidden: bool | None) -> 
 
 
 def matching(
-    root: str, files: Iterable[tuple[str, str]], masks: Masks, include_hidden: bool | None = None
+    root: str,
+    files: Iterable[tuple[str, str]],
+    masks: Masks,
+    include_hidden: bool | None = None,
+    unless: str | None = 'on_error="skip"',
 ) -> Iterator[str]:
-    """The paths to list, of `files` that are given as (path below `root`, whole path). Warns if none is.
+    """The paths to list, of `files` that are given as (path below `root`, whole path).
 
     Hidden files are listed with `include_hidden`, or by a mask that starts with a dot. Unfinished files and
-    this library's own records never are.
+    this library's own records never are. To find none is an error that names `unless`, if that is given.
     """
     found, listed = False, check_masks(masks)
     for relative, path in files:
         if _is_listed(relative, listed, include_hidden):
             found = True
             yield path
-    if not found:
-        warn_no_match(root, masks)
+    if not found and unless:
+        raise FileNotFoundError(
+            f"{f'The mask {masks!r} matches' if masks else 'There is'} no file in {mask(root)!r}. Masks are "
+            "compared with file names only. Hidden files need include_hidden=True, and those in folders "
+            f"below it a recursive listing. If a folder may be empty, pass {unless}."
+        )
 
 
 def named_file(path: str, name: str, masks: Masks) -> Iterator[str]:
     """The listing of a root that is itself a file, called `name`. It was asked for, so it may be hidden."""
-    return matching(path, [(name, path)], masks, include_hidden=True)
-
-
-def warn_no_match(root: str, masks: Masks) -> None:
-    """Say that a listing came out empty."""
-    if masks:
-        warn(f"The mask {masks!r} matches no file in {root!r}. Masks are compared with file names only.")
-    else:
-        warn(f"The folder {root!r} matches no file: it has none, or only in folders below it.")
+    return matching(path, [(name, path)], masks, True, None)
 
 
 def as_path(path: Any) -> str:
@@ -182,7 +182,8 @@ class FileLister(ExpandStage[str]):
 
     As for `glob`, files and folders whose names start with a dot are left out, unless `include_hidden` is
     set or a mask starts with one. A `recursive` listing enters a linked folder unless that would list files
-    twice; `follow_symlinks=True` enters it even then, and False never.
+    twice; `follow_symlinks=True` enters it even then, and False never. A folder without a file to list is an
+    error, unless `allow_empty` is set.
 
     >>> import os
     >>> [os.path.basename(path) for path in FileLister(os.path.dirname(__file__), "list*.PY")]
@@ -209,6 +210,7 @@ class FileLister(ExpandStage[str]):
         length: int = -1,
         include_hidden: bool | None = None,
         follow_symlinks: bool | None = None,
+        allow_empty: bool = False,
     ) -> None:
         if isinstance(root, PIPES):
             super().__init__(root)
@@ -224,6 +226,7 @@ class FileLister(ExpandStage[str]):
         self.length = at_least(-1, "length", length)
         self.include_hidden = include_hidden
         self.follow_symlinks = follow_symlinks
+        self.allow_empty = allow_empty
 
     def expand(self, item: Any) -> Iterator[str]:
         root = as_path(item)
@@ -236,7 +239,9 @@ class FileLister(ExpandStage[str]):
         if os.path.isfile(place):
             return named_file(place, os.path.basename(place), self.masks)
         files = local_files(place, self.recursive, self.follow_symlinks)
-        return matching(root, files, self.masks, self.include_hidden)
+        return matching(
+            root, files, self.masks, self.include_hidden, None if self.allow_empty else "allow_empty=True"
+        )
 
     def _listing(self) -> Listing:
         try:

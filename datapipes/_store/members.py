@@ -23,7 +23,7 @@ ReadRange = Callable[[int, int], bytes]
 # A member of this size stays in its archive, if that is a plain local file: a video is then read in part.
 IN_PLACE_FROM = 2**20
 # Each such archive takes a descriptor for as long as one of its members waits in a buffer.
-_MOST_OPEN_ARCHIVES = 64
+_MOST_OPEN_ARCHIVES = 64 if hasattr(os, "pread") else 0
 # A larger member of another archive waits in a temporary file, so that memory does not grow with its size.
 IN_MEMORY_UP_TO = 16 * 2**20
 # Large members share a temporary file up to this size: few descriptors, and the disk is freed in steps.
@@ -84,9 +84,6 @@ class ExactStream(io.RawIOBase):
         self._read = None
 
 
-_Ranges = ExactStream
-
-
 def ranged(name: str, size: int, read: ReadRange) -> StreamWrapper:
     """A stream that fetches only what is read, with `read(start, stop)`."""
     # With a stated buffer, since Python 3.14 would give each member 128 KiB.
@@ -137,27 +134,24 @@ class Members:
             raise self.refusal(name, f"has {size:,} bytes, and the limit is {self._limit:,}. {fix}")
         return self.prefix + inner_name(self.archive, name)
 
-    def in_place(self, path: str, name: str, size: int, file: IO[bytes]) -> StreamWrapper | None:
-        """For a large member, a stream over the next `size` bytes of a local file, which moves past them."""
-        if size < IN_PLACE_FROM or not hasattr(os, "pread"):
-            return None
-        if self._whole is None:
-            if len(_OPEN_ARCHIVES) >= _MOST_OPEN_ARCHIVES:
-                return None
-            self._whole = _Shared(open(os.dup(file.fileno()), "rb", 0))  # noqa: SIM115
-            _OPEN_ARCHIVES.add(self._whole)
-        start = file.tell()
-        if file.seek(size, os.SEEK_CUR) > os.fstat(file.fileno()).st_size:
-            raise self.cut_short(name)
-        return ranged(path, size, partial(self._whole.read, start))
+    def taken(
+        self, name: str, size: int, read: Callable[[int], bytes], local: IO[bytes] | None = None
+    ) -> tuple[str, StreamWrapper]:
+        """The member's path, and a stream of its own with the next `size` bytes of a buffered `read`.
 
-    def contents(self, path: str, name: str, size: int, read: Callable[[int], bytes]) -> StreamWrapper:
-        """A stream of its own with the next `size` bytes of a buffered stream."""
-        if size <= IN_MEMORY_UP_TO or not hasattr(os, "pread"):
-            data = read(size)
-            if len(data) < size:
+        If that reads the plain file `local`, a large member is only passed over.
+        """
+        path = self.path(name, size)
+        if size >= IN_PLACE_FROM and local and (self._whole or len(_OPEN_ARCHIVES) < _MOST_OPEN_ARCHIVES):
+            self._whole = self._whole or _Shared(open(os.dup(local.fileno()), "rb", 0))  # noqa: SIM115
+            _OPEN_ARCHIVES.add(self._whole)
+            if (end := local.seek(size, os.SEEK_CUR)) > os.fstat(local.fileno()).st_size:
                 raise self.cut_short(name)
-            return StreamWrapper(io.BytesIO(data), None, path)
+            return path, ranged(path, size, partial(self._whole.read, end - size))
+        if size <= IN_MEMORY_UP_TO or not hasattr(os, "pread"):
+            if len(data := read(size)) < size:
+                raise self.cut_short(name)
+            return path, StreamWrapper(io.BytesIO(data), None, path)
         if self._spool is None or self._spool.file.tell() >= _SPOOL_BYTES:
             self._spool = _Shared(tempfile.TemporaryFile())  # noqa: SIM115
         file = self._spool.file
@@ -165,7 +159,7 @@ class Members:
         with temporary_space(path):
             self.copy(name, size, read, file.write)
             file.flush()
-        return ranged(path, size, partial(self._spool.read, start))
+        return path, ranged(path, size, partial(self._spool.read, start))
 
     def copy(self, name: str, size: int, read: Callable[[int], bytes], write: Callable[[bytes], Any]) -> None:
         while size:

@@ -85,7 +85,7 @@ def test_the_cap_is_felt():
     assert capped(lambda: len(bytes(2**30))).startswith("MemoryError")
 
 
-@pytest.mark.parametrize("codec", ["gz", "zst"])
+@pytest.mark.parametrize("codec", [pytest.param("gz", marks=pytest.mark.full), "zst"])
 def test_decode_refuses_by_default(codec):
     assert_refused(sample(f".txt.{codec}", bomb(codec)).decode(), "1,073,741,824 bytes")
 

@@ -48,9 +48,13 @@ def test_a_plain_pass_lists_once_and_sees_new_files(folder, monkeypatch):
     assert len(assert_resumes(lambda: pipe)) == 4
 
 
-def test_no_match_warns_and_no_folder_raises(folder):
-    with pytest.warns(UserWarning, match=rf"\*\.png.*matches no file.*{folder.name}"):
-        assert list(FileLister(folder, "*.png")) == []
+def test_no_match_and_no_folder_raise(folder):
+    with pytest.raises(FileNotFoundError, match=rf"\*\.png.*matches no file.*{folder.name}.*allow_empty"):
+        list(FileLister(folder, "*.png"))
+    with pytest.raises(FileNotFoundError, match="sub"):
+        list(IterableWrapper([folder, folder / "sub"]).list_files("*.txt"))
+    assert list(FileLister(folder, "*.png", allow_empty=True)) == []
+    assert names(FileLister([folder / "b.csv", folder / "c.txt"], "*.txt")) == ["c.txt"]
     with pytest.raises(FileNotFoundError, match="absent"):
         list(FileLister(folder / "absent"))
 

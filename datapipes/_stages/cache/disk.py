@@ -27,11 +27,10 @@ from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import check_callable
 from datapipes._samples.copying import shallow_copy
 from datapipes._sources.wrappers import IterableWrapper
-from datapipes._stages.cache.inputs import OWNER, Input
+from datapipes._stages.cache.disk_entry import OWNER, Entry, Input
 from datapipes._stages.files.http import HttpReader
 from datapipes._stages.files.saving import check_write_mode, path_for
 from datapipes._store.atomic import atomic
-from datapipes._store.cache_entry import Entry
 from datapipes._store.items import pair
 from datapipes._store.reading import chunks
 from datapipes._torch_shim import IterPipe
@@ -48,20 +47,28 @@ class _Rules:
     hash_type: str
     extra_check_fn: Callable[[str], bool] | None
 
-    def expected(self, path: str) -> str | None:
+    def mismatch(self, path: str, contents: str) -> str | None:
+        """How the file `contents` differs from what `hash_dict` says of `path`, if it does."""
         if self.hashes is None:
             return None
-        wanted = os.path.abspath(path)
-        if wanted not in self.hashes:
+        if (expected := self.hashes.get(os.path.abspath(path))) is None:
             raise ValueError(f"hash_dict has no entry for {path!r}. Its keys are the cached files' paths.")
-        return self.hashes[wanted]
+        digest = hashlib.new(self.hash_type)
+        for piece in chunks(open(contents, "rb")):  # noqa: SIM115
+            digest.update(piece)
+        found = digest.hexdigest()
+        return (
+            None
+            if found == expected
+            else f"{digest.name} of the data for {path!r} is {found}, not {expected}"
+        )
 
     def hit(self, entry: Entry, made_from: Input) -> list[str] | None:
         """The entry's files, if they are whole and right for the item. A hash outranks their origin."""
         if (paths := entry.files()) is None:
             return None
         if self.hashes is not None:
-            if not all(map(self._intact, paths)):
+            if any(self.mismatch(path, path) for path in paths):
                 return None
         elif (note := entry.made_from()) is None:
             with suppress(OSError):  # a full cache may be read-only
@@ -76,13 +83,6 @@ class _Rules:
         if self.extra_check_fn is not None and os.path.exists(entry.path):
             return paths if self.extra_check_fn(entry.path) else None
         return paths
-
-    def _intact(self, path: str) -> bool:
-        expected, digest = self.expected(path), hashlib.new(self.hash_type)
-        with open(path, "rb") as file:
-            for piece in chunks(file):
-                digest.update(piece)
-        return digest.hexdigest() == expected
 
 
 class OnDiskCacheHolder(Stage[Any]):
@@ -115,12 +115,10 @@ class OnDiskCacheHolder(Stage[Any]):
         if hash_dict is not None and hash_type not in ("sha256", "md5"):
             raise ValueError(f"hash_type must be 'sha256' or 'md5', got {hash_type!r}.")
         hashes = {os.path.abspath(path): digest.lower() for path, digest in (hash_dict or {}).items()}
-        self._rules = _Rules(
-            None if filepath_fn is None else check_callable("filepath_fn", filepath_fn),
-            None if hash_dict is None else hashes,
-            hash_type,
-            None if extra_check_fn is None else check_callable("extra_check_fn", extra_check_fn),
-        )
+        for name, function in (("filepath_fn", filepath_fn), ("extra_check_fn", extra_check_fn)):
+            if function is not None:
+                check_callable(name, function)
+        self._rules = _Rules(filepath_fn, None if hash_dict is None else hashes, hash_type, extra_check_fn)
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         raise RuntimeError("on_disk_cache() starts a cached section. End it with end_caching().")
@@ -142,11 +140,8 @@ class _Section:
     @classmethod
     def cut(cls, last: Any, holder: OnDiskCacheHolder) -> _Section:
         def detach(pipe: IterPipe) -> IterPipe:
-            return (
-                _SectionInput([], deepcopy=False)
-                if isinstance(pipe, OnDiskCacheHolder) and pipe._rules is holder._rules
-                else pipe
-            )
+            is_start = isinstance(pipe, OnDiskCacheHolder) and pipe._rules is holder._rules
+            return _SectionInput([], deepcopy=False) if is_start else pipe
 
         template = clone(last, detach)
         for pipe in walk(template):
@@ -249,8 +244,12 @@ class EndOnDiskCacheHolder(ExpandStage[str]):
                     raise _shared_output(f"{paths[path]!r} and {name!r} would both be cached as {path!r}")
                 foreign = is_new and path != entry.path and self._entries.hashes is None
                 with atomic(path, entry.tag, mode) as file:
-                    self._copy(path, data, file.write)
+                    file.writelines(each.encode() if isinstance(each, str) else each for each in chunks(data))
                     file.flush()
+                    if wrong := self._entries.mismatch(path, file.name):
+                        raise RuntimeError(
+                            f"The {wrong}, so it was not cached. Check the source and hash_dict."
+                        )
                     if foreign and os.path.isfile(path) and not filecmp.cmp(path, file.name, shallow=False):
                         entry.forget(paths)
                         raise _shared_output(f"{name!r} would replace {path!r}, which has other contents")
@@ -263,20 +262,6 @@ class EndOnDiskCacheHolder(ExpandStage[str]):
         skipped = sum(count.skipped for count in ctx.meters.tally.values())
         self._ctx.meter(self).count.skipped += skipped
         return entry.finish(list(paths)) if paths and not skipped else list(paths)
-
-    def _copy(self, path: str, data: Any, write: Callable[[bytes], Any]) -> None:
-        expected = self._entries.expected(path)
-        digest = None if expected is None else hashlib.new(self._entries.hash_type)
-        for piece in chunks(data):
-            piece = piece.encode() if isinstance(piece, str) else piece
-            write(piece)
-            if digest is not None:
-                digest.update(piece)
-        if digest is not None and digest.hexdigest() != expected:
-            raise RuntimeError(
-                f"The {digest.name} of the data for {path!r} is {digest.hexdigest()}, not {expected}, so it "
-                "was not cached. Check the source and hash_dict."
-            )
 
 
 def _shared_output(problem: str) -> ValueError:

@@ -1,8 +1,16 @@
-"""Reading the input of a `cache()`: without seeds, and with an eye on what each item is made from."""
+"""Reading the input of a `cache()`: without seeds, and with an eye on what each item is made from.
+
+An item is kept with a *stamp*, `[subject, version]`, for each thing that was read to make it and that can
+change under the same name: a local file that a stage was given, or one item of a wrapped container.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import hashlib
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -19,9 +27,11 @@ from datapipes._random.held_generators import GENERATORS, HeldGenerators
 from datapipes._random.permutation import Places
 from datapipes._random.rng_streams import GlobalRngOwner
 from datapipes._samples.holdings import Walk
-from datapipes._stages.cache.item_names import file_stamps, file_version, is_url, item_version
+from datapipes._stages.cache.item_codec import encode
 from datapipes._stages.order.stability import varies
 from datapipes._torch_shim import IterPipe
+
+Stamp = list[Any]
 
 # On threads a draw may be another's, and telling takes a second making. So many are spent on that in a pass.
 _TRIALS_ON_THREADS = 8
@@ -47,6 +57,32 @@ def check_input(root: IterPipe) -> None:
             raise ValueError(f"cache() is shared by all workers and ranks. Put it before {label(stage)}.")
 
 
+def _file_version(path: str) -> list[int] | None:
+    """None for what is no file. Unlike the time of a modification, that of a change cannot be set back."""
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG((status := os.stat(path)).st_mode):
+            return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return None
+
+
+def _file_stamps(item: Any) -> Iterator[Stamp]:
+    """A stamp for each local file that an item names."""
+    if isinstance(item, str | os.PathLike):
+        if version := _file_version(path := os.fsdecode(item)):
+            yield [path, version]
+    elif isinstance(item, Mapping | list | tuple):
+        for part in item.values() if isinstance(item, Mapping) else item:
+            if type(part) not in (int, float):
+                yield from _file_stamps(part)
+
+
+def _item_version(item: Any, otherwise: str) -> str:
+    try:
+        return hashlib.sha256(encode(item).data).hexdigest()[:24]
+    except TypeError:
+        return otherwise
+
+
 def _noting(index: Index, note: Callable[[int, Any], None]) -> Index:
     def select(places: Places) -> Fetch:
         fetch = index.select(places)
@@ -66,7 +102,8 @@ def _noting(index: Index, note: Callable[[int, Any], None]) -> Index:
 class _Watching(ReadContext):
     """The context of the stages before a cache. It has no seeds, and adds to `stamps` what they read."""
 
-    stamps: list[list[Any]] = field(default_factory=list)
+    version: str = ""
+    stamps: list[Stamp] = field(default_factory=list)
     containers: tuple[IterPipe, ...] = ()
 
     def key(self, pipe: IterPipe) -> NoReturn:
@@ -76,33 +113,34 @@ class _Watching(ReadContext):
         if kind_of(pipe) is Kind.ITEM and isinstance(pipe, ItemStage) and not traits_of(pipe).filters:
             if (source := self.index(pipe.datapipe, holes=True)) is None:
                 return None
-            column = vars(pipe).get("input_col")
-
-            def note_files(place: int, item: Any) -> None:
-                self.stamps.extend([[None, None]] if is_url(item, column) else file_stamps(item))
-
+            source = _noting(source, lambda place, item: self.stamps.extend(_file_stamps(item)))
             # Also with `on_error`, which costs a stage its index elsewhere, as released orders depend on.
-            made = pipe._index_over(self, _noting(source, note_files))
+            made = pipe._index_over(self, source)
             return made if holes or not made.holes else None
         index = ReadContext.index(self, pipe, holes)
         number = next((n for n, container in enumerate(self.containers) if container is pipe), None)
         if index is None or number is None:
             return index
-        return _noting(index, lambda place, item: self.stamps.append([[number, place], item_version(item)]))
+        return _noting(
+            index,
+            lambda place, item: self.stamps.append([[number, place], _item_version(item, self.version)]),
+        )
 
 
 class Maker:
     """Makes the items of `root` one at a time, each with its stamps, and says whether stamps still hold.
 
-    What was fetched from an address holds for one `version`: the user's key, or else one pipe object.
+    A container's item that cannot be compared holds for one `version`: the user's key, or one pipe object.
     """
 
     def __init__(self, ctx: ReadContext, root: IterPipe, version: str) -> None:
-        self._ctx, self._version, stages = ctx, version, walk(root)
+        self._ctx, stages = ctx, walk(root)
         containers = [
             each for each in stages if wrapped_by(each) is not None and not traits_of(each).user_code
         ]
-        self._watching = _Watching(ctx.seeds, ctx.reader, ctx.meters, ctx.links, [], tuple(containers))
+        self._watching = _Watching(
+            ctx.seeds, ctx.reader, ctx.meters, ctx.links, version, [], tuple(containers)
+        )
         index = self._watching.index(root, holes=True)
         if index is None or index.length is None:
             blocker = next((each for each in stages if self._watching.index(each, holes=True) is None), root)
@@ -115,25 +153,21 @@ class Maker:
         self._users = [stage for stage in stages if traits_of(stage).user_code]
         self._generators: GlobalRngOwner | None = None
         self._trials = _TRIALS_ON_THREADS if ctx.seeds.owner is None and not ctx.plain else index.length
-        self._containers: dict[int, Index | None] = {}
+        self._containers = [ReadContext().index(each) for each in containers]
 
     def _current(self, subject: Any) -> Any:
-        if subject is None:
-            return self._version
         if type(subject) is str:
-            return file_version(subject)
+            return _file_version(subject)
         number, place = subject
-        if number not in self._containers:
-            self._containers[number] = ReadContext().index(self._watching.containers[number])
         index = self._containers[number]
         if index is None or place >= (index.length or 0):
             return False
-        return item_version(index.select(np.array([place]))(0, 1)[0])
+        return _item_version(index.select(np.array([place]))(0, 1)[0], self._watching.version)
 
-    def still_hold(self, stamps: list[list[Any]]) -> bool:
+    def still_hold(self, stamps: list[Stamp]) -> bool:
         return all(self._current(subject) == version for subject, version in stamps)
 
-    def pass_on(self, stamps: list[list[Any]]) -> None:
+    def pass_on(self, stamps: list[Stamp]) -> None:
         """If a later cache is reading this one, its item is made from the same things."""
         if isinstance(outer := self._ctx, _Watching):
             numbers = {id(each): number for number, each in enumerate(outer.containers)}
@@ -142,14 +176,12 @@ class Maker:
                     subject = [numbers[id(self._watching.containers[subject[0]])], subject[1]]
                 outer.stamps.append([subject, version])
 
-    def make(self, fetch: Fetch, turn: int) -> tuple[Any, list[list[Any]]]:
+    def make(self, fetch: Fetch, turn: int) -> tuple[Any, list[Stamp]]:
         self._watching.stamps.clear()
         item = self._without_draws(fetch, turn) if self._users and self._trials else fetch(turn, turn + 1)[0]
-        stamps = {repr(subject): [subject, version] for subject, version in reversed(self._watching.stamps)}
-        if "None" in stamps:
-            stamps["None"][1] = self._version
-        self.pass_on(list(stamps.values()))
-        return item, list(stamps.values())
+        stamps = list({repr(stamp): stamp for stamp in self._watching.stamps}.values())
+        self.pass_on(stamps)
+        return item, stamps
 
     def _without_draws(self, fetch: Fetch, turn: int) -> Any:
         """A draw that does not come again, as when a model is built at its first use, does no harm."""
@@ -165,7 +197,9 @@ class Maker:
             self._trials -= 1
             between = generators.access.save()
             (again,) = fetch(turn, turn + 1)
-            if generators.drew_since(between) and (is_ours or item_version(again) != item_version(item)):
+            if generators.drew_since(between) and (
+                is_ours or _item_version(again, "") != _item_version(item, "")
+            ):
                 raise _draws(" or ".join(map(label, self._users)))
         if is_ours:  # later stages draw the same after a miss as after a hit
             generators.access.load(before)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import glob
 import os
 import secrets
-import threading
-import time
 import weakref
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
@@ -29,32 +27,17 @@ from datapipes._stages.cache.item_codec import decode, encode
 from datapipes._stages.cache.item_file import PART, ItemFile
 from datapipes._stages.cache.item_making import DrawError, Maker, check_input
 from datapipes._stages.cache.item_names import name_of_items, users_settings
-from datapipes._store import held
 from datapipes._store.chunk_cache import FOLDER_VARIABLE, SIZE_VARIABLE, ChunkCache, entry_name
 
 T_co = TypeVar("T_co", covariant=True)
 
 _MISSING = object()
-_ABANDONED_SECONDS = 3600
-_FILES: weakref.WeakValueDictionary[tuple[str, str], ItemFile] = weakref.WeakValueDictionary()
-_OPENING: dict[int, threading.Lock] = {}  # by process, since a fork may find it taken
 
 
 def _remove_files(pattern: str, pid: int) -> None:
     for path in glob.glob(pattern) if pid == os.getpid() else ():
-        held.remove(path)
-
-
-def _pattern(cache: ChunkCache, token: str) -> str:
-    return os.path.join(glob.escape(cache.folder), PART, f"{'[0-9a-f]' * 32}-{token}")
-
-
-def _remove_abandoned(cache: ChunkCache) -> None:
-    """What killed programs kept for their pipe objects."""
-    for path in glob.glob(_pattern(cache, "*")):
         with suppress(OSError):
-            if time.time() - os.path.getmtime(path) > _ABANDONED_SECONDS:
-                held.remove_unless_held(path)
+            os.unlink(path)
 
 
 class _Lease:
@@ -67,7 +50,8 @@ class _Lease:
 
     def take(self, token: str) -> None:
         self.token = token
-        weakref.finalize(self, _remove_files, _pattern(self.cache, token), os.getpid())
+        pattern = os.path.join(glob.escape(self.cache.folder), PART, f"*-{token}")
+        weakref.finalize(self, _remove_files, pattern, os.getpid())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "file": None}
@@ -137,19 +121,12 @@ class CacheHolder(Stage[T_co]):
         name = entry_name(digest, self.key, self._users, length)
         if not complete and self.key is None:
             name += f"-{lease.token}"
-        with _OPENING.setdefault(os.getpid(), threading.Lock()):
-            file = _FILES.get((lease.cache.folder, name))
-            if file is None or not file.is_current():
-                file = lease.file = None
-                _remove_abandoned(lease.cache)
-                stages = ".".join(map(label, walk(self.datapipe)))
-                try:
-                    file = _FILES[lease.cache.folder, name] = ItemFile(lease.cache, name, length, stages)
-                except OSError as error:
-                    lease.warn("no items", error)
-            else:
-                file.refusal = None
-            lease.file = file
+        try:
+            file = ItemFile(lease.cache, name, length, ".".join(map(label, walk(self.datapipe))))
+        except OSError as error:
+            file = None
+            lease.warn("no items", error)
+        lease.file = file
         return file
 
     def _indexed(self, ctx: ReadContext) -> Index:
@@ -167,7 +144,7 @@ class _Reader:
     def __init__(self, stage: CacheHolder[Any], ctx: ReadContext) -> None:
         self._stage, self._count, self.maker = stage, ctx.meter(stage).count, stage._maker(ctx)
         self._skipping = [ctx.meter(each) for each in walk(stage.datapipe) if traits_of(each).skips]
-        self._opened = False
+        self._skips, self._opened = ctx.meters.skips, False
         self._file: ItemFile | None = None
 
     def select(self, places: Places) -> Fetch:
@@ -175,14 +152,14 @@ class _Reader:
             self._opened, self._file = True, self._stage._open(self.maker.length)
         file, numbers = self._file, places.tolist()
         # The input hears only of what is missing, since it may fetch ahead whatever it is told.
-        missing = [number for number in numbers if file is None or not file.offset_of(number)]
+        missing = [number for number in numbers if file is None or not file.has(number)]
         turns = {number: turn for turn, number in enumerate(missing)}
         expected = self.maker.index.select(np.array(missing, np.int64)) if missing else None
 
         def samples(start: int, stop: int) -> Iterator[Any]:
             for number in numbers[start:stop]:
                 if (item := self._kept(number)) is _MISSING:
-                    with nullcontext() if file is None else file.claimed(number):
+                    with nullcontext() if file is None or file.refusal else file.claimed(number):
                         if (item := self._kept(number)) is _MISSING:
                             item = self._made(number, expected, turns.get(number))
                 yield item
@@ -190,11 +167,10 @@ class _Reader:
         return LazyFetch(samples, lent=False)
 
     def _kept(self, number: int) -> Any:
-        if self._file is not None and (found := self._file.read(number)) is not None:
-            (stamps, outline), buffers = found
-            if self.maker.still_hold(stamps):
-                with suppress(LookupError):  # a class of the user's has changed
-                    item = decode(outline, buffers)
+        if self._file is not None and (record := self._file.read(number)) is not None:
+            with suppress(LookupError):  # a class of the user's has changed
+                stamps, item = decode(record)
+                if self.maker.still_hold(stamps):
                     self.maker.pass_on(stamps)
                     self._count.hits += 1
                     for meter in self._skipping:  # or they would see nothing but their failures
@@ -205,18 +181,18 @@ class _Reader:
     def _made(self, number: int, fetch: Fetch | None, turn: int | None) -> Any:
         if fetch is None or turn is None:
             fetch, turn = self.maker.index.select(np.array([number], np.int64)), 0
-        file = self._file
+        file, last_skip = self._file, self._skips.last
         try:
             item, stamps = self.maker.make(fetch, turn)
         except DrawError:
             if file is not None:  # earlier items may hold draws too
-                held.remove(file.path)
+                _remove_files(glob.escape(file.path), os.getpid())
             raise
         if item is HOLE:
             return item
-        outline, buffers = encode(item)
-        if file is not None:
-            file.write(number, [stamps, outline], buffers)
-            if file.refusal is not None:
+        record = encode((stamps, item))
+        if file is not None and not file.refusal and self._skips.last is last_skip:  # or it may lack a part
+            file.write(number, record)
+            if file.refusal:
                 self._stage._lease.warn("only some items", file.refusal)
-        return decode(outline, buffers)  # exactly what a hit gives
+        return decode(record)[1]  # exactly what a hit gives

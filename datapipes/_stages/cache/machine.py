@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from datapipes._stages.cache.item_file import PART, description_of
-from datapipes._store import held
 from datapipes._store.chunk_cache import ChunkCache
 
 _PARTS = (PART, "chunks", "indexes")
@@ -43,7 +42,7 @@ def list_cache() -> CacheContents:
     for kind in _PARTS:
         with suppress(FileNotFoundError), os.scandir(os.path.join(cache.folder, kind)) as files:
             for file in files:
-                if _ENTRY.match(file.name) and not file.name.endswith(held.CLAIMS):
+                if _ENTRY.match(file.name):
                     with suppress(FileNotFoundError):
                         status, about = file.stat(), description_of(file.path) if kind == PART else ""
                         entries.append(CacheEntry(kind, file.path, status.st_size, status.st_mtime, about))
@@ -57,5 +56,6 @@ def clear_cache() -> list[CacheEntry]:
     """
     entries = list_cache().entries
     for entry in entries:
-        held.remove(entry.path)
+        with suppress(FileNotFoundError):
+            os.unlink(entry.path)
     return entries

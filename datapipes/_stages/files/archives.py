@@ -128,7 +128,7 @@ def _listed(
                 fix = 'Pack the files themselves, or leave links out with on_error="skip"'
                 raise members.refusal(name, f"is a link. {fix}")
             with naming(members.archive, f"the member {name!r} failed"), open_member(info) as member:
-                contents = members.contents(path, name, size, member.read)
+                _, contents = members.taken(name, size, member.read)
                 if member.read(1):  # the checksum is compared at the end
                     raise ValueError("it is longer than the archive says")
         except (OSError, ValueError) as error:

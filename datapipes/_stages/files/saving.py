@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
+from zlib import crc32
 
 from datapipes._core.context import ReadContext
 from datapipes._core.item_stage import ItemStage
@@ -41,15 +42,12 @@ def pieces_for(mode: str, data: Any) -> Iterator[Any]:
         yield piece
 
 
-def _shows(path: str, secrets: list[str]) -> bool:
-    return any(secret in path for secret in secrets)
-
-
 def path_for(name: Any, filepath_fn: Callable[[Any], Any] | None) -> str:
     """The local path for `name`. The function sees the real URL, so that stored files keep their names."""
     real = revealed(name)
     path = local_path(real if filepath_fn is None else filepath_fn(real))
-    if isinstance(real, str) and "://" in real and _shows(path, proofs(real)) and not os.path.exists(path):
+    secrets = proofs(real) if isinstance(real, str) and "://" in real else []
+    if any(secret in path for secret in secrets) and not os.path.exists(path):
         raise ValueError(
             "filepath_fn puts the signature or token of a URL into a file's path, where it cannot be masked. "
             "Leave out the query, as url.partition('?')[0] does."
@@ -87,21 +85,20 @@ class Saver(ItemStage[str]):
     def _function(self, ctx: ReadContext) -> Callable[..., Any]:
         if type(self).process is not Saver.process:
             return self.process
-        return partial(self._save, ctx.links.shared.setdefault(("saved", id(self)), {}))
+        return partial(self._save, ctx.links.shared.setdefault(("saved", id(self)), {}), ctx.links.report)
 
     def process(self, item: Any) -> str:
-        return self._save({}, item)
+        return self._save({}, None, item)
 
-    def _save(self, names: dict[str, Any], item: Any) -> str:
+    def _save(self, names: dict[str, str], report: Callable[[str, int], None] | None, item: Any) -> str:
+        """`names` has what this reader has saved. Whoever hears the `report` compares the readers."""
         name, data = pair(item, "(name, data) pairs")
-        path = path_for(name, self.fn)
-        if self.fn is not None and (first := names.setdefault(os.path.abspath(path), repr(name))) != repr(
-            name
-        ):
-            raise ValueError(
-                f"{first} and {name!r} would both be saved as {path!r}. Give save_to_disk() a filepath_fn "
-                "that tells them apart."
-            )
+        path, fix = path_for(name, self.fn), "Give save_to_disk() a filepath_fn that tells them apart."
+        if self.fn is not None:
+            if (first := names.setdefault(os.path.abspath(path), repr(name))) != repr(name):
+                raise ValueError(f"{first} and {name!r} would both be saved as {path!r}. {fix}")
+            if report is not None:
+                report(f"Two inputs were saved as {path!r}. {fix}", crc32(ascii(name).encode()))
         with atomic(path) as file:
             for piece in pieces_for(self.mode, data):
                 file.write(piece.encode() if isinstance(piece, str) else piece)
@@ -173,11 +170,13 @@ def write_tar_shards(
     remaining = _files(samples)
     files = next(remaining, None)
     replaces = os.path.exists(pattern % 0)
-    with ExitStack() as renames:
+    renames: list[ExitStack] = []
+    with ExitStack() as unfinished:
         while files is not None:
             paths.append(pattern % len(paths))
+            renames.append(unfinished.enter_context(ExitStack()))
             with (
-                renames.enter_context(atomic(paths[-1])) as file,
+                renames[-1].enter_context(atomic(paths[-1])) as file,
                 compressing(file) as plain,
                 tarfile.open(fileobj=plain, mode="w", encoding="utf-8") as tar,
             ):
@@ -190,13 +189,17 @@ def write_tar_shards(
                     if files is None or tar.offset + _stored_size(files) > max_bytes:
                         break
             if not replaces:  # there are no old shards to mix with, so this one can be used at once
-                renames.close()
+                renames[-1].close()
         if replaces and not paths:
             raise ValueError(
                 f"write_tar_shards() was given no samples, so {pattern % 0!r} is still the old one."
             )
         if replaces:
             remove_numbered(pattern)
+        for (
+            rename
+        ) in renames:  # the first goes first, so that a later run finds whatever a killed one has left
+            rename.close()
     if paths:
         TarSource(paths).build_index()
     return paths

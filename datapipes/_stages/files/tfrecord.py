@@ -15,8 +15,7 @@ from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least
 from datapipes._errors.errors import Failure
 from datapipes._formats.limits import MAX_RECORD
-from datapipes._formats.tf_example import decode_example
-from datapipes._formats.tfrecord import bad_record, records
+from datapipes._formats.tfrecord import bad_record, decode_example, records
 from datapipes._store.items import named_stream, opened
 
 TFRecordExample = dict[str, Any]

@@ -117,7 +117,7 @@ def test_many_processes_make_each_entry_once():
     assert sorted(Path("log").read_text().split()) == names
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_five_thousand_entries():
     names = list(map(str, range(5000)))
     assert list(cached(names)) == list(cached(names, never)) == [f"c/{name}" for name in names]

@@ -6,6 +6,7 @@ import datetime
 import decimal
 import errno
 import functools
+import io
 import multiprocessing
 import os
 import pickle
@@ -227,6 +228,7 @@ def two_epochs_on_a_rank(rank, folder):
         return [firsts(loader) for _ in range(2)]
 
 
+@pytest.mark.slow
 def test_ranks_share_the_items_of_a_users_function():
     first, second = run_ranks(two_epochs_on_a_rank, 2, os.getcwd())
     assert [sorted(first[epoch] + second[epoch]) for epoch in (0, 1)] == [list(range(20))] * 2
@@ -267,6 +269,57 @@ def test_one_key_serves_several_datasets_and_arguments():
         assert len(calls) == count
 
 
+@dataclasses.dataclass
+class Scale:
+    factor: int
+
+    def __call__(self, number):
+        return number * self.factor
+
+
+def scaling(factor):
+    return lambda number: number * factor
+
+
+@pytest.mark.parametrize("make", [Scale, scaling, lambda factor: Scale(factor).__call__])
+def test_one_key_serves_functions_that_hold_other_numbers(make):
+    runs = [run_once(IterableWrapper([1, 2]).map(make(factor)).cache("v1")) for factor in (2, 3, 2)]
+    assert runs == [([2, 4], 0), ([3, 6], 0), ([2, 4], 2)]
+
+
+@dataclasses.dataclass
+class Measured:
+    text: str
+
+    def __post_init__(self):
+        self.length = len(self.text)
+
+
+def test_a_dataclass_keeps_what_it_has_beside_its_fields():
+    pipe = IterableWrapper(["abc"]).map(Measured).cache()
+    assert [vars(item) for _ in range(2) for item in pipe] == [{"text": "abc", "length": 3}] * 2
+
+
+def test_a_list_of_streams_is_not_taken_for_another():
+    for seed in (0, 1):
+        (image,) = IterableWrapper([io.BytesIO(image_bytes(pixels(seed)))]).decode_image(None).cache()
+        assert np.array_equal(image.permute(1, 2, 0), pixels(seed))
+
+
+def test_a_batch_that_lost_a_sample_is_made_again():
+    broken = {1}
+
+    def flaky(number):
+        if number in broken:
+            raise ValueError(number)
+        return number
+
+    pipe = IterableWrapper(range(4)).batch(2).map(flaky, each=True, on_error="skip").cache()
+    assert list(map(list, pipe)) == [[0], [2, 3]]
+    broken.clear()
+    assert list(map(list, pipe)) == [[0, 1], [2, 3]]
+
+
 class Noise(ItemStage):
     def __init__(self, datapipe):
         super().__init__(datapipe)
@@ -281,6 +334,7 @@ def test_a_users_stage_that_draws_is_refused():
         list(Noise(range(3)).cache())
 
 
+@pytest.mark.slow
 def test_the_items_of_a_pipe_object_go_with_it():
     script = "from datapipes.iter import *; import os; p = IterableWrapper([1]).map(str).cache(); list(p)"
     subprocess.run([sys.executable, "-c", f"{script}; assert os.listdir('cache/items')"], check=True)

@@ -6,6 +6,7 @@ from datapipes.iter import FileLister, IterableWrapper
 
 TWO_SERVICES = {name: SERVICES[name] for name in ("2 threads", "3 processes")}
 NUMBERS = list(range(9))
+FULL = pytest.mark.full
 
 
 @pytest.fixture
@@ -22,12 +23,13 @@ def flat(batches):
 @pytest.mark.parametrize(
     "parse",
     [
-        lambda files: files.readlines(skip_lines=1, return_path=False).map(int),
+        pytest.param(lambda files: files.readlines(skip_lines=1, return_path=False).map(int), marks=FULL),
         lambda files: files.readlines(return_path=False).map(int, on_error="skip"),
-        lambda files: files.parse_csv_as_dict().map(lambda row: row["n"]),
-        lambda files: files.parse_jsonl(on_error="skip"),
+        pytest.param(lambda files: files.parse_csv_as_dict().map(lambda row: row["n"]), marks=FULL),
+        pytest.param(lambda files: files.parse_jsonl(on_error="skip"), marks=FULL),
     ],
 )
+@pytest.mark.slow
 def test_parsed_files_keep_the_promises(folder, parse):
     def make():
         files = FileLister(folder).shuffle().sharding_filter(lanes=2).open_files()
@@ -36,6 +38,7 @@ def test_parsed_files_keep_the_promises(folder, parse):
     assert [flat(epoch) for epoch in check_promises(make, TWO_SERVICES)] == [NUMBERS] * 2
 
 
+@FULL
 def test_a_piped_listing_keeps_the_promises(folder):
     def make():
         files = IterableWrapper([folder]).list_files().sharding_filter().open_files()
@@ -44,6 +47,7 @@ def test_a_piped_listing_keeps_the_promises(folder):
     assert check_promises(make, TWO_SERVICES)[0] == [path.read_text() for path in sorted(folder.iterdir())]
 
 
+@FULL
 @pytest.mark.parametrize("shard_first", [True, False])
 def test_one_parquet_file_keeps_the_promises(tmp_path, shard_first):
     pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")

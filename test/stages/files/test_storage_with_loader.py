@@ -25,6 +25,7 @@ def shards(tmp_path):
     return FileLister(tmp_path, "*.tar")
 
 
+@pytest.mark.slow
 def test_shards(shards):
     def make():
         members = shards.shuffle().sharding_filter(lanes=2).open_files("b").load_from_tar()
@@ -58,6 +59,7 @@ def cache(folder, names):
     )
 
 
+@pytest.mark.full
 def test_a_cache_in_lanes(tmp_path):
     names = IterableWrapper("abc").shuffle().sharding_filter(lanes=2)
     for texts in check_promises(lambda: cache(tmp_path, names)):
@@ -70,6 +72,15 @@ def test_workers_fill_an_empty_cache_before_the_sharding_point(tmp_path):
     with DataLoader2(pipe, reading_service=workers(3)) as loader:
         assert list(loader) == list("aAbBcC")
     assert (tmp_path / "log").read_text() == "abc"
+
+
+def test_two_workers_never_save_two_names_as_one_file(tmp_path):
+    files = (
+        IterableWrapper([("train/a", "1"), ("test/a", "2")]).sharding_filter(lanes=2).shuffle(buffer_size=2)
+    )
+    pipe = files.save_to_disk(filepath_fn=lambda name: tmp_path / os.path.basename(name))
+    with DataLoader2(pipe, reading_service=workers()) as loader, pytest.raises((ValueError, RuntimeError)):
+        list(loader)
 
 
 def test_the_cache_timeout_adapter(tmp_path):

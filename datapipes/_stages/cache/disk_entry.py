@@ -1,4 +1,4 @@
-"""One entry of the disk cache. Users keep these files, so docs/formats.md describes the layout.
+"""One entry of the disk cache, and what it was made from. docs/formats.md describes the layout.
 
 Invariants: only the holder of the lock writes; every file appears whole; and a record that says "begun" is
 in place before the first file is, so that a reader never takes a part of an entry for all of it.
@@ -9,16 +9,19 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import Any
 
 import filelock
 
-from datapipes._store.atomic import FOLDER as FOLDER
-from datapipes._store.atomic import atomic
+from datapipes._errors.masking import mask, revealed
+from datapipes._stages.files.signed_urls import unsigned
+from datapipes._store.atomic import FOLDER, atomic
 
 FORMAT = 1
+EVERYBODY, OWNER = 0o666, 0o600
 
 
 class Entry:
@@ -27,14 +30,9 @@ class Entry:
     def __init__(self, path: str) -> None:
         self.path = path
         self._folder, name = os.path.split(path.rstrip(os.sep))
-        self._record = os.path.join(self._folder, FOLDER, name + ".json")
-        self._input = os.path.join(self._folder, FOLDER, name + ".input")
-        self._lock = os.path.join(self._folder, FOLDER, name + ".lock")
-
-    @property
-    def tag(self) -> str:
-        """Names this entry's partial files."""
-        return hashlib.sha256(os.fsencode(os.path.abspath(self.path))).hexdigest()[:16]
+        stem = os.path.join(self._folder, FOLDER, name)
+        self._record, self._input, self._lock = f"{stem}.json", f"{stem}.input", f"{stem}.lock"
+        self.tag = hashlib.sha256(os.fsencode(os.path.abspath(path))).hexdigest()[:16]  # of its partial files
 
     def files(self) -> list[str] | None:
         """The paths of a complete entry, or None. It takes no lock, so a full cache may be read-only."""
@@ -83,22 +81,16 @@ class Entry:
             with suppress(OSError):
                 os.unlink(path)
 
-    @contextmanager
-    def locked(self, timeout: float) -> Iterator[None]:
+    def locked(self, timeout: float) -> AbstractContextManager[Any]:
         """The system frees the lock of a process that dies, so none is ever stale."""
         os.makedirs(os.path.dirname(self._lock), exist_ok=True)
-        lock = filelock.FileLock(self._lock)
         try:
-            lock.acquire(timeout=timeout)
+            return filelock.FileLock(self._lock).acquire(timeout=timeout)
         except filelock.Timeout:
             raise TimeoutError(
                 f"Another process has been writing the cache entry {self.path!r} for over {timeout} seconds. "
                 "Allow more with end_caching(timeout=...) or the CacheTimeout adapter."
             ) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def begin(self) -> None:
         self._write(None)
@@ -116,3 +108,68 @@ class Entry:
     def _write(self, names: Any) -> None:
         with atomic(self._record, self.tag) as file:
             file.write(json.dumps({"format": FORMAT, "files": names}).encode() + b"\n")
+
+
+def _parts(item: Any) -> Iterator[Any]:
+    """The plain values in an item."""
+    if isinstance(item, Mapping | tuple | list):
+        for part in item.values() if isinstance(item, Mapping) else item:
+            yield from _parts(part)
+    elif isinstance(item, str | os.PathLike):
+        yield str(revealed(item))
+    elif isinstance(item, bytes | int | float):
+        yield item
+
+
+def _digest(parts: list[Any], spell: Callable[[Any], Any]) -> str:
+    spelled = [unsigned(part) if type(part) is str and "://" in part else spell(part) for part in parts]
+    return hashlib.sha256(ascii(spelled).encode()).hexdigest()[:32]
+
+
+class Input:
+    """An item that goes into the cached section, with the local files that it names as they are now."""
+
+    def __init__(self, item: Any, entry_path: str) -> None:
+        self._parts, entry = list(_parts(item)), os.path.realpath(entry_path)
+        self._folder = os.path.dirname(entry)
+        real = {
+            each: os.path.realpath(each) for each in self._parts if type(each) is str and os.path.isfile(each)
+        }
+        self._files = {name: path for name, path in real.items() if path != entry}
+        # From the cache's folder, so that the data and its cache can move together.
+        places = {name: os.path.relpath(path, self._folder) for name, path in self._files.items()}
+        self.note: dict[str, Any] = {
+            "item": _digest(self._parts, lambda part: part),
+            "resolved": _digest(self._parts, lambda part: places.get(part, part)),
+            "files": [
+                [places[name], (status := os.stat(name)).st_size, status.st_mtime_ns] for name in places
+            ],
+        }
+
+    def is_another_than(self, note: dict[str, Any]) -> bool:
+        """Whether `note` is of another input. Files that are gone may only have moved, and are no other."""
+        if note["item"] == self.note["item"] or note["resolved"] == self.note["resolved"]:
+            return False
+        places = [os.path.join(self._folder, file[0]) for file in note["files"]]
+        return not places or any(map(os.path.exists, places))
+
+    def has_changed_since(self, note: dict[str, Any]) -> bool:
+        """An archive that was deleted once it was unpacked has not."""
+        if note["item"] != self.note["item"] and note["resolved"] != self.note["resolved"]:
+            return True
+        now, then = ([file[1:] for file in each["files"]] for each in (self.note, note))
+        return bool(now) and now != then
+
+    def mode(self) -> int:
+        """The most permissions for a copy. Only an address that needs no secret is known to be public."""
+        mode = EVERYBODY
+        for part in self._parts:
+            if isinstance(part, str) and "://" in part:
+                public = part.startswith(("http://", "https://", "file://")) and mask(part) == part
+                mode &= EVERYBODY if public else OWNER
+        for path in self._files.values():
+            mode &= os.stat(path).st_mode | OWNER
+            for folder in Path(path).parents:
+                if not Path(self._folder).is_relative_to(folder):  # or it guards the copy too
+                    mode &= (folder.stat().st_mode & 0o011) * 6 | OWNER
+        return mode
