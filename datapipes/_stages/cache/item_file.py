@@ -1,9 +1,9 @@
 """The file in which all the processes of a machine keep the items of one `cache()`.
 
 It has a header, a table with a slot for each item, and the items' records. Invariants: a record is appended
-by one call and never changes; it enters its slot only once it is whole; and it is believed only if its checksum
-holds. So no lock guards the data, and whatever happens to a writer, the disk or the folder costs an item's
-making. A *claim* on a number only keeps others from making that item too.
+by one call and never changes; it enters its slot only once it is whole; and it is believed only if its
+checksum holds. So no lock guards the data, and whatever happens to a writer, the disk or the folder costs an
+item's making. A *claim* on a number only keeps others from making that item too.
 """
 
 from __future__ import annotations
