@@ -57,7 +57,6 @@ def beside_datasets(dataset: Any, source: Any) -> Row:
         "datasets, in DataLoader": lambda: DataLoader(dataset, BATCH, shuffle=True),
         "ours": ours(source.shuffle().sharding_filter().batch(BATCH).collate()),
     }
-    list(contenders["ours"]())  # which decodes the files into the cache, as `datasets` has converted them
     return Row(len(source), lambda batch: list(map(int, batch["id"])), contenders)
 
 
@@ -90,7 +89,7 @@ def first(folder: Path, scale: float, rounds: int, clock: Clock) -> None:
 
 
 def csv(folder: Path, scale: float, rounds: int, clock: Clock) -> None:
-    pyarrow.csv.write_csv(table_of(np.arange(int(200_000 * scale)), 60), path := str(folder / "data/a.csv"))
+    pyarrow.csv.write_csv(table_of(np.arange(int(100_000 * scale)), 60), path := str(folder / "data/a.csv"))
     dataset = datasets.Dataset.from_csv(path, cache_dir=str(folder / "hub"))
     measure("csv", beside_datasets(dataset, CsvSource(path)), rounds, clock)
 
@@ -143,6 +142,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--scale", type=float, default=1, help="so many times the rows")
     parser.add_argument("--cpu", action="store_true", help="count processor time, for a busy machine")
     options = parser.parse_args(arguments)
+    clock = time.process_time if options.cpu else time.perf_counter
     torch.set_num_threads(1)
     datasets.disable_progress_bars()
     print("| Row | Contender | Speed as a ratio, or time | Range | Thousand samples a second |")
@@ -150,12 +150,7 @@ def main(arguments: list[str] | None = None) -> None:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["DATAPIPES_CACHE_DIR"] = f"{folder}/cache"
             Path(folder, "data").mkdir()
-            ROWS[name](
-                Path(folder),
-                options.scale,
-                options.rounds,
-                time.process_time if options.cpu else time.perf_counter,
-            )
+            ROWS[name](Path(folder), options.scale, options.rounds, clock)
 
 
 if __name__ == "__main__":

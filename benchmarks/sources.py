@@ -30,7 +30,7 @@ from datapipes.iter import FileLister, JsonlSource, ParquetSource, TarSource, To
 
 Epoch = Callable[[], Iterable[Any]]
 SHARDS = 16
-_LONGEST = 1.5  # seconds of an epoch; the rest of a slower one is taken to go at the same speed
+_TIMED_ONCE_FROM = 1.5  # seconds of an epoch
 
 
 class Row(NamedTuple):
@@ -69,7 +69,7 @@ def litdata(
     return {"litdata": lambda: loader}
 
 
-def hugging_face(folder: Path, kind: str, size: int, view: Callable[[Any], Any]) -> dict[str, Epoch]:
+def hugging_face(folder: Path, size: int) -> dict[str, Epoch]:
     """It converts the files to Arrow once, which is not timed."""
     if find_spec("datasets") is None:
         return {}
@@ -77,7 +77,7 @@ def hugging_face(folder: Path, kind: str, size: int, view: Callable[[Any], Any])
 
     datasets.disable_progress_bars()
     files = sorted(map(str, (folder / "data").iterdir()))
-    dataset = view(getattr(datasets.Dataset, f"from_{kind}")(files, cache_dir=str(folder / "hub")))
+    dataset = datasets.Dataset.from_json(files, cache_dir=str(folder / "hub"))
     return {"Hugging Face": lambda: dataset.shuffle(keep_in_memory=True).iter(size)}
 
 
@@ -86,7 +86,7 @@ def tokens(folder: Path, scale: float) -> Row:
     windows = np.random.default_rng(0).integers(0, 50_000, (count, length), np.uint16)
     windows[:, 0] = np.arange(count)
     windows.tofile(path := folder / "data/tokens.bin")
-    mapped = np.memmap(path, np.uint16, "r")
+    mapped = np.asarray(np.memmap(path, np.uint16, "r"))  # slices of the memmap class itself are slow
 
     class Windows(torch.utils.data.Dataset):
         def __len__(self) -> int:
@@ -96,7 +96,7 @@ def tokens(folder: Path, scale: float) -> Row:
             return torch.from_numpy(mapped[index * length : (index + 1) * length].astype(np.int64))
 
     def loop() -> Iterator[Any]:
-        rows = np.asarray(mapped).reshape(-1, length)
+        rows = mapped.reshape(-1, length)
         return (torch.from_numpy(rows[places].astype(np.int64)) for places in permuted(count, size))
 
     def widened(batch: list[Any]) -> torch.Tensor:
@@ -134,7 +134,6 @@ def parquet(folder: Path, scale: float) -> Row:
 
     contenders = {
         "loop": loop,
-        **hugging_face(folder, "parquet", size, lambda dataset: dataset.with_format("numpy")),
         "ours": ours(pipe()),
         "ours, empty cache": cold,
     }
@@ -156,7 +155,7 @@ def jsonl(folder: Path, scale: float) -> Row:
     contenders = {
         "our streaming readers": ours(streamed.shuffle().batch(size)),
         "loop": loop,
-        **hugging_face(folder, "json", size, lambda dataset: dataset),
+        **hugging_face(folder, size),
         **litdata(folder, rows, size, collate_fn=list),
         "ours": ours(JsonlSource(folder / "data").shuffle().sharding_filter().batch(size)),
     }
@@ -201,27 +200,23 @@ def tar(folder: Path, scale: float) -> Row:
 ROWS = {row.__name__: row for row in (tokens, parquet, jsonl, tar)}
 
 
-def epoch_seconds(row: Row, epoch: Epoch, clock: Callable[[], float]) -> float:
+def epoch_seconds(epoch: Epoch, clock: Callable[[], float]) -> float:
     start = clock()
-    for count, batch in enumerate(epoch(), 1):
-        if not count % 8 and (spent := clock() - start) > _LONGEST:
-            return spent * row.samples / (count * len(row.ids(batch)))
+    for _ in epoch():
+        pass
     return clock() - start
 
 
 def measure(name: str, row: Row, rounds: int, clock: Callable[[], float]) -> None:
     for contender, epoch in row.contenders.items():
-        start, ids, cut = clock(), [], False
-        for batch in epoch():
-            ids += row.ids(batch)
-            if cut := clock() - start > _LONGEST:
-                break
-        if ids == sorted(ids) or len(set(ids)) != len(ids) or not (cut or len(ids) == row.samples):
+        ids = [number for batch in epoch() for number in row.ids(batch)]
+        if ids == sorted(ids) or not len(set(ids)) == len(ids) == row.samples:
             raise SystemExit(f"On {name}, {contender} does not give each sample once, shuffled.")
     seconds: dict[str, list[float]] = {contender: [] for contender in row.contenders}
     for _ in range(rounds):
         for contender, epoch in row.contenders.items():
-            seconds[contender].append(epoch_seconds(row, epoch, clock))
+            own = seconds[contender]
+            own.append(own[0] if own and own[0] > _TIMED_ONCE_FROM else epoch_seconds(epoch, clock))
     reference = next(iter(seconds.values()))
     for contender, own in seconds.items():
         ratios = [theirs / mine for theirs, mine in zip(reference, own)]

@@ -1,6 +1,7 @@
-"""A CSV file as blocks of whole rows, which `pyarrow.csv` parses one at a time.
+"""A CSV file as blocks of whole rows, each of which can be parsed alone, and the types of its columns.
 
-Cells are always parsed as text, and converted afterwards. A file is given as a buffer of UTF-8.
+`pyarrow.csv` parses a block whose rows are all sound. Any other is left to the rules in `csv_table`, which
+also read the header. Cells are parsed as text, and converted afterwards. A file is a buffer of UTF-8.
 """
 
 from __future__ import annotations
@@ -8,25 +9,22 @@ from __future__ import annotations
 import codecs
 import csv
 import functools
+import operator
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from datapipes._errors.checks import require
-from datapipes._formats.csv_table import repeated
-from datapipes._formats.delimiters import find_delimiter, is_blank
+from datapipes._errors.errors import Failure
+from datapipes._formats.csv_table import SAMPLE_SIZE, Header, Table, as_dicts, read_header
 from datapipes._store.errors import too_long
 from datapipes._store.local_file import ENCODING_FIX
 
 # A block ends with the first row that reaches past so many bytes. `shuffle(chunks=)` depends on it for ever.
 BLOCK_BYTES = 1 << 24
-_START_LINES, _START_BYTES = 50, 1 << 20  # which decide the delimiter, and hold the header
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-_AFTER_SPACE = r'^ +"([^"]*)"$'  # a quoted cell, whose quotes pyarrow takes for text
-_LINE_END = re.compile(rb"\r\n?|\n|\Z")
 # The values that a type holds without loss, narrowest first. 007 and +49 are names, as are longer integers.
 _SPELLINGS = {
     "int64": r"0|-?[1-9]\d*",
@@ -37,89 +35,70 @@ _SPELLINGS = {
 TYPES = tuple(_SPELLINGS)
 
 
-class Header(NamedTuple):
-    delimiter: str
-    names: list[str]
-    width: int  # with the unnamed columns that spreadsheets leave at the right
-    end: int  # the offset of the first row
-    spaced: bool = False  # a space follows each of its delimiters, and so is no part of any cell
+class Layout(NamedTuple):
+    """How a file's rows are written. It is stored as JSON."""
+
+    header: Header
+    options: dict[str, Any]  # of `csv.reader`
 
 
-class Parsed(NamedTuple):
-    cells: Any  # a table of text. A row that has the wrong number of cells is all null
-    ragged: list[tuple[int, int, str]]  # the number, the count of cells and the text of each such row
+class _Rows(Table):
+    ragged_fix = "To lose such rows, pass on_error='skip'."
 
 
-def line_at(data: Any, offset: int) -> int:
-    return 1 + sum(1 for _ in re.compile(rb"\r\n?|\n").finditer(data, 0, offset))
+def line_count(data: bytes) -> int:
+    return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
 
 
-def _decoded(name: str, data: Any, start: int, stop: int) -> str:
-    try:
-        return str(data[start:stop], "utf-8")
-    except UnicodeDecodeError as error:
-        line = line_at(data, start + error.start)
-        raise ValueError(
-            f"Line {line} of {name} is not text in the given encoding. {ENCODING_FIX}."
-        ) from error
+def _after_lines(data: Any, start: int, count: int) -> int:
+    return max((line.end() for line in islice(_LINE.finditer(data, start), count)), default=start)
 
 
-def read_header(
-    name: str, data: Any, skip_lines: int, delimiter: str | None, quoted: bool, fieldnames: list[str] | None
-) -> Header:
-    """A file with no header and no rows has no names."""
-    start = len(codecs.BOM_UTF8) * (data[:3] == codecs.BOM_UTF8)
-    for line in islice(_LINE.finditer(data, start), skip_lines):
-        start = line.end()
-    spans = [line.span() for line in islice(_LINE.finditer(data, start, start + _START_BYTES), _START_LINES)]
-    if spans and spans[-1][1] == start + _START_BYTES:  # that line may be cut short
-        spans.pop()
-        if not spans:
-            raise too_long("The first line", name, _START_BYTES)
-    lines = [_decoded(name, data, *span) for span in spans]
-    if lines and (hint := re.fullmatch(r"sep=(.)[\r\n]+", lines[0])):  # Excel's
-        delimiter, start = delimiter or hint[1], spans.pop(0)[1]
-        del lines[0]
-    options: dict[str, Any] = {} if quoted else {"quoting": csv.QUOTE_NONE}
-    delimiter = delimiter or find_delimiter(name, line_at(data, start), lines, options)
-    if fieldnames is not None:
-        return Header(delimiter, fieldnames, len(fieldnames), start)
-    reader = csv.reader(lines, delimiter=delimiter, **options)
-    cells = next((row for row in reader if not is_blank(row)), [])
-    names = [re.sub(_AFTER_SPACE, r"\1", cell).strip() if quoted else cell.strip() for cell in cells]
-    while names[-1:] == [""]:
-        names.pop()
-    if twice := repeated(names):
-        line = line_at(data, spans[reader.line_num - 1][0])
-        raise ValueError(
-            f"The header at line {line} of {name} repeats the column name {twice[0]!r}. If it is a title, "
-            f"pass skip_lines={line}; otherwise also name the columns, with fieldnames=."
-        )
-    spaced = len(names) > 1 and all(cell.startswith(" ") for cell in cells[1 : len(names)])
-    return Header(delimiter, names, len(cells), spans[reader.line_num - 1][1] if spans else start, spaced)
+def _lines(name: str, data: bytes, before: int) -> Iterator[str | Failure]:
+    for number, line in enumerate(_LINE.finditer(data), before + 1):
+        try:
+            yield line[0].decode()
+        except UnicodeDecodeError as error:
+            error.reason = f"Line {number} of {name} is not text in the given encoding. {ENCODING_FIX}."
+            yield Failure(error)
+
+
+def read_layout(
+    name: str, data: Any, skip_lines: int, max_size: int, options: dict[str, Any], names: list[str] | None
+) -> tuple[Layout, int]:
+    """Also gives the offset of the first row."""
+    start = _after_lines(data, len(codecs.BOM_UTF8) * (data[:3] == codecs.BOM_UTF8), skip_lines)
+    lines = _lines(name, data[start : start + 2 * SAMPLE_SIZE], skip_lines)
+    table = _Rows(name, lines, skip_lines, min(max_size, SAMPLE_SIZE), True, options)
+    if (header := read_header(table, names)) is None or not header.names:
+        raise ValueError(f"{name} has no header. Remove it, or check skip_lines={skip_lines}.")
+    return Layout(header, table.options), _after_lines(data, start, table.lines_read - skip_lines)
 
 
 def block_bounds(
-    name: str, data: Any, header: Header, quoted: bool, max_size: int
+    name: str, data: Any, start: int, layout: Layout, max_size: int
 ) -> Iterator[tuple[int, int]]:
     """The start and end of each block. Raises for a quote that would swallow rows, which pyarrow allows."""
 
     def line_end(offset: int) -> int:
-        return _LINE_END.search(data, min(offset, len(data))).end()  # type: ignore[union-attr]
+        return _after_lines(data, min(offset, len(data)), 1)
 
     def block(start: int, stop: int) -> tuple[int, int]:
         if stop - start > BLOCK_BYTES + max_size:
-            raise too_long(f"A row after line {line_at(data, start)}", name, max_size)
+            raise too_long(f"A row after line {line_count(data[:start]) + 1}", name, max_size)
         return start, stop
 
-    edge = b"[^%b\r\n]" % re.escape(header.delimiter.encode())
-    start, stop = header.end, line_end(header.end + BLOCK_BYTES)
-    cells = re.compile(rb'"(?<!%b")[^"]*(?:""[^"]*)*("(?!%b))?' % (edge, edge))
-    for cell in cells.finditer(data, start) if quoted else ():
+    inner = b"[^%b\r\n]" % re.escape(layout.options["delimiter"].encode())
+    # The pattern is searched for far more quickly if it begins with the quote.
+    opening = rb'(?<!%b) *"' if layout.options.get("skipinitialspace") else rb'"(?<!%b")'
+    quoted_cell = re.compile((opening + rb'[^"]*(?:""[^"]*)*("(?!%b))?') % (inner, inner))
+    stop = line_end(start + BLOCK_BYTES)
+    for cell in quoted_cell.finditer(data, start) if layout.options["quoting"] != csv.QUOTE_NONE else ():
         if not cell.lastindex:
             raise ValueError(
-                f"A quote at line {line_at(data, cell.start())} of {name} is not closed at the end of a "
-                "cell. If the file is whole and its quotes are ordinary text, pass quoting=csv.QUOTE_NONE."
+                f"A quote at line {line_count(data[: cell.start()]) + 1} of {name} is not closed at the end "
+                "of a cell. If the file is whole and its quotes are ordinary text, pass "
+                "quoting=csv.QUOTE_NONE."
             )
         while cell.end() > stop:
             if cell.start() < stop:
@@ -132,73 +111,45 @@ def block_bounds(
         start, stop = stop, line_end(stop + BLOCK_BYTES)
 
 
-def parse_block(name: str, block: bytes, header: Header, quoted: bool) -> Parsed:
-    """Blank rows are left out."""
+def parse_block(name: str, block: bytes, layout: Layout, before: int = 0) -> tuple[Any, dict[int, Failure]]:
+    """A table of text, and by number its damaged rows, which are all null. Blank rows are left out.
+
+    `before` is the number of lines above the block, for messages.
+    """
+    arrow, header = require("pyarrow", "parquet"), Header(*layout.header)
+    with suppress(arrow.ArrowInvalid):
+        if (table := _parse_sound(block, header, layout.options)) is not None:
+            return table, {}
+    rows = _Rows(name, _lines(name, block, before), before, len(block), True, layout.options, verbatim=True)
+    records = list(as_dicts(rows, header))
+    damaged = {number: record for number, record in enumerate(records) if type(record) is Failure}
+    records = [{} if type(record) is Failure else record for record in records]
+    return arrow.Table.from_pylist(records, arrow.schema(dict.fromkeys(header.names, "string"))), damaged
+
+
+def _parse_sound(block: bytes, header: Header, options: dict[str, Any]) -> Any:
+    """Gives None or raises where pyarrow cannot give what `csv_table` does."""
+    if options.get("skipinitialspace") or block.startswith(codecs.BOM_UTF8):
+        return None
     arrow, reader = require("pyarrow", "parquet"), require("pyarrow.csv", "parquet")
-    compute, odd = require("pyarrow.compute", "parquet"), {}
-
-    def note(row: Any) -> str:
-        odd[row.number - 1] = row.actual_columns, row.text
-        return "skip"
-
-    numbers = list(map(str, range(header.width)))
+    compute, numbers = require("pyarrow.compute", "parquet"), list(map(str, range(header.width)))
+    quote = options["quoting"] != csv.QUOTE_NONE and '"'
     table = reader.read_csv(
         arrow.py_buffer(block if block.endswith((b"\n", b"\r")) else block + b"\n"),
         reader.ReadOptions(use_threads=False, block_size=len(block) + 2, column_names=numbers),
-        reader.ParseOptions(
-            delimiter=header.delimiter,
-            quote_char=quoted and '"',
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=note,
-        ),
+        reader.ParseOptions(delimiter=options["delimiter"], quote_char=quote, newlines_in_values=True),
         reader.ConvertOptions(column_types=dict.fromkeys(numbers, arrow.string())),
     )
 
     def blank(column: Any) -> Any:
         return compute.or_(compute.equal(column, ""), compute.utf8_is_space(column)).to_numpy()
 
-    sound = np.delete(np.arange(table.num_rows + len(odd)), list(odd))
-    rows = np.full(table.num_rows + len(odd), -1)
-    rows[sound] = np.arange(table.num_rows)
-    kept = np.ones(len(rows), bool)
-    if blank(table.column(0)).any():
-        kept[sound] = ~functools.reduce(np.logical_and, map(blank, table.columns))
-    for number, (_, text) in odd.items():
-        kept[number] = bool(text.replace(header.delimiter, "").strip())
     if not all(blank(column).all() for column in table.columns[len(header.names) :]):
-        raise ValueError(
-            f"{name} has values in a column that its header, {header.names}, does not name. If that line is "
-            "a title, pass skip_lines=; otherwise also name the columns, with fieldnames=."
-        )
-    table = table.select(numbers[: len(header.names)]).rename_columns(header.names)
-    if header.spaced:
-        cells = [
-            compute.replace_substring_regex(each, _AFTER_SPACE, r"\1") if quoted else each for each in table
-        ]
-        table = arrow.table([compute.utf8_ltrim(each, " ") for each in cells], header.names)
-    if odd or not kept.all():
-        table = table.take(arrow.array(rows[kept], mask=rows[kept] < 0))
-    turns = kept.cumsum() - 1
-    return Parsed(table, [(int(turns[number]), *row) for number, row in odd.items() if kept[number]])
-
-
-def scan_block(
-    name: str, data: Any, span: tuple[int, int], header: Header, quoted: bool
-) -> tuple[Parsed, str]:
-    """As `parse_block`, with the line in every error. The text describes the first ragged row, if any."""
-    if not (block := data[slice(*span)]).isascii():
-        _decoded(name, data, *span)
-    parsed = parse_block(name, block, header, quoted)
-    for _, count, text in parsed.ragged[:1]:
-        found = re.search(rb"(?<![^\r\n])%b(?![^\r\n])" % re.escape(text.encode()), block)
-        line = line_at(data, span[0] + (found.start() if found else 0))
-        title = f"If the lines above it are a title, pass skip_lines={line - 1}. " * (count > header.width)
-        return parsed, (
-            f"Line {line} of {name} has {count} cells, and its header has {header.width}. {title}If "
-            f"{header.delimiter!r} is not the separator, pass delimiter=; to lose such rows, on_error='skip'."
-        )
-    return parsed, ""
+        return None
+    table = arrow.table(table.columns[: len(header.names)], header.names)
+    if blank(table.column(0)).any():
+        return table.filter(~functools.reduce(operator.and_, map(blank, table.columns)))
+    return table
 
 
 def fitting_types(column: Any, candidates: Sequence[str]) -> list[str]:
@@ -217,12 +168,16 @@ def fitting_types(column: Any, candidates: Sequence[str]) -> list[str]:
     return list(filter(fits, candidates))
 
 
+def common_type(fitting: list[list[str]]) -> Any:
+    """The narrowest type that fits a column in all files. One with no value fits all, and is text."""
+    kinds = [kind for kind in TYPES if all(kind in own for own in fitting)]
+    return require("pyarrow", "parquet").type_for_alias(kinds[0] if 0 < len(kinds) < len(TYPES) else "string")
+
+
 def converted(column: Any, kind: Any) -> Any:
     """A column of text as an Arrow type. Where that is no text, an empty cell is null."""
     arrow, compute = require("pyarrow", "parquet"), require("pyarrow.compute", "parquet")
-    if (
-        kind not in (arrow.string(), arrow.large_string())
-        and compute.any(empty := compute.equal(column, "")).as_py()
-    ):
+    is_text = kind in (arrow.string(), arrow.large_string())
+    if not is_text and compute.any(empty := compute.equal(column, "")).as_py():
         column = compute.if_else(empty, None, column)
     return column.cast(kind)

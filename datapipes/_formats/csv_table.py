@@ -1,4 +1,4 @@
-"""CSV and TSV files as rows."""
+"""The rules by which lines of CSV or TSV become a header and rows, for `CsvSource` and the stages alike."""
 
 from __future__ import annotations
 
@@ -7,50 +7,57 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from datapipes._errors.errors import Failure, add_note
 from datapipes._formats.delimiters import find_delimiter, is_blank
-from datapipes._formats.text import Text
 from datapipes._store.errors import too_long
 
 # The lines that decide the delimiter, and among which a title may end.
-_SAMPLE, _SAMPLE_SIZE = 50, 2**20
-_EXCEL_HINT = re.compile(r"sep=(.)\n")
+_SAMPLE, SAMPLE_SIZE = 50, 2**20
+_EXCEL_HINT = re.compile(r"sep=(.)[\r\n]+")
+
+
+class Header(NamedTuple):
+    names: list[Any]
+    width: int  # with the unnamed columns that spreadsheets leave at the right
+    origin: str  # as messages name it
 
 
 class Table:
     """The rows of one file, each with `line`, the number of its first line.
 
+    `lines` are those after the first `skip_lines`, with their ends, and with a `Failure` for each bad one.
     With `verbatim`, the delimiter is not looked for: it is that of `options`, or a comma.
     """
 
+    ragged_fix = "To allow rows of any length, pass ragged=True."
+
     def __init__(
         self,
-        text: Text,
+        name: str,
+        lines: Iterator[Any],
         skip_lines: int,
         max_size: int,
         skip_empty: bool,
         options: dict[str, Any],
         verbatim: bool = False,
     ) -> None:
-        self.name, self.line = text.name, skip_lines
+        self.name, self.line = name, skip_lines
         self._skip_lines, self._max_size, self._skip_empty = skip_lines, max_size, skip_empty
         self.options = dict(options)  # of `csv.reader`
-        self._read = skip_lines  # lines given to the csv module
+        self.lines_read = skip_lines  # lines given to the csv module
         self._size = 0  # of the current row
         self._failure: Failure | None = None  # of a line in the current row
-        blocks = text.lines(skip_lines, max_size, keep_ends=True)
-        lines: Iterator[Any] = chain.from_iterable([b] if isinstance(b, Failure) else b for b in blocks)
         sample = [] if verbatim else self._sample(lines)
         if sample and isinstance(sample[0], str) and (hint := _EXCEL_HINT.fullmatch(sample[0])):
             self.options.setdefault("delimiter", hint[1])
-            self._read += 1
+            self.lines_read += 1
             del sample[0]
         if not (verbatim or {"delimiter", "dialect"} & self.options.keys()):
             good = [_remains(line) for line in sample]
             _allow_fields_of(sum(map(len, good)))
-            self.options["delimiter"] = find_delimiter(self.name, self._read + 1, good, self.options)
+            self.options["delimiter"] = find_delimiter(self.name, self.lines_read + 1, good, self.options)
         self._reader = csv.reader(self._counted(chain(sample, lines)), **self.options)
 
     @staticmethod
@@ -59,7 +66,7 @@ class Table:
         for line in lines:
             sample.append(line)
             size += len(text := _remains(line))
-            if not text or len(sample) == _SAMPLE or size > _SAMPLE_SIZE:
+            if not text or len(sample) == _SAMPLE or size > SAMPLE_SIZE:
                 break
         return sample
 
@@ -67,7 +74,7 @@ class Table:
         max_size = self._max_size
         allowed = min(max_size, csv.field_size_limit())
         for line in lines:
-            self._read += 1
+            self.lines_read += 1
             if type(line) is Failure:
                 self._failure = self._failure or line
                 if not (text := _remains(line)):
@@ -84,12 +91,12 @@ class Table:
     def __iter__(self) -> Iterator[Any]:
         reader, skip_empty = self._reader, self._skip_empty
         while True:
-            self.line, self._size, self._failure = self._read + 1, 0, None
+            self.line, self._size, self._failure = self.lines_read + 1, 0, None
             try:
                 row = next(reader, None)
             except csv.Error as error:
                 failure = self._failure or Failure(self._malformed(error))
-                if self._read > self.line:  # the next row's start is unknown, so none can be trusted
+                if self.lines_read > self.line:  # the next row's start is unknown, so none can be trusted
                     add_note(failure.error, f"From line {self.line}, the rest of the file cannot be read.")
                     raise failure.error from None
                 yield failure
@@ -116,7 +123,7 @@ class Table:
             ValueError(
                 f"Line {self.line} of {self.name} has {len(row)} cells, but {since} has {width}. {title}"
                 f"If {self._reader.dialect.delimiter!r} is not the separator, pass delimiter=. "
-                "To allow rows of any length, pass ragged=True."
+                + self.ragged_fix
             )
         )
 
@@ -158,17 +165,11 @@ def as_lists(table: Table, ragged: bool, as_tuple: bool) -> Iterator[Any]:
 
 
 def as_dicts(
-    table: Table, fieldnames: list[Any] | None, ragged: bool, restkey: Any, restval: Any
+    table: Table, header: Header, ragged: bool = False, restkey: Any = None, restval: Any = None
 ) -> Iterator[Any]:
-    """The rows by the names in the header or in `fieldnames`, with a `Failure` in place of each bad one."""
-    rows, names, since = iter(table), fieldnames, "fieldnames="
-    width = len(names or ())
-    if names is None:
-        if (header := next((row for row in rows if not is_blank(row)), None)) is None:
-            return
-        names, width, since = _names(table, header), len(header), f"the header at line {table.line}"
-    named = len(names)
-    for row in rows:
+    """The rows after the header by its names, with a `Failure` in place of each bad one."""
+    (names, width, since), named = header, len(header.names)
+    for row in table:
         if type(row) is Failure:
             yield row
         elif len(row) == width and (named == width or is_blank(row[named:])):
@@ -206,12 +207,24 @@ def repeated(names: Sequence[Any]) -> list[Any]:
     return [name for name, count in Counter(names).items() if count > 1]
 
 
-def _names(table: Table, header: Any) -> list[Any]:
-    """The column names, without the empty ones that spreadsheets leave at the right."""
+def checked_fieldnames(fieldnames: Any) -> list[Any] | None:
+    names = None if fieldnames is None else list(fieldnames)
+    if isinstance(fieldnames, str) or repeated(names or ()):
+        raise ValueError(f"fieldnames must be a list of different names, got {fieldnames!r}.")
+    return names
+
+
+def read_header(table: Table, fieldnames: list[Any] | None) -> Header | None:
+    """`fieldnames`, or else the first row that is not blank. None if there is no such row."""
+    if fieldnames is not None:
+        return Header(fieldnames, len(fieldnames), "fieldnames=")
+    header = next((row for row in table if type(row) is Failure or not is_blank(row)), None)
+    if header is None:
+        return None
     if type(header) is Failure:  # skipping it would make the next row the header
         raise header.error
     names = list(header)
-    while is_blank(names[-1:]):
+    while names and is_blank(names[-1:]):
         names.pop()
     if twice := repeated(names):
         raise ValueError(
@@ -224,4 +237,4 @@ def _names(table: Table, header: Any) -> list[Any]:
             f"In the header at line {table.line} of {table.name}, a space follows each separator. Pass "
             "skipinitialspace=True to remove such spaces from names and values, or False to keep them."
         )
-    return names
+    return Header(names, len(header), f"the header at line {table.line}")

@@ -1,12 +1,12 @@
 """A decoded chunk of a table as the cache holds it, laid out for taking single rows.
 
-Each row has a *record* of fixed width: its numbers, and where its texts and bytes lie in the file. So one
-copy takes all that is known of a row. The file has, in this order:
+Each row has a *record* of fixed width: where its texts and bytes lie in the file, its numbers, and a bit for
+each of these that is null. So one copy takes all that is known of a row, where Arrow's `take` would cost
+tens of microseconds for each chunk that a shuffled batch comes from. The file has, in this order:
 
 - the texts, and the remaining columns as Arrow streams, as they were decoded;
 - the records;
-- if any value in them is null, for each row a bit for each value;
-- the first row, start and end of each stream, and the counts of streams, of bytes of such bits, and of rows.
+- the first row, start and end of each stream, and the counts of streams and of rows.
 """
 
 from __future__ import annotations
@@ -51,6 +51,7 @@ class RowLayout:
             self._numbers.append((by_dtype[dtype], dtype, span))
         self.in_records = [*self.texts, *(name for names in by_dtype.values() for name in names)]
         self.others = [name for name in self.names if name not in set(self.in_records)]
+        self.nulls = slice(width, (width := width + -(-len(self.in_records) // 8)))
         self.width = width + -width % 8
 
     def spans(self, records: Records) -> NDArray[np.int64]:
@@ -64,10 +65,9 @@ class RowLayout:
     def pieces(self, tables: Iterable[Any]) -> Iterator[Any]:
         """The file for the rows of some tables of this schema. One of them is in memory at a time."""
         arrow, offset, rows = require("pyarrow", "parquet"), 0, 0
-        all_records, all_nulls, streams = [], [], []
+        all_records, streams = [], []
         for batch in (batch for table in tables for batch in table.to_batches() if batch.num_rows):
             all_records.append(records := self._records(batch))
-            all_nulls.append(self._nulls(batch))
             for number, (name, is_text) in enumerate(self.texts.items()):
                 array = batch.column(name).cast(arrow.large_string() if is_text else arrow.large_binary())
                 _, offsets, data = array.buffers()
@@ -83,12 +83,9 @@ class RowLayout:
                 yield from (bytes(-offset % 8), stream := sink.getvalue())
                 streams += [rows, (start := offset + -offset % 8), (offset := start + len(stream))]
             rows += batch.num_rows
-        yield bytes(-offset % 64)  # so that a record lies in as few of the processor's cache lines as it can
+        yield bytes(-offset % 8)
         yield from (records.tobytes() for records in all_records)
-        null_bytes = all_nulls[0].shape[1] if any(nulls.any() for nulls in all_nulls) else 0
-        yield from (nulls[:, :null_bytes].tobytes() for nulls in all_nulls)
-        yield bytes(-rows * null_bytes % 8)
-        yield np.array([*streams, len(streams) // 3, null_bytes, rows], np.int64).tobytes()
+        yield np.array([*streams, len(streams) // 3, rows], np.int64).tobytes()
 
     def _records(self, batch: Any) -> Records:
         records = np.zeros((batch.num_rows, self.width), np.uint8)
@@ -97,15 +94,11 @@ class RowLayout:
             columns = (batch.column(name) for name in names)
             filled = (column.fill_null(zero) if column.null_count else column for column in columns)
             values[...] = np.stack([column.to_numpy(zero_copy_only=False) for column in filled]).T
-        return records
-
-    def _nulls(self, batch: Any) -> NDArray[np.uint8]:
-        bits = np.zeros((batch.num_rows, -(-len(self.in_records) // 8)), np.uint8)
         for number, name in enumerate(self.in_records):
             if batch.column(name).null_count:
                 nulls = batch.column(name).is_null().to_numpy(zero_copy_only=False).view(np.uint8)
-                bits[:, number // 8] |= nulls << number % 8
-        return bits
+                records[:, self.nulls.start + number // 8] |= nulls << number % 8
+        return records
 
 
 class DecodedRows:
@@ -116,11 +109,9 @@ class DecodedRows:
             self._buffer = file.read_buffer()
         self.data = memoryview(self._buffer).cast("B")
         words = np.frombuffer(self.data, np.int64)
-        streams, null_bytes, rows = words[-3:].tolist()
-        end = len(words) - 3 - 3 * streams
-        self._streams = words[end:-3].reshape(streams, 3)
-        end -= -(-rows * null_bytes // 8)
-        self.nulls = words[end:].view(np.uint8)[: rows * null_bytes].reshape(rows, -1) if null_bytes else None
+        streams, rows = words[-2:].tolist()
+        end = len(words) - 2 - 3 * streams
+        self._streams = words[end:-2].reshape(streams, 3)
         self._columns: dict[int, dict[str, Column]] = {}
         self.records = words[end - rows * layout.width // 8 : end].view(np.uint8).reshape(rows, layout.width)
 
@@ -168,15 +159,7 @@ class TakenRows:
             turns = np.empty(len(rows), np.int64)
             turns[order] = np.arange(len(rows))
             self._records = records.take(turns, 0)
-        self._nulls = None
-        for number, chunk in enumerate(chunks):
-            if chunk.nulls is not None:
-                if self._nulls is None:
-                    self._nulls, turns_of = (
-                        np.zeros((len(rows), chunk.nulls.shape[1]), np.uint8),
-                        dict(groups(which)),
-                    )
-                self._nulls[turns_of[number]] = chunk.nulls[rows[turns_of[number]]]
+        self._has_nulls = self._records[:, layout.nulls].any()
         self._data = [chunk.data for chunk in chunks] if layout.texts else []
 
     def dicts(self, span: slice) -> list[Any]:
@@ -185,8 +168,8 @@ class TakenRows:
         columns, failed = self._lists(span)
         for names, values in layout.numbers(records):
             columns.update(zip(names, values.T.tolist()))
-        if self._nulls is not None:
-            nulls = np.unpackbits(self._nulls[span], axis=1, bitorder="little")
+        if self._has_nulls:
+            nulls = np.unpackbits(records[:, layout.nulls], axis=1, bitorder="little")
             for turn, number in np.argwhere(nulls).tolist():
                 columns[layout.in_records[number]][turn] = None
         rows: list[Any] = rows_from(layout.names, [columns[name] for name in layout.names])
@@ -199,13 +182,15 @@ class TakenRows:
     def batch(self, span: slice, allocate: Allocate | None) -> dict[str, Any] | None:
         """What default collation makes of those rows, as a `Gatherer` gives it."""
         layout, records = self._layout, self._records[span]
-        if self._nulls is not None and self._nulls[span].any():
+        if self._has_nulls and records[:, layout.nulls].any():
             return None
         columns, failed = self._lists(span)
         if failed:
             return None
-        for name in layout.others:
-            columns[name] = collate(allocate, columns[name])
+        try:
+            columns |= {name: collate(allocate, columns[name]) for name in layout.others}
+        except Exception:  # collating the rows raises it with the column's name
+            return None
         for names, values in layout.numbers(records):
             if values.dtype == np.uint64 and values.max() >= 2**63:
                 return None

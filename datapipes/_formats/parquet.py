@@ -2,51 +2,46 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 from datapipes._errors.checks import require
-from datapipes._store.errors import too_large
 
 # Bytes that are read together from one column.
 _READ_SIZE = 1 << 20
 # A gap between two wanted columns is fetched with them if that is quicker than another request.
 _LARGEST_GAP = 1 << 18
+# NaN passes these tests, and statistics do not show it.
+_NEGATION = re.compile(r"!=|invert\(|is_nan\(|is_null\(")
 
 
-@contextmanager
-def open_parquet(name: str, source: Any, footer: Any = None, **options: Any) -> Iterator[Any]:
-    """A `ParquetFile` on a local path or on a stream that can seek. `footer` is its known `metadata`."""
-    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
-    damage = (arrow.ArrowException, OSError)  # named now: at exit, the module is emptied before we are closed
-    local = isinstance(source, str)
-    source = arrow.OSFile(source) if local else source
-    try:
-        yield parquet.ParquetFile(
-            source,
-            metadata=footer,
-            buffer_size=_READ_SIZE,
-            pre_buffer=False,
-            page_checksum_verification=True,
-            **options,
-        )
-    except damage as error:
-        if getattr(error, "errno", None):
-            raise
-        raise ValueError(f"Cannot read {name} as Parquet: {error}") from error
-    finally:
-        if local:
-            source.close()
+class ParquetFile(NamedTuple):
+    name: str
+    source: Any  # a local path, or a stream that can seek
+    footer: Any = None  # kept, since parsing it for each row group would take quadratic time
+
+    @contextmanager
+    def open(self, **options: Any) -> Iterator[Any]:
+        """pyarrow's reader."""
+        arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+        damage = (arrow.ArrowException, OSError)  # named now: at exit, the module is emptied before we close
+        options |= {"buffer_size": _READ_SIZE, "pre_buffer": False, "page_checksum_verification": True}
+        with (
+            arrow.OSFile(self.source) if isinstance(self.source, str) else nullcontext(self.source) as source
+        ):
+            try:
+                yield parquet.ParquetFile(source, metadata=self.footer, **options)
+            except damage as error:
+                if getattr(error, "errno", None):
+                    raise
+                raise ValueError(f"Cannot read {self.name} as Parquet: {error}") from error
 
 
-def check_columns(name: str, names: list[str], columns: Sequence[str] | None, as_dicts: bool) -> None:
-    """pyarrow leaves out a column that it cannot find, and a dict would keep one of two namesakes."""
-    for column in columns or names:
-        if column not in names:
-            raise ValueError(f"{name} has no column {column!r}. Choose columns= from {names}.")
-        if names.count(column) > 1 and as_dicts:
-            raise ValueError(f"{name} repeats the column name {column!r}. Pass columns= or batch_size=.")
+def read_footer(name: str, source: Any) -> Any:
+    with ParquetFile(name, source).open() as reader:
+        return reader.metadata
 
 
 def is_of(part: Any, columns: Sequence[str] | None) -> bool:
@@ -64,10 +59,8 @@ def column_widths(footer: Any, schema: Any) -> list[tuple[str, float]]:
     def width(field: Any) -> float:
         if is_primitive(field.type) and str(field.type) != "null":
             return max(field.type.bit_width // 8, 1)
-        own = (part for part in parts if is_of(part, [field.name]))
-        return 16 + sum(max(p.total_uncompressed_size, 4 * p.num_values) for p in own) / max(
-            group.num_rows, 1
-        )
+        sizes = (max(p.total_uncompressed_size, 4 * p.num_values) for p in parts if is_of(p, [field.name]))
+        return 16 + sum(sizes) / max(group.num_rows, 1)
 
     return [(field.name, width(field)) for field in schema]
 
@@ -92,29 +85,21 @@ def footer_bytes(footer: Any) -> Any:
 
 
 def groups_that_may_pass(
-    expression: Any, fields: list[Any], partitions: Mapping[str, Any], footer: Callable[[], Any]
+    expression: Any, schema: Any, partitions: Mapping[str, Any], footer: Callable[[], Any]
 ) -> set[int] | None:
     """By a file's partition, and then by its statistics. None if these cannot be compared with the filter."""
     arrow, dataset = require("pyarrow", "parquet"), require("pyarrow.dataset", "parquet")
-    schema, form = arrow.schema({field.name: field.type for field in fields}), dataset.ParquetFileFormat()
-    known = dataset.scalar(True)
-    for name, value in partitions.items():
+    form, known = dataset.ParquetFileFormat(), dataset.scalar(True)
+    for name in partitions.keys() & schema.names:
+        value = partitions[name]
         known &= dataset.field(name).is_null() if value is None else dataset.field(name) == value
     try:
         unread = form.make_fragment(arrow.py_buffer(b""), partition_expression=known)
-        if partitions and not list(
-            dataset.FileSystemDataset([unread], schema, form).get_fragments(expression)
-        ):
+        if not list(dataset.FileSystemDataset([unread], schema, form).get_fragments(expression)):
             return set()
+        if _NEGATION.search(str(expression)) and any(map(arrow.types.is_floating, schema.types)):
+            return None
         fragment = form.make_fragment(footer_bytes(footer()), partition_expression=known)
         return {group.id for group in fragment.subset(expression, schema).row_groups}
     except arrow.ArrowException:
         return None
-
-
-def within(max_size: int, batches: Iterable[Any], what: str) -> Iterator[Any]:
-    size = 0
-    for batch in batches:
-        if (size := size + batch.nbytes) > max_size:
-            raise too_large(what, max_size)
-        yield batch

@@ -8,12 +8,12 @@ estimated first, and fewer rows are decoded at once where they are large.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from datapipes._errors.checks import require
-from datapipes._formats.parquet import is_of, open_parquet
+from datapipes._formats.parquet import ParquetFile, is_of
 from datapipes._store.errors import too_large
 
 # Rows that are decoded together take about so many bytes at most, unless one alone is larger.
@@ -59,26 +59,26 @@ def _longest_entry(reader: Any, group: int, column: str) -> int:
     return longest
 
 
-def _repeated_bytes(name: str, source: Any, footer: Any, group: int, chunks: list[Any], wanted: int) -> float:
+def _repeated_bytes(file: ParquetFile, group: int, chunks: list[Any], wanted: int) -> float:
     """What the dictionaries of these columns can add to a row. Only those that may add much are decoded."""
-    rows, unsure = max(footer.row_group(group).num_rows, 1), {}
+    rows, unsure = max(file.footer.row_group(group).num_rows, 1), {}
     for chunk in chunks:
         values, share = chunk.num_values / rows, _BYTES_AT_ONCE / len(chunks)
         if chunk.total_uncompressed_size * values * min(wanted, rows) > share:
-            size, entries = _dictionary_size(source, chunk)
+            size, entries = _dictionary_size(file.source, chunk)
             if size * min(values * wanted, chunk.num_values - entries) > share:
                 unsure[chunk.path_in_schema] = values
     if not unsure:
         return 0
-    with open_parquet(name, source, footer, read_dictionary=list(unsure)) as reader:
+    with file.open(read_dictionary=list(unsure)) as reader:
         return float(sum(values * _longest_entry(reader, group, path) for path, values in unsure.items()))
 
 
 def _rows_at_once(
-    name: str, source: Any, footer: Any, group: int, columns: Sequence[str] | None, wanted: int, max_size: int
+    file: ParquetFile, group: int, columns: Sequence[str] | None, wanted: int, max_size: int
 ) -> int:
     """Up to `wanted`. Raises if the footer shows that the limit cannot be kept."""
-    described = footer.row_group(group)
+    name, described = file.name, file.footer.row_group(group)
     rows = max(described.num_rows, 1)
     least, with_dictionary = 0.0, []  # `least` is in bytes a row
     for number in range(described.num_columns):
@@ -88,7 +88,7 @@ def _rows_at_once(
             continue
         width = _WIDTHS.get(chunk.physical_type, 8)
         if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
-            width = footer.schema.column(number).length
+            width = file.footer.schema.column(number).length
         least += max(plain, chunk.num_values * width) / rows
         if least > max_size:
             raise too_large(f"A row of row group {group} of {name}", max_size)
@@ -96,39 +96,33 @@ def _rows_at_once(
             raise too_large(f"The column {path!r} of row group {group} of {name}", max_size)
         if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
             with_dictionary.append(chunk)
-    repeated = _repeated_bytes(name, source, footer, group, with_dictionary, wanted)
+    repeated = _repeated_bytes(file, group, with_dictionary, wanted)
     return max(1, min(wanted, int(_BYTES_AT_ONCE / max(least + repeated, 1))))
 
 
 def read_batches(
-    name: str,
-    source: Any,
-    footer: Any,
-    group: int,
-    columns: Sequence[str] | None,
-    rows: int,
-    max_size: int,
-    exact: bool,
+    file: ParquetFile, group: int, columns: Sequence[str] | None, rows: int, max_size: int
 ) -> Iterator[Any]:
-    """One row group as record batches of up to `rows` rows. With `exact`, only the last may have fewer."""
-    step = _rows_at_once(name, source, footer, group, columns, rows, max_size)
-    with open_parquet(name, source, footer) as reader:
-        batches = reader.iter_batches(step, [group], columns, use_threads=False)
-        if not exact:
-            yield from batches
-            return
-        parts: list[Any] = []
-        count = size = 0
-        for batch in batches:
-            while batch.num_rows:
-                parts.append(part := batch.slice(0, rows - count))
-                count, size, batch = count + part.num_rows, size + part.nbytes, batch.slice(part.num_rows)
-                if size > max_size:
-                    raise too_large(f"A batch of {rows:,} rows of {name}", max_size)
-                if count == rows:
-                    yield from _joined(parts)
-                    parts, count, size = [], 0, 0
-        yield from _joined(parts)
+    """One row group as record batches of up to `rows` rows."""
+    step = _rows_at_once(file, group, columns, rows, max_size)
+    with file.open() as reader:
+        yield from reader.iter_batches(step, [group], columns, use_threads=False)
+
+
+def in_batches_of(rows: int, batches: Iterable[Any], name: str, max_size: int) -> Iterator[Any]:
+    """The same rows, in batches of which only the last may be shorter."""
+    parts: list[Any] = []
+    count = size = 0
+    for batch in batches:
+        while batch.num_rows:
+            parts.append(part := batch.slice(0, rows - count))
+            count, size, batch = count + part.num_rows, size + part.nbytes, batch.slice(part.num_rows)
+            if size > max_size:
+                raise too_large(f"A batch of {rows:,} rows of {name}", max_size)
+            if count == rows:
+                yield from _joined(parts)
+                parts, count, size = [], 0, 0
+    yield from _joined(parts)
 
 
 def _joined(parts: list[Any]) -> list[Any]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from datapipes._errors.checks import require
-from datapipes._formats.parquet import check_columns
+from datapipes._formats.csv_table import repeated
 
 
 def chosen_columns(columns: Sequence[str] | None) -> list[str] | None:
@@ -17,29 +17,34 @@ def chosen_columns(columns: Sequence[str] | None) -> list[str] | None:
     return listed
 
 
-def check_same_names(file: str, names: Sequence[str], first_file: str, first_names: Sequence[str]) -> None:
-    if odd := sorted(set(names) ^ set(first_names)):
-        has, lacks = (file, first_file) if odd[0] in names else (first_file, file)
-        raise ValueError(
-            f"{has} has the column {odd[0]!r}, and {lacks} does not. Choose columns= from those that both "
-            f"have, {[name for name in first_names if name in names]}, or read the files as two sources."
-        )
+def check_same_columns(files: Mapping[str, Sequence[str]], columns: Sequence[str] | None) -> None:
+    """Each file, given with its columns' names, has the chosen `columns` once, or else those of the first."""
+    first_file, first_names = next(iter(files.items()))
+    for file, names in files.items():
+        for column in columns or names:
+            if column not in names:  # pyarrow would leave it out
+                raise ValueError(f"{file} has no column {column!r}. Choose columns= from {list(names)}.")
+        if twice := [name for name in repeated(names) if name in (columns or names)]:
+            raise ValueError(f"{file} repeats the column name {twice[0]!r}. Leave it out with columns=.")
+        if columns is None and (odd := sorted(set(names) ^ set(first_names))):
+            has, lacks = (file, first_file) if odd[0] in names else (first_file, file)
+            raise ValueError(
+                f"{has} has the column {odd[0]!r}, and {lacks} does not. Choose columns= from those that "
+                f"both have, {[name for name in first_names if name in names]}, or make two sources."
+            )
 
 
-def one_schema(files: Sequence[str], schemas: Sequence[Any], columns: Sequence[str] | None) -> Any:
-    """The schema that fits these columns in all files: integers beside floats are floats, for example."""
-    arrow, names = require("pyarrow", "parquet"), list(columns or schemas[0].names)
-    check_columns(files[0], schemas[0].names, columns, as_dicts=True)
-    joined = _plain(schemas[0], names)
-    for file, schema in {id(pair[1]): pair for pair in zip(files, schemas)}.values():
-        check_columns(file, schema.names, columns, as_dicts=True)
-        if columns is None:
-            check_same_names(file, schema.names, files[0], names)
+def one_schema(files: Mapping[str, Any], columns: Sequence[str] | None) -> Any:
+    """The schema that fits these columns in the schemas of all files: integers beside floats are floats."""
+    arrow, first = require("pyarrow", "parquet"), next(iter(files))
+    check_same_columns({file: schema.names for file, schema in files.items()}, columns)
+    joined = _plain(files[first], names := columns or files[first].names)
+    for file, schema in files.items():
         try:
             joined = arrow.unify_schemas([joined, _plain(schema, names)], promote_options="permissive")
         except arrow.ArrowException as error:
             raise ValueError(
-                f"{file} and {files[0]} are not one table: {error}. Write them with one schema, or leave "
+                f"{file} and {first} are not one table: {error}. Write them with one schema, or leave "
                 "that column out with columns=."
             ) from error
     return joined

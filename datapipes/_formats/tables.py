@@ -7,7 +7,6 @@ integers collate to int64 and floats to float64.
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datapipes._errors.checks import require
+from datapipes._formats.csv_table import repeated
 from datapipes._random.permutation import Places
 from datapipes._samples.collate import Allocate, collate
 from datapipes._samples.copying import copies_of
@@ -63,10 +63,8 @@ def batch_of(columns: Mapping[Any, Column], places: Places, allocate: Allocate |
 
 
 def check_names(names: Sequence[Any]) -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(
-            f"The table repeats the column name {repeated[0]!r}, so a row is no dict. Rename one."
-        )
+    if twice := repeated(names):
+        raise ValueError(f"The table repeats the column name {twice[0]!r}, so a row is no dict. Rename one.")
 
 
 def arrow_columns(table: Any) -> dict[Any, Column]:

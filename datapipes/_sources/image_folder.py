@@ -109,14 +109,11 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
         above, name = os.path.split(self._paths[0])
         if folders == [""] and not (is_split(name) and usual_name(name) != "train"):
             return own
-        theirs: list[str] = []
-        for train in ("train", "training", "Train", "Training"):
-            if folders != [""]:
-                theirs = theirs or _subfolders(listed, train + "/")
-            elif self._is_remote:
-                theirs = theirs or self._remote_classes(f"{above}/{train}")
-            else:
-                theirs = theirs or _subfolders(Listed(above, {}, (), above), train + "/")
+        found = (
+            self._classes_at(f"{above}/{train}") if folders == [""] else _subfolders(listed, train + "/")
+            for train in ("train", "training", "Train", "Training")
+        )
+        theirs: list[str] = next(filter(None, found), [])
         if not (shared := set(own) & set(theirs)):
             return own
         if len(shared) < len(own):
@@ -126,9 +123,9 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
             )
         return theirs
 
-    def _remote_classes(self, url: str) -> list[str]:
+    def _classes_at(self, folder: str) -> list[str]:
         try:
-            return _subfolders(self._listings([url])[0], "")
+            return _subfolders(self._listings([folder])[0] if self._is_remote else Listed(folder, {}), "")
         except (FileNotFoundError, PermissionError):
             return []
 
@@ -150,15 +147,10 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
     def _listed_columns(self, places: Sequence[int]) -> dict[str, Any]:
         names, labels = self._listing.select(np.array(places, np.int64))(0, len(places)), self._labels(places)
         paths = [os.path.join(self.root, name) for name in names]
-        return {
-            "path": paths,
-            "label": labels,
-            "class": [self.classes[n] for n in labels],
-            "0": paths,
-            "1": labels,
-        }
+        classes = [self.classes[number] for number in labels]
+        return {"path": paths, "label": labels, "class": classes, "0": paths, "1": labels}
 
-    def _field_types(self) -> dict[str, str]:
+    def fields(self) -> dict[str, str]:
         return {"bytes": "bytes", "label": "int"} if self._is_remote else {"path": "str", "label": "int"}
 
     def _pin(self) -> None:
@@ -167,7 +159,7 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
             super()._pin()
 
     def _identity(self) -> Identity:
-        if (identity := vars(self._known).get("images")) is None:
+        if (identity := self._known.identity) is None:
             names = list(self._listing)
             identity = sizes_identity(
                 [] if self._is_remote else [os.path.join(self.root, name) for name in names]
@@ -177,7 +169,7 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
                 names=crc32("\0".join(names).encode(errors="replace")),
                 items=crc32(repr(self._listing.counts).encode()),
             )
-            vars(self._known)["images"] = identity
+            self._known.identity = identity
         return self._chosen_identity(identity)
 
     def _contents(self) -> tuple[int, int]:

@@ -7,9 +7,10 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from datapipes._core.context import ReadContext, Seeds
+from datapipes._core.datasets import View
 from datapipes._core.graph import clone
 from datapipes._core.map_stage import MapStage
 from datapipes._core.pipe import MapDataPipe, as_pipe
@@ -18,13 +19,40 @@ from datapipes._errors.errors import warn
 from datapipes._plan.stage_plans import plan_stages
 from datapipes._samples.copying import copy_item
 from datapipes._samples.gathering import Gatherer
+from datapipes._sources.indexed.source import Source
 from datapipes._sources.tables import TableRows, as_rows
 
 T_co = TypeVar("T_co", covariant=True)
 
 
+class SourceRows(View, Dataset[Any]):
+    """An indexed source, which torch would take for an `IterableDataset`. It has the source's attributes."""
+
+    def __init__(self, source: Source[Any]) -> None:
+        self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.source[index]
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        return self.source.__getitems__(indices)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "source" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+    def _parts(self) -> Sequence[object]:
+        return [[self.source._contents()]]
+
+
 def check_lookup(source: Any) -> Any:
-    """Return `source`, a table as its rows, or raise if it cannot be looked up by index."""
+    """Return `source`, a table or an indexed source as its rows, or raise if it cannot be looked up."""
+    if isinstance(source, Source):
+        return SourceRows(source)
     if isinstance(source, IterableDataset) or not hasattr(type(source), "__getitem__"):
         raise TypeError(
             f"A map-style stage needs an input with __getitem__, got {type(source).__name__}. "
@@ -34,7 +62,7 @@ def check_lookup(source: Any) -> Any:
 
 
 class SequenceWrapper(MapStage[T_co]):
-    """A map-style pipe over a sequence, a dict, a dataset, or the rows of a table.
+    """A map-style pipe over a sequence, a dict, a dataset, an indexed source, or the rows of a table.
 
     With `deepcopy`, its items are copied as they are fetched.
 
@@ -54,10 +82,12 @@ class SequenceWrapper(MapStage[T_co]):
 
     @property
     def sequence(self) -> Any:
+        if isinstance(self.datapipe, SourceRows):
+            return self.datapipe.source
         return self.datapipe.table if isinstance(self.datapipe, TableRows) else self.datapipe
 
     def _gatherer(self, of: Callable[[Any], Gatherer | None]) -> Gatherer | None:
-        return of(self.datapipe)
+        return of(self.sequence if isinstance(self.datapipe, SourceRows) else self.datapipe)
 
     def _items(self, indices: Sequence[Any]) -> Iterable[T_co]:
         return self._look_up(self.datapipe, indices)

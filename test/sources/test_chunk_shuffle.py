@@ -95,7 +95,7 @@ def one_epoch(rank, urls):
         return [number for batch in loader for number in batch]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_ranks_and_workers_share_one_fetch_of_each_chunk(data, cache, monkeypatch):
     files, lines = 60, 200
     monkeypatch.setenv("DATAPIPES_CACHE_SIZE", str(limit := files * lines * 100 // 10))

@@ -13,7 +13,7 @@ from source_helpers import serving
 
 from dataloader2 import DataLoader2
 from datapipes._formats import csv_blocks
-from datapipes.iter import CsvSource
+from datapipes.iter import CsvSource, FileLister
 
 
 def read(folder, *texts, **options):
@@ -88,9 +88,10 @@ CLEAN = "name,n\né,1\nb,2\n"
         (gzip.compress(CLEAN.encode()), {}),
         ("sep=;\nname;n\né;1\nb;2", {}),
         ('\ufeff"name","n"\n"é","1"\n"b","2"\n', {}),
-        ("\nname, n,,\n\né,1,,\n,,,\n  \nb,2,,\n\n", {}),
-        ('n, "name"\n1, é\n2, "b"\n', {}),
-        ("name, n\né, 1\nb, 2\n", {}),
+        ("\nname, n,,\n\né,1,,\n,,,\n  \nb,2,,\n\n", {"skipinitialspace": True}),
+        ("\nname,n,,\n\né,1,,\n,,,\nb,2,,\n\n", {}),
+        ('n, "name"\n1, é\n2, "b"\n', {"skipinitialspace": True}),
+        ("name, n\né, 1\nb, 2\n", {"skipinitialspace": True}),
         ("Report\n" + CLEAN, {"skip_lines": 1}),
         ("é|1\nb|2\n", {"fieldnames": ["name", "n"], "delimiter": "|"}),
     ],
@@ -110,6 +111,7 @@ def test_files_as_people_save_them_here_and_remotely(data, text, options):
         (['a,b\n"x\ny",1\n\n3\n'], r"Line 5 of .*0\.csv has 1 cells"),
         (['a,b\n1,"open\n2,x\n3,"y"\n'], "quote at line 2.*QUOTE_NONE"),
         (['a,b\n1,x\n2,"cut'], "quote at line 3"),
+        (["a, b\n1, 2\n"], "skipinitialspace=True"),
         (["a,a\n1,2\n"], "repeats the column name 'a'"),
         ([CLEAN.encode("cp1252")], "Line 2 of .*encoding="),
         ([CLEAN, "name,m\nc,3\n"], r"1\.csv has the column 'm'"),
@@ -134,6 +136,26 @@ def test_a_ragged_row_is_skipped_alone_and_counted(data):
     assert [row["a"] for row in source.where([("a", ">", 0)])] == [1, 3]
     with pytest.raises(ValueError, match="Line 5"):
         len(CsvSource(data))
+
+
+@pytest.mark.parametrize("block", [9, 1 << 24])
+def test_any_text_gives_the_rows_of_the_streaming_stage(data, monkeypatch, block):
+    monkeypatch.setattr(csv_blocks, "BLOCK_BYTES", block)
+    draw = random.Random(block)
+    cells = [b"a", b"", b" ", b" b", b'5" nail', b'"x,""y"', b'"\n"', b'""', b"\xc3\xa9"]
+    for number in range(40):
+        widths = draw.choices([0, 1, 2, 3], [1, number % 2, 8, number % 2], k=8)
+        lines = [b",".join(draw.choices(cells + [b"\xff"] * (number % 5 == 0), k=width)) for width in widths]
+        (path := data / f"{number}.csv").write_bytes(b"\n".join([b"x,y", *lines, b"a,b"]))
+        options = {"delimiter": ",", "on_error": "skip", "skipinitialspace": number % 3 == 0}
+        streamed = FileLister(path).open_files("b").parse_csv_as_dict(**options)
+        assert list(CsvSource(path, **options)) == list(streamed), lines
+
+
+def test_a_remote_file_is_fetched_once_for_its_index_and_its_rows(data):
+    read(data, "a,b\n" + "1,x\n" * 10_000)
+    with serving(data) as server:
+        assert len(list(CsvSource(server.url + "/0.csv"))) == 10_000 and server.sent < 41_000
 
 
 def test_a_table_of_pandas_keeps_the_promises(data):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from conformance import check_promises
+from conformance import SERVICES, check_promises
 from source_helpers import serving, tar_bytes, write_megatron
 from test_mds_source import SHARDS
 
@@ -15,6 +15,7 @@ import datapipes.iter
 from datapipes import DatasetInfo
 from datapipes.iter import FileSource, ImageFolderSource
 
+WORKERS = {"3 processes": SERVICES["3 processes"]}
 FILES = {"_k3.wav": b"k", "a b#.TXT": b"", "a/notes.md": b"# n", "a/x.txt": b"xx", "a/x.txt.gz": b"z"}
 
 
@@ -34,7 +35,7 @@ def test_each_file_is_an_item_but_for_those_that_describe_the_folder(data):
     assert list(source := FileSource(data)) == items(data)
     assert list(source.where([("size", ">", 1)])) == items(data)[2:4]
     assert FileSource(data, extensions=".txt").column("size").tolist() == [0, 2, 1]
-    for epoch in check_promises(lambda: FileSource(data).shuffle().sharding_filter().batch(2)):
+    for epoch in check_promises(lambda: FileSource(data).shuffle().sharding_filter().batch(2), WORKERS):
         assert sorted((item for batch in epoch for item in batch), key=str) == items(data)
 
 

@@ -111,6 +111,13 @@ def test_what_describes_the_data_is_left_out(data):
     assert list(JsonlSource(data)) == list(JsonlSource(data / "*.json*")) == ["a.json", "b.json.gz"]
 
 
+def test_data_may_be_about_licences(data):
+    assert list(JsonlSource(write(data, "LICENSE.txt", "license.jsonl", "x.jsonl"))) == [
+        "license.jsonl",
+        "x.jsonl",
+    ]
+
+
 def test_a_pattern_takes_names_as_they_are(data):
     write(data, "run[1]/_k3.jsonl", "run[1]/a.jsonl", "run1/b.jsonl")
     assert list(JsonlSource(data / "run[1]/*.jsonl")) == ["run[1]/_k3.jsonl", "run[1]/a.jsonl"]

@@ -5,6 +5,7 @@ import decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from source_helpers import serving
@@ -133,6 +134,14 @@ def test_a_filter_fetches_only_the_columns_and_row_groups_that_may_pass(data):
         assert (
             set(server.fetches) == {"lang=en/a.parquet"} and server.sent < 17_000
         )  # one group's keys, twice
+
+
+def test_statistics_never_hide_a_row_that_passes(data):
+    table = pa.table({"id": range(6), "x": [1.0, float("nan"), 1.0, None, 2.0, 3.0]})
+    pq.write_table(table, data / "a.parquet", row_group_size=2)
+    x = pc.field("x")
+    for test in x != 1, ~(x < 3), ~x.isin([1.0]), x.is_nan(), x.is_null(nan_is_null=True), x > 2:
+        assert ParquetSource(data).where(test).column("id").tolist() == table.filter(test)["id"].to_pylist()
 
 
 def test_nulls_and_rows_of_many_chunks_come_in_any_order(data, monkeypatch):

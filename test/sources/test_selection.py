@@ -1,6 +1,7 @@
 """`source[i]`, `column`, `select`, `where` and `split_by`, against plain lists."""
 
 import json
+import mmap
 import pickle
 
 import numpy as np
@@ -207,6 +208,10 @@ def test_a_dotted_name_reaches_into_a_tar_samples_json(data):
     assert chosen == samples[3] and chosen[".jpg"] == b"?"
 
 
+def is_mapped(array):
+    return isinstance(getattr(array.base, "obj", array.base), mmap.mmap)
+
+
 def test_results_are_kept_for_the_machine_until_the_data_changes(data):
     jsonl(data)
     with serving(data) as server:
@@ -216,10 +221,10 @@ def test_results_are_kept_for_the_machine_until_the_data_changes(data):
         assert len(JsonlSource(url).where([("score", ">", 2.5)])) == 8
         jsonl(data, [ROWS[:7]] * 3)
         assert JsonlSource(url).where([("score", ">", 2)]).column("id").tolist() == [5, 6] * 3
-    assert isinstance(first._chosen.places.base, np.memmap)
+    assert is_mapped(first._chosen.places)
 
 
-@pytest.mark.parametrize("chunks", [None, 2])
+@pytest.mark.parametrize("chunks", [pytest.param(None, marks=pytest.mark.full), 2])
 def test_a_selection_keeps_the_promises(data, chunks):
     parquet(data)
 
@@ -275,6 +280,8 @@ def test_chosen_documents_are_packed_blended_and_located(data):
 def test_a_selection_is_pickled_with_its_rows(data):
     chosen = jsonl(data).where([("id", ">", 56)])
     assert list(pickle.loads(pickle.dumps(chosen))) == ROWS[57:]
+    large = pickle.loads(pickle.dumps(chosen.select(np.arange(150_000) % 3)))
+    assert is_mapped(large._chosen.places) and (len(large), large[-1]) == (150_000, ROWS[59])
 
 
 def test_a_stream_cannot_be_selected_from():
@@ -308,8 +315,22 @@ def test_both_loaders_take_a_source_as_a_map_style_dataset(data):
     assert same(list(torch.utils.data.DataLoader(SequenceWrapper(chosen), 2, sampler=[5, 0, 19])), wanted)
 
 
+def test_a_state_of_a_wrapped_source_is_refused_by_another_selection(data):
+    def loader(picks):
+        return DataLoader2(SequenceWrapper(ParquetSource(data, ["id"]).select(picks)).batch(2), seed=0)
+
+    parquet(data)
+    first = loader([1, 2, 3, 4])
+    assert ids(next(iter(first))) == [1, 2]
+    with pytest.raises((ValueError, RuntimeError), match="other"):
+        (other := loader([1, 2, 4, 3])).load_state_dict(first.state_dict())
+        next(iter(other))
+
+
 def test_selections_are_blended(data):
     rows = jsonl(data)
     parts = {lang: rows.where([("lang", "==", lang)]).shuffle(chunks=2) for lang in ("en", "de")}
-    drawn = list(DataLoader2(blend(parts, {"en": 3, "de": 1}).header(20), seed=0))
-    assert len(set(ids(drawn))) == 20 and [row["lang"] for row in drawn].count("en") == 15
+    drawn = list(DataLoader2(blend(parts, {"en": 3, "de": 1}, length=64), seed=0))
+    english = [row["id"] for row in drawn if row["lang"] == "en"]
+    assert abs(len(english) - 48) <= 2 and sorted(english[:20]) == list(range(0, 60, 3))
+    assert len(set(ids(drawn))) == 20 + 64 - len(english)

@@ -33,6 +33,7 @@ def write(folder, files):
     return folder
 
 
+@pytest.mark.slow
 def test_a_source_keeps_the_promises(data):
     write(data, {"a.txt": "0 1 2", "b.txt": " ", "c.txt": "3 4 5 6"})
     services = {name: SERVICES[name] for name in ("2 threads", "3 processes")}

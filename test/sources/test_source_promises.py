@@ -21,6 +21,7 @@ from dataloader2 import (
     MultiProcessingReadingService,
     SequentialReadingService,
 )
+from datapipes._sources.indexed import table_source
 from datapipes.iter import JsonlSource, ParquetSource, TarSource, TokenSource
 
 PARTS = [range(5), range(5, 8), range(8, 12)]
@@ -88,7 +89,10 @@ def order(name, *arguments, **options):
     return numbers(name, DataLoader2(pipeline(name, *arguments, **options), seed=7))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.full] * (name not in ("parquet", "tar"))) for name in FORMATS],
+)
 def test_the_same_batches_everywhere_and_exact_resumes(data, name):
     written(data, name)
     chunks = 2 if name in ("gzip", "parquet", "documents") else None
@@ -112,7 +116,7 @@ def test_the_order_does_not_depend_on_where_the_data_is(data, name):
     assert order(name, f"memory://sources/{name}", 2) == expected
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_s3(data, s3):
     import s3fs
 
@@ -187,7 +191,8 @@ def test_data_may_move_but_not_change(tmp_path, data, name):
 
 @pytest.mark.parametrize("how", ["rewritten", "cut", "removed"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_file_that_changes_during_a_pass_is_an_error(data, name, how):
+def test_a_file_that_changes_during_a_pass_is_an_error(data, name, how, monkeypatch):
+    monkeypatch.setattr(table_source, "_AHEAD_ROWS", 0)  # or these few rows are all taken before the change
     extension, write, make = FORMATS[name][:3]
     path = written(data, name) / f"2.{extension}"
     os.utime(path, (0, 0))

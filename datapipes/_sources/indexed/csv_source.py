@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import json
 import mmap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -16,20 +16,17 @@ from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least, require
 from datapipes._errors.errors import Failure
 from datapipes._formats import csv_blocks
-from datapipes._formats.csv_blocks import Header
-from datapipes._formats.csv_table import repeated
+from datapipes._formats.csv_blocks import Layout
+from datapipes._formats.csv_table import checked_fieldnames
 from datapipes._formats.index_file import Arrays
 from datapipes._formats.limits import MAX_SIZE
-from datapipes._formats.parquet import check_columns
 from datapipes._formats.plain_text import encoding_name, is_plain_text, plain_text
-from datapipes._formats.schemas import check_same_names, chosen_columns
+from datapipes._formats.schemas import check_same_columns, chosen_columns
 from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.open_chunks import OpenChunks
-from datapipes._sources.indexed.table_source import Table, TableSource, by_chunk
-from datapipes._sources.selection.conditions import Condition
-from datapipes._sources.selection.fields import no_column
-from datapipes._sources.selection.selectable import Block
+from datapipes._sources.indexed.table_source import Table, TableSource
+from datapipes._sources.selection.fields import check_known
 from datapipes._store.chunk_cache import entry_name
 from datapipes._store.data_file import DataFile
 from datapipes._store.progress import Report
@@ -38,11 +35,11 @@ _PYTHON_TYPES = {int: "int64", float: "double", bool: "bool", str: "string"}
 
 
 class _Files(Table):
-    """Also each file's header, the type of every column that all have, and the places of ragged rows."""
+    """Also each file's layout, the type of every column that all have, and the places of damaged rows."""
 
-    headers: list[Header]
+    layouts: list[Layout]
     types: dict[str, Any]
-    ragged: Places
+    damaged: Places
 
 
 class CsvSource(TableSource):
@@ -50,13 +47,15 @@ class CsvSource(TableSource):
 
     A column has one type in all files: integers, floats or booleans if that loses nothing of any value, and
     otherwise text. So `007` stays text. In a column that is not text, an empty cell is None. Blank rows are
-    no items. A row with the wrong number of cells is an error, and `on_error="skip"` loses that row alone.
+    no items. A row with the wrong number of cells or with bytes that are no text is an error, and
+    `on_error="skip"` loses that row alone.
 
     Args:
         types: for some columns their type, as `int`, `float`, `bool`, `str`, a pyarrow type or its name.
         columns: those to give. `column`, `where` and `split_by` may name the others too.
         delimiter: by default a comma, a semicolon or a tab, found as `parse_csv` finds it.
         quoting: `csv.QUOTE_NONE` if quotes are ordinary text.
+        skipinitialspace: whether spaces after a delimiter are left out. A header that has them needs it.
         fieldnames: the names of the columns of files that have no header.
         skip_lines: the lines to leave out at the start of each file, such as a title.
         max_size: the most bytes of a row.
@@ -83,6 +82,7 @@ class CsvSource(TableSource):
         split: str | None = None,
         delimiter: str | None = None,
         quoting: int = csv.QUOTE_MINIMAL,
+        skipinitialspace: bool | None = None,
         fieldnames: Sequence[str] | None = None,
         skip_lines: int = 0,
         encoding: str = "utf-8",
@@ -98,59 +98,64 @@ class CsvSource(TableSource):
         self._types = {name: _arrow_type(name, kind) for name, kind in (types or {}).items()}
         if not (delimiter is None or (isinstance(delimiter, str) and len(delimiter.encode()) == 1)):
             raise ValueError(f"delimiter must be one ASCII character, got {delimiter!r}.")
-        self._fieldnames = None if fieldnames is None else list(fieldnames)
-        if isinstance(fieldnames, str) or self._fieldnames == [] or repeated(self._fieldnames or ()):
-            raise ValueError(f"fieldnames must be a list that names each column once, got {fieldnames!r}.")
-        self._delimiter, self._quoted = delimiter, quoting != csv.QUOTE_NONE
+        self._fieldnames = checked_fieldnames(fieldnames)
+        stated: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": skipinitialspace}
+        self._format = {name: value for name, value in stated.items() if value is not None}
+        self._format |= {
+            "strict": True,
+            "quoting": quoting if quoting == csv.QUOTE_NONE else csv.QUOTE_MINIMAL,
+        }
         self._skip_lines = at_least(0, "skip_lines", skip_lines)
         self._encoding = encoding_name(encoding)
         self._max_size = at_least(1, "max_size", max_size)
 
     def _index_name(self) -> str:
-        settings = self._delimiter, self._quoted, self._fieldnames, self._skip_lines, self._encoding
+        settings = self._format, self._fieldnames, self._skip_lines, self._encoding
         return f"csv-{entry_name(settings)[:8]}"
 
     def _arguments(self) -> dict[str, Any]:
         return {**super()._arguments(), "types": str(self._types)}
 
-    def _open_plain(self, file: DataFile, packed: bool) -> IO[bytes]:
-        """The file as local UTF-8: itself, or else a copy in the cache."""
+    def _copy_name(self, file: DataFile) -> str:
+        return entry_name("plain text", self._encoding, file.key)
+
+    def _open_copy(self, file: DataFile) -> IO[bytes]:
+        """The file as UTF-8, from the cache."""
 
         def pieces() -> Iterator[Any]:
             with file.unchanged(), file.stream() as stream:
                 yield from plain_text(file.name, stream, self._encoding)
 
-        if not packed and not file.is_remote:
-            return open(file.path, "rb")
-        name = entry_name("plain text", self._encoding, file.key)
-        return self._known.cache.open(name, pieces, lambda path: open(path, "rb"))
+        return self._known.cache.open(self._copy_name(file), pieces, lambda path: open(path, "rb"))
 
     def _scan(self, file: DataFile, report: Report) -> Arrays:
-        """Each block's bytes and rows, the ragged rows, and as JSON the header and the types that fit."""
+        """Each block's bytes and rows, the damaged rows, and as JSON the layout and the types that fit."""
         packed = not is_plain_text(file.read(0, 8), self._encoding)
-        with self._open_plain(file, packed) as stream:
+        with self._open_copy(file) if packed or file.is_remote else open(file.path, "rb") as stream:
             data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if stream.read(1) else b""
-        options = self._skip_lines, self._delimiter, self._quoted, self._fieldnames
-        header = csv_blocks.read_header(file.name, data, *options)
-        if not header.names:
-            raise ValueError(f"{file.name} has no header. Remove it, or check skip_lines={self._skip_lines}.")
-        fitting, problem = dict.fromkeys(header.names, csv_blocks.TYPES), ""
+        settings = self._skip_lines, self._max_size, self._format, self._fieldnames
+        layout, start = csv_blocks.read_layout(file.name, data, *settings)
+        fitting, lines = (
+            dict.fromkeys(layout.header.names, csv_blocks.TYPES),
+            csv_blocks.line_count(data[:start]),
+        )
+        spans = list(csv_blocks.block_bounds(file.name, data, start, layout, self._max_size))
         counts: list[int] = []
-        spans, ragged = [], []
-        for span in csv_blocks.block_bounds(file.name, data, header, self._quoted, self._max_size):
-            parsed, its_problem = csv_blocks.scan_block(file.name, data, span, header, self._quoted)
-            problem = self._skippable(problem or its_problem)
-            ragged += [sum(counts) + row[0] for row in parsed.ragged]
+        damaged, problem = [], ""
+        for start, stop in spans:
+            cells, failures = csv_blocks.parse_block(file.name, block := data[start:stop], layout, lines)
+            problem = self._skippable(problem or next((str(each.error) for each in failures.values()), ""))
+            damaged += [sum(counts) + number for number in failures]
             for name, kinds in fitting.items():
-                fitting[name] = tuple(csv_blocks.fitting_types(parsed.cells[name], kinds))
-            counts.append(parsed.cells.num_rows)
-            spans.append(span)
-            report(span[1] / len(data))
-        described = {"header": header, "types": fitting, "problem": problem}
+                fitting[name] = tuple(csv_blocks.fitting_types(cells[name], kinds))
+            counts.append(cells.num_rows)
+            lines += csv_blocks.line_count(block)
+            report(stop / len(data))
+        described = {"layout": layout, "types": fitting, "problem": problem}
         return {
             COUNTS: np.array(counts, np.int64),
             "spans": np.array(spans, np.int64).ravel(),
-            "ragged": np.array(ragged, np.int64),
+            "damaged": np.array(damaged, np.int64),
             "packed": np.array([packed]),
             "described": np.frombuffer(json.dumps(described).encode(), np.uint8),
         }
@@ -163,98 +168,82 @@ class CsvSource(TableSource):
     def _join(self, catalog: Catalog) -> _Files:
         arrow, files = require("pyarrow", "parquet"), catalog.files
         described = [json.loads(catalog.of_file("described", n).tobytes()) for n in range(len(files))]
-        headers = [Header(*each["header"]) for each in described]
-        for file, header, each in zip(files, headers, described):
-            self._skippable(each["problem"])
-            check_columns(file.name, header.names, self._columns, as_dicts=True)
-            if self._columns is None:
-                check_same_names(file.name, header.names, files[0].name, headers[0].names)
-        types = {}
-        for name in headers[0].names:
-            if all(name in each["types"] for each in described):
-                kinds = [
-                    kind for kind in csv_blocks.TYPES if all(kind in d["types"][name] for d in described)
-                ]
-                # Only a column with no value fits all.
-                types[name] = arrow.type_for_alias(
-                    kinds[0] if 0 < len(kinds) < len(csv_blocks.TYPES) else "string"
-                )
-        if unknown := [name for name in self._types if name not in types]:
-            raise no_column(f"types= names a column of {label(self)}, which", unknown[0], types)
+        self._skippable(next(filter(None, (each["problem"] for each in described)), ""))
+        fitting = {file.name: each["types"] for file, each in zip(files, described)}
+        check_same_columns({name: list(own) for name, own in fitting.items()}, self._columns)
+        types = {
+            name: csv_blocks.common_type([own[name] for own in fitting.values()])
+            for name in described[0]["types"]
+            if all(name in own for own in fitting.values())
+        }
+        check_known(f"types= names a column of {label(self)}, which", self._types, types)
         types |= self._types
         schema = arrow.schema([(name, types[name]) for name in self._columns or types])
         sizes = np.diff(catalog["spans"])[::2] * len(schema) // len(types) + 8 * len(schema) * catalog.counts
         table = _Files(schema, sizes, catalog.length)
-        table.headers, table.types = headers, types
-        table.ragged = catalog["ragged"] + np.repeat(
-            catalog.file_starts[:-1], np.diff(catalog.file_bounds("ragged"))
+        table.layouts, table.types = [Layout(*each["layout"]) for each in described], types
+        table.damaged = catalog["damaged"] + catalog.file_starts[:-1].repeat(
+            np.diff(catalog.file_bounds("damaged"))
         )
         return table
 
-    def _rows(self, catalog: Catalog, chunk: int, names: list[str]) -> Any:
+    def _rows(self, catalog: Catalog, chunk: int, schema: Any) -> Any:
         """These columns of a block."""
-        arrow, table, number = require("pyarrow", "parquet"), self._table(catalog), catalog.chunk_files[chunk]
+        arrow, number = require("pyarrow", "parquet"), catalog.chunk_files[chunk]
         file, (start, stop) = catalog.files[number], catalog["spans"][2 * chunk : 2 * chunk + 2].tolist()
-        if catalog["packed"][number]:
-            with self._open_plain(file, packed=True) as stream:
+        if catalog["packed"][number] or catalog.cache.has(self._copy_name(file)):
+            with self._open_copy(file) as stream:
                 stream.seek(start)
                 block = stream.read(stop - start)
         else:
             block = file.read(start, stop)
-        cells, columns = (
-            csv_blocks.parse_block(file.name, block, table.headers[number], self._quoted).cells,
-            {},
-        )
-        for name in names:
+        cells, _ = csv_blocks.parse_block(file.name, block, self._table(catalog).layouts[number])
+        columns = []
+        for field in schema:
             try:
-                columns[name] = csv_blocks.converted(cells[name], table.types[name])
+                columns.append(csv_blocks.converted(cells[field.name], field.type))
             except arrow.ArrowException as error:
                 raise ValueError(
-                    f"The column {name!r} of {file.name} does not fit its type in types=: {error}. Leave it "
-                    "as text, and convert it in a map()."
+                    f"The column {field.name!r} of {file.name} does not fit its type in types=: {error}. "
+                    "Leave it as text, and convert it in a map()."
                 ) from error
-        return arrow.table(columns)
+        return arrow.table(columns, schema=schema)
 
-    def _decoded(self, catalog: Catalog, chunk: int) -> tuple[Any, Callable[[], Iterator[Any]]]:
-        key = self._index_name(), int(catalog["spans"][2 * chunk])
-        return key, lambda: iter([self._rows(catalog, chunk, self._table(catalog).layout.names)])
+    def _chunk_key(self, catalog: Catalog, chunk: int) -> Any:
+        return self._index_name(), int(catalog["spans"][2 * chunk])
+
+    def _decode(self, catalog: Catalog, chunk: int) -> Iterator[Any]:
+        yield self._rows(catalog, chunk, self._table(catalog).layout.schema)
 
     def _select(self, chunks: OpenChunks, places: Places) -> Fetch:
-        fetch, catalog = super()._select(chunks, places), chunks.catalog
-        if not len(ragged := self._table(catalog).ragged):
+        fetch = super()._select(chunks, places)
+        if not len(damaged := self._table(chunks.catalog).damaged):
             return fetch
-        failed, error = (
-            np.isin(places, ragged).tolist(),
-            "The row has another number of cells than the header.",
-        )
+        failed = np.isin(places, damaged).tolist()
         return lambda start, stop: [
-            Failure(ValueError(error)) if fails else row
+            Failure(ValueError("The row's cells do not fit the header, or are no text.")) if fails else row
             for row, fails in zip(fetch(start, stop), failed[start:stop])
         ]
 
     def _field_names(self) -> Iterator[str]:
         return iter(self._table(self._catalog()).types)
 
-    def _blocks(
-        self, names: list[str], places: Places | None, condition: Condition | None
-    ) -> Iterator[Block]:
-        catalog = self._catalog()
-        types = self._table(catalog).types
-        if unknown := [name for name in names if name not in types]:
-            raise no_column(label(self), unknown[0], types)
-        yield 0, require("pyarrow", "parquet").schema([(name, types[name]) for name in names]).empty_table()
-        for chunk, first, rows in by_chunk(catalog, places):
-            with catalog.file_of(chunk).unchanged():
-                table = self._rows(catalog, chunk, names)
-            yield first, table if rows is None else table.take(rows)
+    def _schema_of(self, catalog: Catalog, names: list[str]) -> Any:
+        return require("pyarrow", "parquet").schema(
+            [(name, self._table(catalog).types[name]) for name in names]
+        )
+
+    def _read_columns(self, catalog: Catalog, chunks: list[int], schema: Any) -> Any:
+        return require("pyarrow", "parquet").concat_tables(
+            [self._rows(catalog, each, schema) for each in chunks]
+        )
 
 
 def _arrow_type(column: str, kind: Any) -> Any:
-    arrow = require("pyarrow", "parquet")
+    if isinstance(kind, (arrow := require("pyarrow", "parquet")).DataType):
+        return kind
     try:
-        return (
-            kind if isinstance(kind, arrow.DataType) else arrow.type_for_alias(_PYTHON_TYPES.get(kind, kind))
-        )
+        return arrow.type_for_alias(_PYTHON_TYPES.get(kind, kind))
     except (TypeError, ValueError, AttributeError):
         raise ValueError(
             f"The type of {column!r} must be int, float, bool, str, a pyarrow type or its name, got {kind!r}."

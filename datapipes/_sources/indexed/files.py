@@ -22,7 +22,7 @@ from datapipes._sources.indexed.remote_spans import Spans
 from datapipes._sources.indexed.spans import SpanSource, read_spans
 from datapipes._sources.indexed.stored_listing import store_listing, stored_listing
 from datapipes._sources.selection.conditions import Condition
-from datapipes._sources.selection.fields import no_column
+from datapipes._sources.selection.fields import check_known
 from datapipes._sources.selection.selectable import Block
 from datapipes._store.data_file import DataFile
 from datapipes._store.members import ranged
@@ -85,8 +85,7 @@ class LooseFiles(SpanSource[T_co]):
         self, names: list[str], places: Places | None, condition: Condition | None
     ) -> Iterator[Block]:
         columns = self._listed_columns(range(self._count()) if places is None else places.tolist())
-        if unknown := [name for name in names if name not in columns]:
-            raise no_column(label(self), unknown[0], columns)
+        check_known(label(self), names, columns)
         yield 0, require("pyarrow", "parquet").table({name: columns[name] for name in names})
 
 
@@ -154,9 +153,7 @@ class FileSource(LooseFiles[dict[str, Any]]):
         return fetch
 
     def _spans_of(self, chunks: OpenChunks, places: Places, numbers: Places) -> Spans:
-        whole = slice(
-            0 if "bytes" in chunks.partly_read else None
-        )  # the parts that a stream reads are unknown
+        whole = slice(0 if "bytes" in chunks.partly_read else None)  # what a stream will read is unknown
         return super()._spans_of(chunks, places[whole], numbers[whole])
 
     def _listed_columns(self, places: Sequence[int]) -> dict[str, Any]:

@@ -35,7 +35,9 @@ _BOOKKEEPING = re.compile(
 )
 # What describes a dataset: on the Hub, and from `datasets`, Mosaic, open_clip and img2dataset.
 _DESCRIPTIONS = re.compile(
-    r"(readme|licen[cs]e)(\.\w+)?|(config|dataset_(infos?|dict)|state|index|sizes|\d+_stats)\.json", re.I
+    r"(readme|licen[cs]e)(\.(md|txt|rst|html|pdf))?"
+    r"|(config|dataset_(infos?|dict)|state|index|sizes|\d+_stats)\.json",
+    re.I,
 )
 # What describes another file: from Megatron, datatrove and Hadoop, and checksums.
 _SIDECARS = (".idx", ".index", ".loss", ".metadata", ".crc", ".md", ".md5", ".sha256", ".dvc", ".lock")
@@ -181,7 +183,8 @@ def _listed_here(path: str) -> Listed:
     if os.path.isfile(path):
         return Listed(path, {os.path.basename(path): path})
     # The pattern begins after the folders that exist, so their names may have brackets.
-    folder, pattern = path, []
+    folder = path
+    pattern: list[str] = []
     while not os.path.isdir(folder or ".") and _WILDCARD.search(folder):
         folder, last = os.path.split(folder)
         pattern[:0] = [last] * bool(last)
@@ -238,14 +241,13 @@ def _check_one_kind(listed: Listed, data: list[str], paths: list[str]) -> None:
     for path in paths:
         name = path.rpartition("/")[2].lower()
         if path in chosen:
-            hidden = (
-                any(part[0] == "_" and "=" not in part for part in path.split("/")) and not listed.pattern
+            hidden = not listed.pattern and any(
+                part[0] == "_" and "=" not in part for part in path.split("/")
             )
             unsure = hidden or kind_of_file(path) != kind
         else:
-            unsure = (f"{kind}." in name and not name.endswith(".json")) or re.fullmatch(
-                r"[^.]*\d[^.]*", name
-            )
+            is_numbered = "." not in name and any(map(str.isdigit, name))
+            unsure = is_numbered or (f"{kind}." in name and not name.endswith(".json"))
         if unsure:
             usual = next((each for each in data if each != path), path)
             raise ValueError(

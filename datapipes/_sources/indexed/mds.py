@@ -18,8 +18,7 @@ from datapipes._core.skips import OnError
 from datapipes._errors.errors import Failure
 from datapipes._formats import mds
 from datapipes._formats.index_file import Arrays
-from datapipes._formats.parquet import check_columns
-from datapipes._formats.schemas import check_same_names, chosen_columns
+from datapipes._formats.schemas import check_same_columns, chosen_columns
 from datapipes._random.permutation import Places
 from datapipes._samples.copying import shallow_copy
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
@@ -82,13 +81,9 @@ class MdsSource(SpanSource[dict[str, Any]]):
             found.files.extend(files)
             found.names.extend(below_shared([plain_name(file.name).partition(".mds")[0] for file in files]))
         check_each_once(found.files, packed_twins=True)
-        for file in found.files:
-            names, first = [column[0] for column in _shard(file).columns], found.files[0]
-            check_columns(file.name, names, self._columns, as_dicts=True)
-            if self._columns is None:
-                check_same_names(
-                    file.name, names, first.name, [column[0] for column in _shard(first).columns]
-                )
+        kinds = {_shard(file).columns: file for file in reversed(found.files)}  # the first file of each
+        check_same_columns({file.name: list(_encodings(file)) for file in kinds.values()}, self._columns)
+        for file in kinds.values():
             self._decoder(file)
         return found
 
@@ -99,9 +94,8 @@ class MdsSource(SpanSource[dict[str, Any]]):
         return url if path.endswith(mds.INDEX) else f"{path.rstrip('/')}/{split}{mds.INDEX}{mark}{query}"
 
     def _decoder(self, file: DataFile) -> mds.Decode:
-        columns = _shard(file).columns
-        wanted = self._columns or [column[0] for column in columns]
-        return mds.sample_decoder(file.name, columns, wanted, self._allow_pickle)
+        wanted = self._columns or list(_encodings(file))
+        return mds.sample_decoder(file.name, _shard(file).columns, wanted, self._allow_pickle)
 
     def _index_name(self) -> str:
         return "mds"
@@ -165,20 +159,22 @@ class MdsSource(SpanSource[dict[str, Any]]):
 
         return fetch
 
-    def _field_types(self) -> dict[str, str]:
-        encodings = {name: encoding for name, encoding, _ in _shard(self._found().files[0]).columns}
+    def fields(self) -> dict[str, str]:
+        encodings = _encodings(self._found().files[0])
         return {name: encodings[name] for name in self._columns or encodings}
 
     def _narrowed(self, names: list[str], ctx: ReadContext) -> MdsSource:
-        twin, columns = shallow_copy(self), _shard(self._found().files[0]).columns
-        twin._columns = [
-            own for own, _, _ in columns if any(f"{name}.".startswith(f"{own}.") for name in names)
-        ]
+        twin, columns = shallow_copy(self), _encodings(self._found().files[0])
+        twin._columns = [own for own in columns if any(f"{name}.".startswith(f"{own}.") for name in names)]
         return twin if twin._columns else self
 
 
 def _shard(file: Any) -> mds.Shard:
     return file.shard
+
+
+def _encodings(file: DataFile) -> dict[str, str]:
+    return {name: encoding for name, encoding, _ in _shard(file).columns}
 
 
 def _checked_bounds(file: DataFile, head: bytes) -> NDArray[Any]:

@@ -73,17 +73,16 @@ def check_complete(where: str, paths: Sequence[str], pattern: str) -> None:
 
 
 def check_each_once(files: Sequence[DataFile], packed_twins: bool) -> None:
-    real_folder, seen = functools.cache(os.path.realpath), {}
+    real_folder, plain = functools.cache(os.path.realpath), unpacked_name if packed_twins else str
+    seen: dict[str, DataFile] = {}
     for file in files:
         if file.is_remote:
-            name, query = file.path, file.path[len(plain_name(file.path)) :]
-            keys = [unpacked_name(name.removesuffix(query)) + query if packed_twins else name]
+            end = len(plain_name(file.path))  # of the URL without its query
+            keys = [plain(file.path[:end]) + file.path[end:]]
         else:
             folder, name = os.path.split(file.path)
             path = os.path.join(real_folder(folder), name)
-            keys = [unpacked_name(path) if packed_twins else path]
-            if os.path.islink(path):
-                keys.append(unpacked_name(os.path.realpath(path)) if packed_twins else os.path.realpath(path))
+            keys = [plain(path), plain(os.path.realpath(path))] if os.path.islink(path) else [plain(path)]
         for key in keys:
             if (earlier := seen.setdefault(key, file)) is not file:
                 twice = "is named twice" if earlier.name == file.name else f"is also there as {earlier.name}"

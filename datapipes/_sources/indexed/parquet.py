@@ -3,40 +3,38 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from datapipes._core.base import label
 from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least, require
 from datapipes._formats import parquet
 from datapipes._formats.hive import partition_values
 from datapipes._formats.index_file import Arrays
+from datapipes._formats.parquet import ParquetFile
 from datapipes._formats.parquet_batches import read_batches
 from datapipes._formats.schemas import chosen_columns, conformed, one_schema
-from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
-from datapipes._sources.indexed.table_source import Table, TableSource, by_chunk
+from datapipes._sources.indexed.table_source import Table, TableSource
 from datapipes._sources.selection.conditions import Condition
-from datapipes._sources.selection.fields import no_column, project, schema_names
-from datapipes._sources.selection.selectable import Block
+from datapipes._sources.selection.fields import project, schema_names
 from datapipes._store.chunk_cache import ChunkCache, entry_name
 from datapipes._store.data_file import DataFile
-from datapipes._store.progress import Report, progress_bar
+from datapipes._store.errors import too_large
+from datapipes._store.progress import Report
 from datapipes._store.side_by_side import on_threads
 
 MAX_ROW_GROUP = 4 << 30  # decoded bytes
-_ROWS_TOGETHER = 1 << 17  # of small row groups, when only some columns are read
 
 
 class _Files(Table):
     """Also, for each file, its schema with its partition columns, and the values of those."""
 
     schemas: list[Any]
+    distinct: dict[str, Any]  # each schema once, by the name of its first file
     partitions: list[dict[str, Any]]
 
 
@@ -79,7 +77,7 @@ class ParquetSource(TableSource):
     def _scan(self, file: DataFile, report: Report) -> Arrays:
         """The rows in each row group, the schema, and as JSON the name and the width of each column."""
         footer = _footer(file, self._known.cache)
-        schema = footer.schema.to_arrow_schema().remove_metadata()
+        schema = _schema(footer)
         counts = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
         return {
             COUNTS: np.array(counts, np.int64),
@@ -97,40 +95,39 @@ class ParquetSource(TableSource):
             return arrow.schema([*schema, *(field for field in added if field.name not in schema.names)])
 
         def schema_of(number: int) -> Any:
-            stored = catalog.of_file("schema", number)
-            if not len(stored):  # the first release's indexes have none
-                stored = self._scan(files[number], lambda fraction: None)["schema"]
-            return with_partitions(stored.tobytes())
+            stored = catalog.of_file("schema", number)  # the first release's indexes have none
+            return with_partitions(
+                bytes(stored if len(stored) else _schema(_footer(files[number], catalog.cache)).serialize())
+            )
 
         schemas = list(on_threads(schema_of, range(len(files)), not len(catalog["schema"])))
-        schema = one_schema([file.name for file in files], schemas, self._columns)
+        firsts: dict[int, tuple[str, Any]] = {}
+        for file, own in zip(files, schemas):
+            firsts.setdefault(id(own), (file.name, own))
+        schema = one_schema(distinct := dict(firsts.values()), self._columns)
         widths = [json.loads(catalog.of_file("columns", number).tobytes()) for number in range(len(files))]
         chosen = set(schema.names)
         row_sizes = np.array([sum(size for name, size in own if name in chosen) for own in widths])
         sizes = (catalog.counts * row_sizes[catalog.chunk_files]).astype(np.int64)
         table = _Files(schema, sizes, catalog.length)
-        table.schemas = schemas
+        table.schemas, table.distinct = schemas, distinct
         table.partitions = [  # a column in the file outranks the folder
             {name: value for name, value in own.items() if name not in dict(stored)}
             for own, stored in zip(partitions, widths)
         ]
         return table
 
-    def _decoded(self, catalog: Catalog, chunk: int) -> tuple[Any, Callable[[], Iterator[Any]]]:
-        number, table = int(catalog.chunk_files[chunk]), self._table(catalog)
-        file, group = catalog.files[number], chunk - int(catalog.first_chunks[number])
-        schema, partitions = table.layout.schema, table.partitions[number]
+    def _chunk_key(self, catalog: Catalog, chunk: int) -> Any:
+        number = catalog.chunk_files.item(chunk)
+        return chunk - catalog.first_chunks.item(number), self._table(catalog).partitions[number]
 
-        def tables() -> Iterator[Any]:
-            footer, rows = _footer(file, catalog.cache), int(catalog.counts[chunk])
-            source = _source(file, footer, [group], self._columns)
-            batches = read_batches(
-                file.name, source, footer, group, self._columns, rows, self._max_size, False
-            )
-            for batch in parquet.within(self._max_size, batches, f"Row group {group} of {file.name}"):
-                yield conformed(file.name, batch, schema, partitions)
-
-        return [group, partitions], tables
+    def _decode(self, catalog: Catalog, chunk: int) -> Iterator[Any]:
+        (group, partitions), file, size = self._chunk_key(catalog, chunk), catalog.file_of(chunk), 0
+        opened = _opened(file, catalog.cache, [group], self._columns)
+        for batch in read_batches(opened, group, self._columns, catalog.counts.item(chunk), self._max_size):
+            if (size := size + batch.nbytes) > self._max_size:
+                raise too_large(f"Row group {group} of {file.name}", self._max_size)
+            yield conformed(file.name, batch, self._table(catalog).layout.schema, partitions)
 
     def _arguments(self) -> dict[str, Any]:
         return {**super()._arguments(), "paths": self._paths}  # they decide the partitions
@@ -138,86 +135,43 @@ class ParquetSource(TableSource):
     def _field_names(self) -> Iterator[str]:
         return schema_names(self._table(self._catalog()).schemas[0])
 
-    def _blocks(
-        self, names: list[str], places: Places | None, condition: Condition | None
-    ) -> Iterator[Block]:
-        catalog, known = self._catalog(), list(self._field_names())
-        table = self._table(catalog)
-        if unknown := [name for name in names if name not in known]:
-            raise no_column(label(self), unknown[0], known)
-        distinct = {id(schema): schema for schema in table.schemas}
-        flat = {
-            key: project(label(self), each.empty_table(), names, True).schema
-            for key, each in distinct.items()
-        }
-        schema = one_schema(
-            [file.name for file in catalog.files], [flat[id(s)] for s in table.schemas], names
+    def _schema_of(self, catalog: Catalog, names: list[str]) -> Any:
+        distinct = self._table(catalog).distinct
+        return one_schema(
+            {file: project(own.empty_table(), names).schema for file, own in distinct.items()}, names
         )
-        yield 0, schema.empty_table()  # which tries the condition before anything is fetched
 
-        def runs_of(item: tuple[int, list[Any]]) -> list[tuple[int, list[Any]]]:
-            """A file's chunks that may pass, in runs that are next to each other."""
-            number, chunks = item
-            file, first = catalog.files[number], int(catalog.first_chunks[number])
-            if condition is not None:
-                own = [*table.schemas[number], *(f for f in flat[id(table.schemas[number])] if "." in f.name)]
-                footer = functools.partial(_footer, file, catalog.cache)
-                kept = parquet.groups_that_may_pass(
-                    condition.expression, own, table.partitions[number], footer
-                )
-                chunks = chunks if kept is None else [each for each in chunks if each[0] - first in kept]
-            keyed = itertools.groupby(
-                enumerate(chunks),
-                lambda pair: (pair[1][0] - pair[0], catalog.chunk_starts[pair[1][0]] // _ROWS_TOGETHER),
-            )
-            return [(number, [each for _, each in run]) for _, run in keyed]
+    def _may_pass(self, catalog: Catalog, chunks: list[int], condition: Condition, schema: Any) -> list[int]:
+        table, number = self._table(catalog), catalog.chunk_files.item(chunks[0])
+        own = project(table.schemas[number].empty_table(), schema.names).schema
+        footer = functools.partial(_footer, catalog.files[number], catalog.cache)
+        kept = parquet.groups_that_may_pass(condition.expression, own, table.partitions[number], footer)
+        return [chunk for chunk in chunks if kept is None or chunk - catalog.first_chunks[number] in kept]
 
-        def read(run: tuple[int, list[Any]]) -> Block:
-            number, chunks = run
-            file, groups = (
-                catalog.files[number],
-                [each[0] - int(catalog.first_chunks[number]) for each in chunks],
-            )
-            with file.unchanged():
-                footer = _footer(file, catalog.cache)
-                source = _source(file, footer, groups, names)
-                with parquet.open_parquet(file.name, source, footer) as reader:
-                    found = reader.read_row_groups(groups, names, use_threads=False)
-            found = conformed(
-                file.name, project(file.name, found, names, True), schema, table.partitions[number]
-            )
-            if places is not None and any(rows is not None for _, _, rows in chunks):
-                start, stop = catalog.chunk_starts[[chunks[0][0], chunks[-1][0] + 1]]
-                found = found.take(places[chunks[0][1] : places.searchsorted(stop)] - start)
-            return chunks[0][1], found
-
-        in_files = itertools.groupby(
-            by_chunk(catalog, places), lambda each: int(catalog.chunk_files[each[0]])
-        )
-        remote = bool(catalog.are_remote.any())
-        listed = [(number, list(chunks)) for number, chunks in in_files]
-        runs = list(itertools.chain.from_iterable(on_threads(runs_of, listed, remote)))
-        with progress_bar("Reading columns", len(runs), "parts") as report_of:
-            for block in on_threads(read, runs, threads=16 if remote else 4):
-                yield block
-                report_of(1)(1)
+    def _read_columns(self, catalog: Catalog, chunks: list[int], schema: Any) -> Any:
+        (first, partitions), file = self._chunk_key(catalog, chunks[0]), catalog.file_of(chunks[0])
+        groups = list(range(first, first + len(chunks)))
+        with _opened(file, catalog.cache, groups, schema.names).open() as reader:
+            found = reader.read_row_groups(groups, schema.names, use_threads=False)
+        return conformed(file.name, project(found, schema.names), schema, partitions)
 
 
-def _source(file: DataFile, footer: Any, groups: list[int], columns: Sequence[str] | None) -> Any:
-    """What pyarrow reads these columns of these row groups from."""
-    return file.seekable(spans=parquet.byte_spans(footer, groups, columns)) if file.is_remote else file.path
+def _schema(footer: Any) -> Any:
+    return footer.schema.to_arrow_schema().remove_metadata()
 
 
-@functools.lru_cache(64)  # parsing it for each row group would take quadratic time
+def _opened(file: DataFile, cache: ChunkCache, groups: list[int], columns: list[str] | None) -> ParquetFile:
+    """Of a remote file, these columns of these row groups are fetched at once."""
+    footer = _footer(file, cache)
+    source = file.seekable(spans=parquet.byte_spans(footer, groups, columns)) if file.is_remote else file.path
+    return ParquetFile(file.name, source, footer)
+
+
+@functools.lru_cache(64)
 def _footer(file: DataFile, cache: ChunkCache) -> Any:
     def fetched() -> list[Any]:
-        with file.unchanged(), parquet.open_parquet(file.name, file.seekable()) as reader:
-            return [parquet.footer_bytes(reader.metadata)]
+        with file.unchanged():
+            return [parquet.footer_bytes(parquet.read_footer(file.name, file.seekable()))]
 
-    def parsed(path: str) -> Any:
-        with parquet.open_parquet(file.name, path) as reader:
-            return reader.metadata
-
-    return (
-        cache.open(entry_name("footer", file.key), fetched, parsed) if file.is_remote else parsed(file.path)
-    )
+    read = functools.partial(parquet.read_footer, file.name)
+    return cache.open(entry_name("footer", file.key), fetched, read) if file.is_remote else read(file.path)

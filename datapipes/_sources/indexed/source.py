@@ -183,8 +183,8 @@ class Source(ChunkedSource[T_co], Selectable[T_co]):
     def _contents(self) -> tuple[int, int]:
         length, digest = super()._contents()
         return self._chosen_length(length), crc32(
-            self._chosen.digest.encode(), digest
-        ) if self._chosen else digest
+            self._chosen.digest.encode() if self._chosen else b"", digest
+        )
 
     def _stored_under(self) -> tuple[ChunkCache, Any] | None:
         if self._traits.user_code:

@@ -47,7 +47,7 @@ def stored_listing(url: str, options: dict[str, Any]) -> Listed | None:
     if stored is None or not (is_http(url) or stored.stamp == mask(folder)):
         return None
     files: dict[str, Any] = {}
-    for path, size, modified, etag in json.loads(zlib.decompress(stored.arrays["files"])):
+    for path, size, modified, etag in json.loads(zlib.decompress(stored.arrays["files"].tobytes())):
         if is_http(url):  # which keeps whole seconds
             modified = modified and modified // _SECOND * _SECOND
         address = f"{folder}/{quote(path) if is_http(url) else path}"

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from datapipes._errors.checks import require
 
@@ -22,6 +20,12 @@ def no_column(source: str, name: str, names: Iterable[str]) -> ValueError:
     shown = ", ".join(map(repr, known[:_MOST_NAMED])) + " and more" * (len(known) > _MOST_NAMED)
     has = f"It has {shown}." if known else "Its items have no fields."
     return ValueError(f"{source} has no column {name!r}. {has}")
+
+
+def check_known(source: str, names: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    if unknown := [name for name in names if name not in known]:
+        raise no_column(source, unknown[0], known)
 
 
 def _children(value: Any) -> Mapping[Any, Any]:
@@ -80,41 +84,36 @@ def table_of(
     """These fields of the items in `blocks`, as a `pyarrow.Table`. An item that lacks one has a null."""
     arrow = require("pyarrow", "parquet")
     parts: dict[str, list[Any]] = {name: [] for name in names}
-    unseen = dict.fromkeys(names)
+    seen = set()
     for items in blocks:
         for name in names:
             values = [_field(item, name) for item in items]
-            if name in unseen and any(value is not _MISSING for value in values):
-                del unseen[name]
-            parts[name].append(_as_table(source, name, values))
-    if unseen:
-        raise no_column(source, next(iter(unseen)), known())
+            if any(value is not _MISSING for value in values):
+                seen.add(name)
+            with _of_one_type(source, name):
+                parts[name].append(arrow.table({name: arrow.array(list(map(_plain, values)))}))
     columns = {}
     for name, tables in parts.items():
-        try:
+        if name not in seen:
+            raise no_column(source, name, known())
+        with _of_one_type(source, name):
             columns[name] = arrow.concat_tables(tables, promote_options="permissive").column(0)
-        except arrow.ArrowException as error:
-            raise _mixed(source, name, error) from error
     return arrow.table(columns)
 
 
-def _as_table(source: str, name: str, values: list[Any]) -> Any:
-    arrow = require("pyarrow", "parquet")
-    plain = [
-        None if value is _MISSING else value.tolist() if hasattr(value, "tolist") else value
-        for value in values
-    ]
+def _plain(value: Any) -> Any:
+    return None if value is _MISSING else value.tolist() if hasattr(value, "tolist") else value
+
+
+@contextmanager
+def _of_one_type(source: str, name: str) -> Iterator[None]:
     try:
-        return arrow.table({name: arrow.array(plain)})
-    except (arrow.ArrowException, OverflowError) as error:
-        raise _mixed(source, name, error) from error
-
-
-def _mixed(source: str, name: str, error: Exception) -> ValueError:
-    return ValueError(
-        f"The values of {name!r} in {source} have no one type ({error}). Mend the data, or work out a mask "
-        "in Python and pass it to select()."
-    )
+        yield
+    except (require("pyarrow", "parquet").ArrowException, OverflowError) as error:
+        raise ValueError(
+            f"The values of {name!r} in {source} have no one type ({error}). Mend the data, or work out a "
+            "mask in Python and pass it to select()."
+        ) from error
 
 
 def schema_names(fields: Iterable[Any], prefix: str = "") -> Iterator[str]:
@@ -125,8 +124,8 @@ def schema_names(fields: Iterable[Any], prefix: str = "") -> Iterator[str]:
             yield from schema_names(field.type, f"{prefix}{field.name}.")
 
 
-def project(source: str, table: Any, names: Sequence[str], lenient: bool = False) -> Any:
-    """These fields of a `pyarrow.Table`, each as a column. With `lenient`, those of them that it has."""
+def project(table: Any, names: Sequence[str]) -> Any:
+    """Those of these fields that a `pyarrow.Table` has, each as a column."""
     arrow, found = require("pyarrow", "parquet"), table.select([])
     for name in names:
         flat = table
@@ -134,29 +133,6 @@ def project(source: str, table: Any, names: Sequence[str], lenient: bool = False
             flat = flat.flatten()
         if name in flat.schema.names:
             kind = (column := flat.column(name)).type
-            found = found.append_column(
-                name, column.cast(kind.value_type) if arrow.types.is_dictionary(kind) else column
-            )
-        elif not lenient:
-            raise no_column(source, name, schema_names(table.schema))
+            plain = column.cast(kind.value_type) if arrow.types.is_dictionary(kind) else column
+            found = found.append_column(name, plain)
     return found
-
-
-def packed(column: Any) -> NDArray[np.uint8]:
-    """An Arrow column as bytes to store. Numbers are made one run, which NumPy can map."""
-    arrow = require("pyarrow", "parquet")
-    table, sink = arrow.table({"": column}), arrow.BufferOutputStream()
-    with arrow.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table.combine_chunks() if arrow.types.is_primitive(column.type) else table)
-    return np.frombuffer(sink.getvalue(), np.uint8)
-
-
-def unpacked(data: NDArray[np.uint8]) -> NDArray[Any]:
-    """The read-only array of what `packed` gave. Among numbers a null is NaN, if floats can hold them."""
-    arrow = require("pyarrow", "parquet")
-    column = arrow.ipc.open_stream(arrow.py_buffer(data)).read_all().column(0)
-    array = (column.chunk(0) if column.num_chunks == 1 else column).to_numpy(zero_copy_only=False)
-    if arrow.types.is_integer(column.type) and column.null_count and (np.abs(array) >= 2**53).any():
-        array = np.array(column.to_pylist(), object)
-    array.flags.writeable = False
-    return array

@@ -28,7 +28,7 @@ from datapipes._samples.copying import shallow_copy
 from datapipes._sources.selection import fields
 from datapipes._sources.selection.conditions import Condition
 from datapipes._sources.selection.parts import check_weights, parts_of
-from datapipes._sources.selection.stored import stored_array
+from datapipes._sources.selection.stored import packed, stored_array, unpacked
 from datapipes._state.identity import Identity
 from datapipes._store.chunk_cache import ChunkCache
 from datapipes._store.progress import progress_bar
@@ -40,6 +40,7 @@ S = TypeVar("S", bound="Selectable[Any]")
 Block = tuple[int, Any]
 
 _LOADED_TOGETHER = 256  # items, which may be large
+_SHARED_FROM = 1 << 20  # bytes
 
 
 class Chosen:
@@ -54,6 +55,12 @@ class Chosen:
     def __getstate__(self) -> Any:
         return {**vars(self), "by_chunk": None}
 
+    def __setstate__(self, state: Any) -> None:
+        """Workers that were not forked give up their own copies for one that they share."""
+        vars(self).update(state)
+        if self.places.nbytes >= _SHARED_FROM:
+            self.places = stored_array(ChunkCache(), self.digest, lambda: state["places"])
+
 
 class Selectable(IterDataPipe[T_co]):
     """A subclass defines `_whole_index`, and gives its length and identity to the `_chosen_` methods."""
@@ -62,7 +69,7 @@ class Selectable(IterDataPipe[T_co]):
 
     def __getitem__(self, index: Any) -> T_co:
         """The item with this number. A damaged one is an error, whatever `on_error` says."""
-        if not hasattr(index, "__index__") or getattr(index, "ndim", 0):
+        if not hasattr(index, "__index__") or np.ndim(index):
             fix = "column(name)" if isinstance(index, str) else "select(indices)"
             raise TypeError(f"A source is looked up by one item's number, got {index!r:.100}. Use {fix}.")
         return self.__getitems__([index.__index__()])[0]
@@ -92,9 +99,9 @@ class Selectable(IterDataPipe[T_co]):
             places, turns = self._distinct()
             tables = [table for _, table in self._blocks([str(name)], places, None)]
             column = require("pyarrow", "parquet").concat_tables(tables).column(0)
-            return fields.packed(column if turns is None else column.take(turns))
+            return packed(column if turns is None else column.take(turns))
 
-        return fields.unpacked(self._kept(["column", str(name)], make))
+        return unpacked(self._kept(["column", str(name)], make))
 
     def fields(self) -> dict[str, str]:
         """The name of each field's type: from a table's schema, or else from the first item.
@@ -103,7 +110,7 @@ class Selectable(IterDataPipe[T_co]):
         >>> IterableWrapper([{"text": "a", "score": 1.5}]).fields()
         {'text': 'str', 'score': 'float'}
         """
-        return self._field_types()
+        return fields.field_types(self[0]) if self._count() else {}
 
     def select(self: S, indices: Any) -> S:
         """A source of the items with these numbers, in this order, or of those where a mask is true.
@@ -128,7 +135,9 @@ class Selectable(IterDataPipe[T_co]):
         return self._with_places(self._in_whole(_in_range(self, given, length)))
 
     def where(self: S, filters: Any) -> S:
-        """A source of the items that pass `filters`, in their order. An item with no value passes no test.
+        """A source of the items that pass `filters`, in their order.
+
+        As in pyarrow, an item with no value passes no test but `not in`.
 
         Args:
             filters: in pyarrow's spelling, a list of `(column, operator, value)` tests that must all hold,
@@ -207,10 +216,6 @@ class Selectable(IterDataPipe[T_co]):
         for item in index.select(np.arange(count))(0, count):
             yield from fields.field_names(item)
 
-    def _field_types(self) -> dict[str, str]:
-        """The name of each field's type, as far as the first item shows."""
-        return fields.field_types(self[0]) if self._count() else {}
-
     def _blocks(
         self, names: list[str], places: Places | None, condition: Condition | None
     ) -> Iterator[Block]:
@@ -287,7 +292,7 @@ class Selectable(IterDataPipe[T_co]):
     def _distinct(self) -> tuple[Places | None, Places | None]:
         """The places to read, ascending, and each item's turn among them if that is not its number."""
         if self._chosen is None or self._chosen.ascending:
-            return self._chosen and self._chosen.places, None
+            return None if self._chosen is None else self._chosen.places, None
         return np.unique(self._chosen.places, return_inverse=True)
 
     def _kept(self, what: list[Any], make: Callable[[], NDArray[Any]]) -> NDArray[Any]:

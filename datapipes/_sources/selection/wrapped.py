@@ -48,12 +48,13 @@ class SelectableWrapper(Selectable[T_co]):
     ) -> Iterator[Block]:
         if (table := self._arrow_table(names)) is None:
             return super()._blocks(names, places, condition)
-        return iter([(0, fields.project(label(self), table, names))])
+        fields.check_known(label(self), names, fields.schema_names(table.schema))
+        return iter([(0, fields.project(table, names))])
 
     def _arrow_table(self, names: list[str] | None) -> Any:
         """The wrapped data as an Arrow table with at least these columns, if that needs no reading by row."""
         arrow, data = require("pyarrow", "parquet"), self.iterable
-        table = data.table if isinstance(data, TableRows) else None
+        table: Any = data.table if isinstance(data, TableRows) else None
         if is_instance(table, "pandas", "DataFrame"):
             if names is None or not set(names) <= set(table.columns):
                 return None
@@ -61,7 +62,7 @@ class SelectableWrapper(Selectable[T_co]):
                 return arrow.Table.from_pandas(table[names], preserve_index=False)
             except arrow.ArrowException:  # reading by row names the column
                 return None
-        whole = data.dataset if type(data) is Subset else data
+        whole: Any = data.dataset if type(data) is Subset else data
         if names and is_instance(whole, "datasets", "Dataset") and whole.format["type"] != "custom":
             wanted = {name: None for each in names for name in (each, each.partition(".")[0])}
             if kept := [name for name in whole.column_names if name in wanted]:  # which spares the decoding

@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, TypeVar
 
 from datapipes._core.skips import OnError
-from datapipes._formats.csv_table import Table, as_dicts, as_lists, as_verbatim_dicts, repeated
+from datapipes._errors.errors import Failure
+from datapipes._formats.csv_table import (
+    Table,
+    as_dicts,
+    as_lists,
+    as_verbatim_dicts,
+    checked_fieldnames,
+    read_header,
+)
 from datapipes._formats.limits import MAX_SIZE
 from datapipes._formats.text import Text
 from datapipes._stages import old_behaviour
@@ -32,7 +41,11 @@ class _CSVStage(RecordStage[T_co]):
         return [self.skip_lines, self.skip_empty] + ["torchdata 0.9's rows"] * self.verbatim
 
     def _table(self, text: Text) -> Table:
-        return Table(text, self.skip_lines, self.max_size, self.skip_empty, self.fmtparams, self.verbatim)
+        blocks = text.lines(self.skip_lines, self.max_size, keep_ends=True)
+        lines = chain.from_iterable([block] if isinstance(block, Failure) else block for block in blocks)
+        return Table(
+            text.name, lines, self.skip_lines, self.max_size, self.skip_empty, self.fmtparams, self.verbatim
+        )
 
 
 class CSVParser(_CSVStage[Any]):
@@ -100,14 +113,13 @@ class CSVDictParser(_CSVStage[Any]):
     ) -> None:
         super().__init__(source_datapipe, skip_lines, encoding, errors, return_path, max_size, on_error)
         ragged = ragged or "restkey" in fmtparams or "restval" in fmtparams
-        names = fmtparams.pop("fieldnames", None)
-        self.fieldnames = None if names is None else list(names)
-        if self.fieldnames is not None and (isinstance(names, str) or repeated(self.fieldnames)):
-            raise ValueError(f"fieldnames must be a list of different names, got {names!r}.")
+        self.fieldnames = checked_fieldnames(fmtparams.pop("fieldnames", None))
         self.restkey, self.restval = fmtparams.pop("restkey", None), fmtparams.pop("restval", None)
         self._set_format(ragged, skip_empty, fmtparams)
 
     def _records(self, text: Text) -> Iterator[Any]:
+        table = self._table(text)
         if self.verbatim:
-            return as_verbatim_dicts(self._table(text), self.fieldnames, self.restkey, self.restval)
-        return as_dicts(self._table(text), self.fieldnames, self.ragged, self.restkey, self.restval)
+            return as_verbatim_dicts(table, self.fieldnames, self.restkey, self.restval)
+        header = read_header(table, self.fieldnames)
+        return as_dicts(table, header, self.ragged, self.restkey, self.restval) if header else iter(())

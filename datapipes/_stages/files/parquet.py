@@ -17,9 +17,9 @@ from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, require
 from datapipes._formats.hive import Partitions, with_partitions
 from datapipes._formats.limits import MAX_CONTENTS
-from datapipes._formats.parquet import check_columns, open_parquet
-from datapipes._formats.parquet_batches import read_batches
-from datapipes._formats.schemas import chosen_columns
+from datapipes._formats.parquet import ParquetFile, read_footer
+from datapipes._formats.parquet_batches import in_batches_of, read_batches
+from datapipes._formats.schemas import check_same_columns, chosen_columns
 from datapipes._samples.copying import shallow_copy
 from datapipes._sources.listing import as_path, only_root
 from datapipes._stages.files.opening import FileOpener
@@ -35,17 +35,12 @@ from datapipes._store.whole import temporary_copy
 _ROWS_AT_ONCE = 1024
 
 
-class _File(NamedTuple):
-    source: Any  # a path, or a stream that can seek
-    footer: Any = None  # kept, since parsing it for each row group would take quadratic time
-
-
 class RowGroup(NamedTuple):
     """One row group of a Parquet file."""
 
     path: str
     number: int
-    file: _File
+    file: ParquetFile
 
     def __repr__(self) -> str:
         return f"RowGroup({self.path!r}, {self.number})"
@@ -72,8 +67,7 @@ def _row_groups(item: Any) -> list[RowGroup]:
     if isinstance(item, RowGroup):
         return [item]
     name, source = _source(item)
-    with open_parquet(name, source) as reader:
-        file = _File(source, reader.metadata)
+    file = ParquetFile(name, source, read_footer(name, source))
     return [RowGroup(name, number, file) for number in range(file.footer.num_row_groups)]
 
 
@@ -199,17 +193,17 @@ class ParquetReader(ExpandStage[Any]):
         return hive.of(path, local=os.path.exists(path))
 
     def expand(self, item: Any) -> Iterator[Any]:
-        as_dicts = self.batch_size is None
         for group in _row_groups(item):
-            with open_parquet(group.path, *group.file) as reader:
-                names = reader.schema_arrow.names
+            names = group.file.footer.schema.to_arrow_schema().names
             added = {key: value for key, value in self._partition_columns(group).items() if key not in names}
-            check_columns(group.path, [*names, *added], self.columns, as_dicts)
+            keys = dict.fromkeys(names) if self.batch_size else names  # only a dict loses a namesake
+            check_same_columns({group.path: [*keys, *added]}, self.columns)
             stored = self.columns and [column for column in self.columns if column not in added]
             rows = self.batch_size or _ROWS_AT_ONCE
-            for batch in read_batches(
-                group.path, *group.file, group.number, stored, rows, self.max_size, not as_dicts
-            ):
+            batches = read_batches(group.file, group.number, stored, rows, self.max_size)
+            if self.batch_size:
+                batches = in_batches_of(rows, batches, group.path, self.max_size)
+            for batch in batches:
                 if added:
                     batch = with_partitions(batch, added, self.columns)
-                yield from batch.to_pylist() if as_dicts else [batch]
+                yield from [batch] if self.batch_size else batch.to_pylist()
