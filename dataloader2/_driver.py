@@ -139,6 +139,14 @@ class Driver(ABC, Generic[P, S]):
         )
 
 
+def length_or_none(value: Any) -> int | None:
+    """Samplers, and so loaders, say that they have none with any kind of error."""
+    try:
+        return len(value)
+    except Exception:
+        return None
+
+
 class Loader:
     """The calls that `DataLoader` and `DataLoader2` share, and all that a trainer needs of either."""
 

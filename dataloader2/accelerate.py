@@ -15,17 +15,17 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from torch.optim import Optimizer
 
+from dataloader2 import DataLoader, DataLoader2
 from dataloader2._trainers.gathering import gather_for_metrics
-from dataloader2._trainers.loaders import LOADERS, Loader
 from dataloader2._trainers.optimizers import before_saving, being_prepared, sharded_in
 from dataloader2._trainers.prepared import PreparedLoader, was_saved
-from dataloader2._trainers.sharing import share_of, tell_deepspeed
+from dataloader2._trainers.sharing import EitherLoader, share_of, tell_deepspeed
 
 __all__ = ["prepare"]
 
 
 @overload
-def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True) -> PreparedLoader: ...
+def prepare(accelerator: Accelerator, loader: EitherLoader, *, checkpoint: bool = True) -> PreparedLoader: ...
 @overload
 def prepare(accelerator: Accelerator, loader: Optimizer) -> AcceleratedOptimizer: ...
 def prepare(accelerator: Accelerator, loader: Any, *, checkpoint: bool = True) -> Any:
@@ -49,14 +49,12 @@ def prepare(accelerator: Accelerator, loader: Any, *, checkpoint: bool = True) -
         _checkpoints_of(accelerator)
         with being_prepared(loader):
             return accelerator.prepare(loader)
-    if not isinstance(loader, LOADERS):
+    if not isinstance(loader, DataLoader | DataLoader2):
         raise TypeError(
             f"prepare takes dataloader2's loaders and ShardedOptimizer, got {type(loader).__module__}."
             f"{type(loader).__name__}. Give models, optimizers and torch's loaders to accelerator.prepare."
         )
-    prepared = PreparedLoader(
-        accelerator, loader, share_of(accelerator, loader), accelerator.device_placement
-    )
+    prepared = PreparedLoader(accelerator, loader, share_of(accelerator, loader))
     checkpoints = _checkpoints_of(accelerator)
     if checkpoint:
         checkpoints.loaders.append(prepared)

@@ -8,7 +8,6 @@ from typing import Any
 from datapipes._core.base import kind_of
 from datapipes._core.graph import clone, walk, walk_all
 from datapipes._core.traits import Kind
-from datapipes._errors.errors import warn
 from datapipes.iter import Shuffler
 
 __all__ = ["Adapter", "CacheTimeout", "Shuffle"]
@@ -27,7 +26,9 @@ def _having(datapipe: Any, method: str) -> list[Any]:
 
 
 class Shuffle(Adapter):
-    """Switch all shuffling stages on or off; None leaves them. True adds one where there is none.
+    """Switch all shuffling stages on or off; None leaves them.
+
+    Where there is none, True adds one before the pipeline's only sharding point, or else at its end.
 
     >>> from dataloader2 import DataLoader2
     >>> list(DataLoader2(Shuffler(range(4)), Shuffle(False)))
@@ -46,8 +47,6 @@ class Shuffle(Adapter):
         if stages or not self.enable:
             return datapipe
         points = [pipe for pipe in walk(datapipe) if kind_of(pipe) is Kind.SHARD]
-        place = "before sharding_filter()" if len(points) == 1 else "at its end"
-        warn(f"Shuffle(True) found no shuffle() in the pipeline, and added one {place}.")
         return clone(datapipe, _shuffled_before) if len(points) == 1 else Shuffler(datapipe)
 
 

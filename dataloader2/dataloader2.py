@@ -89,7 +89,7 @@ class DataLoader2(Loader, Generic[T_co]):
         for adapter in adapters:
             self.datapipe = as_pipe(adapter(clone(self.datapipe)))
         service = InProcessReadingService() if reading_service is None else check_service(reading_service)
-        self.reading_service, self._local = service, local
+        self.reading_service, self.local = service, local
         self._passes = Passes(self.datapipe, service, local)
         self._driver = PipeDriver(self._passes, service, None if seed is None else check_seed(seed))
         self._finalize = self._passes.end_with(self)
@@ -230,7 +230,7 @@ class DataLoader2(Loader, Generic[T_co]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as `torch.multiprocessing.spawn` makes, has the same position and no workers yet."""
         service = copy.copy(self.reading_service)
-        return _rebuild, (type(self), self.datapipe, service, self._local, self.state_dict())
+        return _rebuild, (type(self), self.datapipe, service, self.local, self.state_dict())
 
 
 def _rebuild(

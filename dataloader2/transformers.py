@@ -15,13 +15,13 @@ import transformers
 from accelerate.utils import gather_object
 
 from dataloader2._attributes import batching_at_end
+from dataloader2._driver import length_or_none
 from dataloader2._drop_in.keys import is_distributed
 from dataloader2._drop_in.loader import DataLoader
 from dataloader2._trainers.gathering import gather_for_metrics
-from dataloader2._trainers.loaders import LOADERS, Loader, length_of
 from dataloader2._trainers.optimizers import being_prepared, sharded_in
 from dataloader2._trainers.prepared import PreparedLoader, was_saved
-from dataloader2._trainers.sharing import Share, share_of, share_of_pipe
+from dataloader2._trainers.sharing import EitherLoader, Share, share_of, share_of_pipe
 from dataloader2.dataloader2 import DataLoader2
 from datapipes._core.base import kind_of
 from datapipes._core.graph import inputs as inputs_of
@@ -76,8 +76,8 @@ class Trainer(transformers.Trainer):
         if isinstance(dataset, PreparedLoader):
             return dataset
         accelerator = self.accelerator
-        loader: Loader
-        if isinstance(dataset, LOADERS):
+        loader: EitherLoader
+        if isinstance(dataset, DataLoader | DataLoader2):
             loader = dataset
         elif is_pipe(dataset):
             loader = self._pipe_loader(dataset, description, batch_size)
@@ -91,7 +91,7 @@ class Trainer(transformers.Trainer):
             share = Share(loader)  # it takes this rank's share itself
         else:
             share = share_of(accelerator, loader, whole_batches=not is_training)
-        prepared = PreparedLoader(accelerator, loader, share, accelerator.device_placement)
+        prepared = PreparedLoader(accelerator, loader, share)
         if dataloader_key is not None and self.args.dataloader_persistent_workers:
             self._eval_dataloaders: dict[str, Any] = getattr(self, "_eval_dataloaders", {})
             self._eval_dataloaders[dataloader_key] = prepared
@@ -138,9 +138,9 @@ class Trainer(transformers.Trainer):
 
     def _as_prepared(self, loader: Any) -> Any:
         """A subclass's `get_train_dataloader` may give one of our loaders, which has its share already."""
-        if not isinstance(loader, LOADERS):
+        if not isinstance(loader, DataLoader | DataLoader2):
             return loader
-        return PreparedLoader(self.accelerator, loader, Share(loader), self.accelerator.device_placement)
+        return PreparedLoader(self.accelerator, loader, Share(loader))
 
     # Resuming. `transformers.Trainer` works the place out from the step's number, and skips to it.
 
@@ -175,7 +175,7 @@ class Trainer(transformers.Trainer):
         record, self._resumes_from = loader.load(Path(checkpoint, _STEM)), checkpoint
         if record["ended"]:
             return loader.epoch + 1, 0
-        if (length := length_of(loader)) is None:
+        if (length := length_or_none(loader)) is None:
             return loader.epoch, 0
         accumulation = self.args.gradient_accumulation_steps
         if loader.step and (record["length"] != length or loader.step % accumulation):
@@ -244,9 +244,7 @@ class Trainer(transformers.Trainer):
     def _gather(self, data: Any) -> Any:
         if self._loss_rows is not None:  # it comes repeated for a full batch, whatever this one's size
             data, self._loss_rows = data[:1].repeat(self._loss_rows), None
-        if (
-            self.args.eval_use_gather_object
-        ):  # several outputs then come rank after rank, and so must all else
+        if self.args.eval_use_gather_object:  # several outputs then come rank after rank, so all else must
             return gather_for_metrics(self.accelerator, data, True, fields=isinstance(data, tuple))
         return gather_for_metrics(self.accelerator, data, interleave=self._interleaves)
 
@@ -258,7 +256,7 @@ def _ends_in_lists(pipe: Any) -> bool:
     return kind_of(pipe) is Kind.BATCH
 
 
-def _shards_samples(loader: Loader) -> bool:
+def _shards_samples(loader: EitherLoader) -> bool:
     """Whether the ranks take single samples in turn, which they batch afterwards."""
     if isinstance(loader, DataLoader):
         return is_distributed(getattr(loader.batch_sampler, "sampler", None))

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from datapipes._core.base import label, traits_of, wrapped_by
+from datapipes._core.datasets import has_index
+from datapipes._core.graph import is_built_in, walk
+from datapipes._core.traits import Level
+from datapipes._sources.indexed.source import Source
+from datapipes._torch_shim import TorchIterDataPipe, pipe_in
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """The arguments that say what a batch is, which workers get too."""
 
     dataset: Any
@@ -21,10 +25,7 @@ class Recipe:
     batch_size: int | None
     drop_last: bool
     worker_init_fn: Callable[[int], None] | None
-
-    @property
-    def iterable(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
+    iterable: bool
 
 
 class DefaultPrefetch(int):
@@ -36,24 +37,66 @@ class Arguments:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset: Any = loader.dataset
+        self.iterable = isinstance(self.dataset, IterableDataset)
         batching = loader._auto_collation, loader.batch_size, loader.drop_last
-        self.recipe = Recipe(self.dataset, loader.collate_fn, *batching, loader.worker_init_fn)
-        self.sampler = loader._index_sampler
-        self.samplers = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler
-        self.generator: torch.Generator | None = loader.generator
+        self.recipe = Recipe(self.dataset, loader.collate_fn, *batching, loader.worker_init_fn, self.iterable)
+        self.sampler, self.generator = loader._index_sampler, loader.generator
+        self.samplers = samplers_of(loader)
+        # What decides the order.
+        self.roots = {"generator": self.generator, "source": self.dataset if self.iterable else self.sampler}
         self.num_workers, self.persistent = loader.num_workers, loader.persistent_workers
         self.context, self.timeout = loader.multiprocessing_context, loader.timeout or None
+        # Threads would share the generators that each batch must have alone, so they count as no workers.
+        kind = getattr(self.context, "Process", None)
+        threads = isinstance(kind, type) and issubclass(kind, threading.Thread)
+        self.processes = 0 if threads else self.num_workers
         self.prefetch_factor, self.in_order = loader.prefetch_factor, loader.in_order
         self.promised: int | None = loader._IterableDataset_len_called  # once the loader was asked
         self.snapshot_every: int = getattr(loader, "snapshot_every_n_steps", 1) or 0
 
-    @property
-    def processes(self) -> int:
-        """None for a context of threads, which would share the generators that each batch must have alone."""
-        kind = getattr(self.context, "Process", None)
-        return 0 if isinstance(kind, type) and issubclass(kind, threading.Thread) else self.num_workers
 
-    @property
-    def roots(self) -> dict[str, Any]:
-        """What decides the order."""
-        return {"generator": self.generator, "source": self.dataset if self.recipe.iterable else self.sampler}
+def samplers_of(loader: DataLoader[Any]) -> tuple[Any, ...]:
+    return loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler
+
+
+class SourceRows(Dataset[Any]):
+    """An indexed source, which torch would take for an `IterableDataset`. It has the source's attributes."""
+
+    def __init__(self, source: Source[Any]) -> None:
+        self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.source[index]
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        return self.source.__getitems__(indices)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "source" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+
+def unwrapped(dataset: Any) -> Any:
+    return dataset.source if isinstance(dataset, SourceRows) else dataset
+
+
+def check_divided(recipe: Recipe, workers: int) -> None:
+    """Refuse a pipe of which each worker would give all. A user's stage or iterable may take its share."""
+    if workers < 2 or not isinstance(recipe.dataset, TorchIterDataPipe):
+        return
+    pipe = pipe_in(recipe.dataset)
+    for stage in walk(pipe):
+        wrapped = wrapped_by(stage)
+        level = traits_of(stage).level  # a point for one level alone is left to `worker_init_fn`
+        if level is Level.BOTH or (level and recipe.worker_init_fn) or not is_built_in(stage):
+            return
+        if wrapped is not None and not has_index(wrapped):
+            return
+    raise ValueError(
+        f"Each of the {workers} workers would give all of {label(pipe)}. Add sharding_filter() after "
+        "any shuffle(), as the pipe's only sharding point, or read it with DataLoader2."
+    )

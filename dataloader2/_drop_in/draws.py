@@ -109,16 +109,16 @@ class DrawLog:
         """The first of the latest entries, if some before it may be gone."""
         return self.tail[0] if len(self.tail) == _LATEST_ENTRIES else None
 
-    def read(self, number: int, function: Callable[[], T], digest: int | None = None) -> T:
-        """`digest` is that of the reads so far, if it covers every one."""
+    def read(self, number: int, function: Callable[[], T], digest: int = 0) -> T:
+        """`digest` is that of the reads so far."""
         if not self._replaying:
             return self._generators.call(self._logged, number, function, digest)
-        for logged, states, *_ in (*self.entries, *self.tail):
-            if logged == number:
-                _set(states)
+        for entry in (*self.entries, *self.tail):
+            if entry[0] == number:
+                _set(entry[1])
         return function()
 
-    def _logged(self, number: int, function: Callable[[], T], digest: int | None) -> T:
+    def _logged(self, number: int, function: Callable[[], T], digest: int) -> T:
         before = self._save()
         try:
             return function()
@@ -130,7 +130,7 @@ class DrawLog:
                 self.latest = number
                 if moved and len(self.entries) < _FIRST_ENTRIES:
                     self.entries = [*self.entries, (number, self._generators.texts(before, moved))]
-                elif moved and digest is not None:
+                elif moved and not self._generators.private:  # there a replay repeats the others' draws too
                     entry = number, self._generators.texts(before, list(self._left)), digest
                     self.tail = [*self.tail, entry][-_LATEST_ENTRIES:]
 

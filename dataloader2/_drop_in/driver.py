@@ -12,23 +12,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dataloader2._driver import Bookmark, Driver, Start
-from dataloader2._drop_in.arguments import Arguments
+from dataloader2._driver import Bookmark, Driver, Start, length_or_none
+from dataloader2._drop_in.arguments import Arguments, check_divided
 from dataloader2._drop_in.draws import GlobalGenerators
 from dataloader2._drop_in.fetching import Fetcher
-from dataloader2._drop_in.keys import KeyReader, length_or_none, sampler_source
-from dataloader2._drop_in.own_state import is_stateful, load_own_state, own_state
+from dataloader2._drop_in.keys import KeyStream
 from dataloader2._drop_in.passes import KeysHere, SamplesHere, TorchPass
 from dataloader2._drop_in.saved import Place, Saved, decode, encode, identity, present_rank
 from dataloader2._drop_in.seeds import BatchSeeds, Seeding, UsersGenerators
-from dataloader2._drop_in.sources import check_divided
-from dataloader2._drop_in.stream import Stream, StreamSource, samples_source
+from dataloader2._drop_in.source import OrderSource, load_own_state, own_state, tell_epoch
+from dataloader2._drop_in.stream import SampleStream, Stream
 from dataloader2._drop_in.torch_worker import LanePlace, TorchJob
-from dataloader2._drop_in.worker_passes import KeysOnWorkers, SamplesOnWorkers, WorkerLink
+from dataloader2._drop_in.worker_passes import KeysOnWorkers, SamplesOnWorkers
 from dataloader2._drop_in.workers import TorchWorkers
-from datapipes._core.base import has_method
-from datapipes._core.context import ReadContext
-from datapipes._core.meters import Meters, Tally
+from datapipes._core.meters import Tally
 from datapipes._errors.errors import ChangedDataError, warn
 from datapipes._random.seeds import derive
 from datapipes._state.memory import Memory
@@ -52,7 +49,7 @@ class TorchDriver(Driver[TorchPass, Saved]):
         self._lanes: list[LanePlace | None] | None = None  # where those are between passes
         self._generators, self._users, self._recycler = GlobalGenerators(), UsersGenerators(), Recycler()
         if handover is None:
-            self._memory = Memory(given.roots, None if given.recipe.iterable else given.dataset)
+            self._memory = Memory(given.roots, None if given.iterable else given.dataset)
         else:
             self._memory, self.coming = handover
             if self.coming.saved is not None:
@@ -67,66 +64,53 @@ class TorchDriver(Driver[TorchPass, Saved]):
     def restarts(self) -> int:
         return self._past_restarts + (0 if self.workers is None else self.workers.pool.restarts)
 
-    def _source(self) -> StreamSource:
+    def _stream(self) -> Stream:
+        """A pass that has not begun, over what decides the order."""
         given, self._memory.roots = self.given, self.given.roots
-        if given.recipe.iterable:
-            return samples_source(given.recipe, self._memory, self._generators)
-        as_arrays = given.recipe.batch_size is not None
-        return sampler_source(given.sampler, self._memory, self._generators, as_arrays)
+        if given.iterable:
+            return SampleStream(given.recipe, self._memory, self._generators)
+        return KeyStream(given, self._memory, self._generators)
 
     # Beginning and ending
 
-    def begin(self, previous: TorchPass | None, workers: TorchWorkers | None, pins: bool) -> TorchPass:
-        """Start an epoch. An iterator with persistent `workers` gives them, and their `previous` pass."""
+    def begin(self, previous: TorchPass | None, pins: bool) -> TorchPass:
+        """Start an epoch. An iterator with persistent workers gives their `previous` pass."""
         if previous is not None:
             self._end(previous)
         self.leave_used_pass()
-        self.current, given, source = None, self.given, self._source()
+        self.current, given, stream = None, self.given, self._stream()
+        source = stream.source
         self._follow_source(source)
-        saved = self.coming.saved
-        place, opened = None if saved is None else saved.place, None
+        saved, count, place = self.coming.saved, given.processes, None
         if saved is not None:
             saved.check_rank(source)
-        if saved is not None and saved.seeding is not None and place is not None:
-            self._restore(saved, source)  # again, since an iterator may have been made and dropped
-            seeding = saved.seeding
-            if seeding.shared is not None:
-                seed_pipe(given.dataset, seeding.shared)
-        else:
-            seeding, opened = self._seed(source, kept=previous is not None)
-        if given.num_workers and not given.processes:
-            self._stand_in_for_threads(seeding)
-        if place is None:
-            keys = self._generators.call(self._users.find(given.recipe).keys)
-            seeding = seeding.with_keys(keys, self.epoch, given.generator is None)
-        kept_lanes = self._lanes if seeding.age else None  # a new seed means new workers
-        lanes = kept_lanes if place is None else place.get("lanes")
-        count = given.processes if saved is None else saved.worker_count(given)
+            count, place = saved.worker_count(given), saved.place
         if count != given.processes:
             warn(f"This epoch ends with num_workers={count}, as it began. Yours holds from the next.")
+        seeding = self._seeds(stream, kept=previous is not None)
+        workers = None if previous is None else previous.workers
         if workers is not None and (place is not None or workers.count != count):
             workers.close()
-        if count and (workers is None or workers.closed):
-            workers = self._hire(seeding, count, len(lanes or ()) == count, pins)
+        this = (
+            self._on_workers(stream, seeding, place, count, workers, pins)
+            if count
+            else self._here(stream, seeding, place)
+        )
         try:
-            if workers is not None and count:
-                this = self._on_workers(source, seeding, workers, lanes, place, opened)
-            else:
-                this = self._here(source, seeding, opened)
             this.open(place)
             if saved is not None and place is not None and this.before is None:
                 self._finish_restoring(saved, source)
             this.launch()
         except BaseException:
-            if workers is not None:
-                workers.close()
+            if this.workers is not None:
+                this.workers.close()
             raise
         self.current, self._seeding = this, seeding
         self._persistent = this if seeding.persistent else None
         self.times.start_pass()
         return this
 
-    def _follow_source(self, source: StreamSource) -> None:
+    def _follow_source(self, source: OrderSource) -> None:
         """Leave a state from after an epoch's last batch, if the program has since set a later epoch."""
         saved, wanted = self.coming.saved, source.epoch
         if saved is None or saved.place is None or saved.source_epoch is None or wanted is None:
@@ -136,7 +120,26 @@ class TorchDriver(Driver[TorchPass, Saved]):
             self.leave(saved.epoch + 1)
             source.items.set_epoch(wanted)
 
-    def _seed(self, source: StreamSource, kept: bool) -> tuple[Seeding, KeyReader | None]:
+    def _seeds(self, stream: Stream, kept: bool) -> Seeding:
+        """Those of a loaded epoch, or new ones."""
+        given, saved = self.given, self.coming.saved
+        inside = saved if saved is not None and saved.place is not None else None
+        if inside is not None and (seeding := inside.seeding) is not None:
+            self._restore(inside, stream.source)  # again, since an iterator may have been made and dropped
+            if seeding.shared is not None:
+                seed_pipe(given.dataset, seeding.shared)
+        else:
+            seeding = self._draw_seeds(stream, kept)
+        if given.num_workers and not given.processes:
+            warn("This multiprocessing_context's workers are threads, so the loading runs on the caller's.")
+            if (init := given.recipe.worker_init_fn) is not None:
+                call_as_only_worker(init, seeding.base, given.dataset)
+        if inside is not None:
+            return seeding
+        keys = self._generators.call(self._users.find(given.recipe).keys)
+        return seeding.with_keys(keys, self.epoch, given.generator is None)
+
+    def _draw_seeds(self, stream: Stream, kept: bool) -> Seeding:
         """Draw what torch's loader draws, in its order. Without workers, that opens the sampler."""
         last, given = self._seeding, self.given
         workers, persistent = given.num_workers > 0, given.persistent
@@ -144,18 +147,16 @@ class TorchDriver(Driver[TorchPass, Saved]):
             workers, persistent, kept = last.workers, last.persistent, last.persistent
         shared = self._shared_seed() if isinstance(given.dataset, TorchIterDataPipe) else None
         if kept and last is not None:
-            return replace(last, age=last.age + 1, shared=shared), None
-        keys = None
-        if not given.recipe.iterable and not source.opens_late:
+            return replace(last, age=last.age + 1, shared=shared)
+        if not given.iterable and not stream.source.opens_late:
             if workers:  # it makes one iterator before the seed, and drops it for another
-                self._generators.call(iter, source.items)
+                self._generators.call(iter, stream.source.items)
             else:
-                keys = KeyReader(source)
-                keys.stream.open()
+                stream.open()
         base = self._draw()
         if workers and shared is not None:
             self._shared_seed()  # a second, which its workers never get
-        return Seeding(base, 0, shared, workers, persistent), keys
+        return Seeding(base, 0, shared, workers, persistent)
 
     def _draw(self) -> int:
         drawn = torch.empty((), dtype=torch.int64)
@@ -168,55 +169,38 @@ class TorchDriver(Driver[TorchPass, Saved]):
         seed_pipe(self.given.dataset, seed[0])
         return seed[0]
 
-    def _stand_in_for_threads(self, seeding: Seeding) -> None:
-        warn("The workers of this multiprocessing_context are threads, so the loading runs on the caller's.")
-        if (init := self.given.recipe.worker_init_fn) is not None:
-            call_as_only_worker(init, seeding.base, self.given.dataset)
-
-    def _hire(self, seeding: Seeding, count: int, continues: bool, pins: bool) -> TorchWorkers:
-        check_divided(self.given.dataset, count, self.given.recipe.worker_init_fn)
-        seed = seeding.base
-        if seeding.age and self.given.recipe.iterable and not continues:  # or they would repeat their draws
-            seed = derive(seed, seeding.age) >> 2
-        self._past_restarts = self.restarts
-        self.workers = TorchWorkers(self.given, count, seed, self._users, pins)
-        return self.workers
-
-    def _here(self, source: StreamSource, seeding: Seeding, opened: KeyReader | None) -> TorchPass:
-        recipe, generators = self.given.recipe, self._generators
-        rank, ranks = present_rank() or (0, 1)
+    def _here(self, stream: Stream, seeding: Seeding, place: Place | None) -> TorchPass:
+        recipe, (rank, ranks) = self.given.recipe, present_rank() or (0, 1)
         shard_pipe(recipe.dataset, ranks, rank)
-        held, saved = self._users.find(recipe).held, self.coming.saved
-        chosen = (saved and saved.place and saved.place.get("chosen")) or [None]
-        seeds = [BatchSeeds(seeding, held, keys or {}) for keys in chosen]
-        fetcher = Fetcher(recipe, seeds, generators, self._recycler.allocate, self.tally)
-        if recipe.iterable:
-            return SamplesHere(self.coming, seeding, Stream(source), fetcher)
-        return KeysHere(self.coming, seeding, opened or KeyReader(source), fetcher)
+        held = self._users.find(recipe).held
+        seeds = [BatchSeeds(seeding, held, keys or {}) for keys in (place and place.get("chosen")) or [None]]
+        fetcher = Fetcher(recipe, seeds, self._generators, self._recycler.allocate, self.tally)
+        return (SamplesHere if recipe.iterable else KeysHere)(self.coming, seeding, stream, fetcher)
 
     def _on_workers(
         self,
-        source: StreamSource,
+        stream: Stream,
         seeding: Seeding,
-        workers: TorchWorkers,
-        lanes: list[LanePlace | None] | None,
         place: Place | None,
-        opened: KeyReader | None,
+        count: int,
+        workers: TorchWorkers | None,
+        pins: bool,
     ) -> TorchPass:
-        recipe, count = self.given.recipe, workers.count
-        rank, ranks = present_rank() or (0, 1)
+        given, (rank, ranks) = self.given, present_rank() or (0, 1)
+        kept = self._lanes if seeding.age else None  # a new seed means new workers
+        lanes = (kept if place is None else place.get("lanes")) or []
         job = TorchJob(seeding.seed, self.epoch, rank, ranks, count, seeding=seeding, told=self._told)
-        job.positions = dict(enumerate(lanes if lanes and len(lanes) == count else [None] * count))
+        job.positions = dict(enumerate(lanes)) if len(lanes) == count else dict.fromkeys(range(count))
         job.chosen = list((place and place.get("chosen")) or [None] * count)
-        have_places = recipe.iterable or is_stateful(recipe.dataset)
-        link = WorkerLink(workers, job, ReadContext(meters=Meters(self.tally)), have_places)
-        workers.start()
-        if not recipe.iterable:
-            return KeysOnWorkers(self.coming, opened or KeyReader(source), link)
-        promised = self.given.promised
-        this = SamplesOnWorkers(self.coming, link, None if promised is None else source.batches_of(promised))
-        this.before = source.at_rest()
-        return this
+        if workers is None or workers.closed:
+            check_divided(given.recipe, count)
+            seed, self._past_restarts = seeding.base, self.restarts
+            if seeding.age and given.iterable and len(lanes) != count:  # or they would repeat their draws
+                seed = derive(seed, seeding.age) >> 2
+            workers = self.workers = TorchWorkers(given, count, seed, self._users, self.tally, pins)
+        return (SamplesOnWorkers if given.iterable else KeysOnWorkers)(
+            self.coming, stream, workers, job, given.promised
+        )
 
     def _end(self, this: TorchPass) -> None:
         try:
@@ -236,9 +220,7 @@ class TorchDriver(Driver[TorchPass, Saved]):
 
     def _tell(self, epoch: int) -> None:
         self._told = epoch
-        for taker in {id(each): each for each in (*self.given.samplers, self.given.dataset)}.values():
-            if has_method(taker, "set_epoch"):
-                taker.set_epoch(epoch)
+        tell_epoch(epoch, *self.given.samplers, self.given.dataset)
 
     def abandon(self) -> None:
         if self.step:
@@ -249,10 +231,10 @@ class TorchDriver(Driver[TorchPass, Saved]):
         if self._persistent is not None:
             self._persistent.epoch = epoch  # a subclass may keep one endless iterator for all epochs
         if (saved := self.coming.saved) is not None and saved.place is not None:
-            if not self.given.recipe.iterable:  # bring the sampler to where the saved run would have left it
+            if not self.given.iterable:  # bring the sampler to where the saved run would have left it
                 with suppress(ChangedDataError, ValueError):
-                    KeyReader(self._source()).resume(saved.place["stream"])
-                    self._finish_restoring(saved, self._source())
+                    self._stream().resume(saved.place["stream"])
+                    self._finish_restoring(saved, self._stream().source)
             lanes = saved.place.get("lanes")
             self._lanes = [lane and {"rest": lane.get("rest")} for lane in lanes] if lanes else None
         self.move_to(Start(epoch))
@@ -263,7 +245,7 @@ class TorchDriver(Driver[TorchPass, Saved]):
         return functools.partial(encode, self.coming.saved or self._save())
 
     def _save(self) -> Saved:
-        given, source, this = self.given, self._source(), self.current
+        given, source, this = self.given, self._stream().source, self.current
         place, lanes = None, None
         if this is None:
             rest, lanes = source.at_rest(), self._lanes
@@ -275,7 +257,7 @@ class TorchDriver(Driver[TorchPass, Saved]):
             if rest is None and (place["stream"]["ended"] or place["stream"]["start"] is None):
                 rest = source.at_rest()
             this.identity = this.identity or identity(given.dataset, source)
-        asks_dataset = not given.recipe.iterable and (this is None or not this.has_workers)
+        asks_dataset = not given.iterable and (this is None or not this.has_workers)
         return Saved(
             epoch=self.epoch,
             step=self.step,
@@ -291,8 +273,7 @@ class TorchDriver(Driver[TorchPass, Saved]):
             dataset=own_state(given.dataset) if asks_dataset else None,
             lanes=lanes,
             place=place,
-            settings=this.identity[0] if this and this.identity else {},
-            data=this.identity[1] if this and this.identity else {},
+            **(this and this.identity) or {"settings": {}, "data": {}},
         )
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -302,9 +283,9 @@ class TorchDriver(Driver[TorchPass, Saved]):
             self._load(decode(state, self.given.dataset))
 
     def _load(self, saved: Saved) -> None:
-        source = self._source()
+        source = self._stream().source
         if saved.place is not None:
-            saved.check(*identity(self.given.dataset, source))
+            saved.check(**identity(self.given.dataset, source))
             saved.worker_count(self.given)
         if saved.source != type(source.items).__name__:  # between epochs: the new sampler starts afresh
             saved = replace(saved, rest=None, lanes=None)
@@ -318,14 +299,14 @@ class TorchDriver(Driver[TorchPass, Saved]):
         self._seeding, self._resumed, self._lanes = saved.seeding, saved.seeding is not None, saved.lanes
         self._persistent = None
 
-    def _restore(self, saved: Saved, source: StreamSource) -> None:
+    def _restore(self, saved: Saved, source: OrderSource) -> None:
         stream = None if saved.place is None else saved.place.get("stream")
         if saved.rest is not None and (stream is None or stream["start"] is None):
             source.restore(saved.rest)
         load_own_state(self.given.dataset, saved.dataset)
         self._generators.restore(saved.globals)
 
-    def _finish_restoring(self, saved: Saved, source: StreamSource) -> None:
+    def _finish_restoring(self, saved: Saved, source: OrderSource) -> None:
         """After a replay, which knows nothing of what others drew from the source's generators."""
         assert saved.place is not None
         if saved.place["stream"]["start"] is not None:

@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert
 
-from dataloader2._drop_in.arguments import Recipe
+from dataloader2._drop_in.arguments import Recipe, unwrapped
 from dataloader2._drop_in.draws import GlobalGenerators
 from dataloader2._drop_in.keys import Task
 from dataloader2._drop_in.seeds import BatchSeeds, users_code
-from dataloader2._drop_in.sources import unwrapped
 from datapipes._core.base import function_name
 from datapipes._core.declared import is_declared
 from datapipes._core.meters import Tally
@@ -48,7 +47,7 @@ class Fetcher:
         self._seeds, self._allocate, self._batched = seeds, allocate, recipe.batched
         self._access, self._shared = generators.access, not generators.private
         self._loaded, self._collated = tally[DATASET], tally[COLLATE]
-        self._arrays_are_lists = recipe.batch_size is not None  # then they come from `array_batches`
+        self._arrays_are_lists = recipe.batch_size is not None  # then they come from a `KeyStream`
         self._load = self._singly if recipe.batched else functools.partial(operator.getitem, dataset)
         if recipe.batched and not recipe.iterable and getattr(dataset, "__getitems__", None):
             self._load = dataset.__getitems__
@@ -89,10 +88,7 @@ class Fetcher:
 
     def _batch(self, keys: Any, start: float) -> Any:
         try:
-            if (
-                self._gatherer is not None
-                and (batch := self._gather(self._gatherer, keys, start)) is not None
-            ):
+            if self._gatherer and (batch := self._gather(self._gatherer, keys, start)) is not None:
                 return batch
             if self._arrays_are_lists and type(keys) is np.ndarray:
                 keys = keys.tolist()

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import copy
+import struct
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
+from zlib import crc32
 
+import numpy as np
+import torch
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
@@ -16,19 +20,24 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from dataloader2._driver import length_or_none
+from dataloader2._drop_in.arguments import Arguments
 from dataloader2._drop_in.draws import ALL, TORCH_ONLY, GlobalGenerators
-from dataloader2._drop_in.orders import array_batches, has_array_order
-from dataloader2._drop_in.own_state import Unsaved
-from dataloader2._drop_in.stream import Stream, StreamPlace, StreamSource, keys_digest
-from datapipes._core.cursor import END
+from dataloader2._drop_in.source import OrderSource, Unsaved
+from dataloader2._drop_in.stream import Stream, StreamPlace
+from datapipes._random.seeds import draw_seed
+from datapipes._samples.nested import fields
 from datapipes._state import plain_data
+from datapipes._state.digest import digest
 from datapipes._state.memory import Memory
 
 # A batch's number in its pass, the stream's digest before it, its keys, and the digest after it.
 Task = tuple[int, int, Any, int]
 
 _TORCHS = (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler, DistributedSampler)
+_TORCHDATAS = "torchdata.stateful_dataloader.sampler", "StatefulDistributedSampler"
 _READY_MADE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
+_INDEX = np.dtype("<i8")
 
 
 class KeysPlace(StreamPlace):
@@ -39,14 +48,6 @@ class KeysPlace(StreamPlace):
     taken: int  # samples of a `DistributedSampler` that other ranks or batch sizes had, in this epoch
 
 
-def length_or_none(value: Any) -> int | None:
-    """Samplers say that they have none with any kind of error."""
-    try:
-        return len(value)
-    except Exception:
-        return None
-
-
 def _iterates_as(sampler: object, *kinds: type[Any]) -> bool:
     return any(getattr(type(sampler), "__iter__", None) is kind.__iter__ for kind in kinds)
 
@@ -54,122 +55,107 @@ def _iterates_as(sampler: object, *kinds: type[Any]) -> bool:
 def is_distributed(sampler: object) -> bool:
     """Whether it is torch's `DistributedSampler`, or torchdata's, which has the same order."""
     kind = type(sampler)
-    torchdatas = (kind.__module__, kind.__name__) == (
-        "torchdata.stateful_dataloader.sampler",
-        "StatefulDistributedSampler",
-    )
-    return torchdatas or _iterates_as(sampler, DistributedSampler)
+    return (kind.__module__, kind.__name__) == _TORCHDATAS or _iterates_as(sampler, DistributedSampler)
 
 
-def sampler_source(
-    sampler: Any, memory: Memory, generators: GlobalGenerators, as_arrays: bool
-) -> StreamSource:
-    """torch's `BatchSampler` is taken apart, so that the sampler inside can be asked and understood.
+class KeyStream(Stream):
+    """Reads a sampler. Each read leaves a task in `waiting`, until its batch is delivered.
 
-    With `as_arrays`, a batch of keys may be an array where the sampler would give a list.
+    torch's `BatchSampler` is taken apart, so that the sampler inside can be asked and understood.
     """
-    size, drop_last = None, False
-    if batches := _iterates_as(sampler, BatchSampler) and not hasattr(sampler, "state_dict"):
-        sampler, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
-    known = _iterates_as(sampler, *_TORCHS, list, tuple, range)
-    return StreamSource(
-        sampler,
-        size,
-        drop_last,
-        memory,
-        generators,
-        keys_digest,
-        opens_late=batches,
-        draws_from=TORCH_ONLY if known else ALL,
-        draws_once=known,
-        asked=not is_distributed(sampler),
-        in_batches=partial(array_batches, size) if size and as_arrays and has_array_order(sampler) else None,
-    )
 
-
-class KeyReader:
-    """Reads a sampler. A task stays in `waiting` until its batch is delivered."""
-
-    def __init__(self, source: StreamSource) -> None:
-        self.stream = Stream(source)
+    def __init__(self, given: Arguments, memory: Memory, generators: GlobalGenerators) -> None:
+        sampler, size, drop_last = given.sampler, None, False
+        if batches := _iterates_as(sampler, BatchSampler) and not hasattr(sampler, "state_dict"):
+            sampler, size, drop_last = sampler.sampler, sampler.batch_size, sampler.drop_last
+        draws = TORCH_ONLY if _iterates_as(sampler, *_TORCHS, list, tuple, range) else ALL
+        asked = not is_distributed(sampler)
+        super().__init__(OrderSource(sampler, size, drop_last, memory, generators, batches, draws, asked))
         self.waiting: dict[int, Task] = {}
-        self.first_step = self._taken = 0
-        self._sampler = source.items
+        self._layout = None if asked else [sampler.rank, sampler.num_replicas, size or 1]
+        self._as_arrays = bool(size and given.recipe.batch_size) and _has_array_order(sampler)
+        self._first_step = self._taken = 0
+        self._wanted: set[int] | None = None  # during a replay, the tasks to keep
 
-    def take(self) -> Task | None:
-        stream = self.stream
-        number, before = stream.count, stream.digest
-        if (keys := stream.read()) is END:
-            return None
-        if stream.source.size is None and type(keys) is list:  # a batch sampler may use its list again
-            keys = keys.copy()
-        task = self.waiting[number] = number, before, keys, stream.digest
-        return task
+    def _iterate(self) -> Iterator[Any]:
+        source = self.source
+        return _array_batches(source.items, source.size or 1) if self._as_arrays else iter(source.items)
+
+    def _next_items(self, iterator: Iterator[Any], size: int) -> Any:
+        return next(iterator) if self._as_arrays else super()._next_items(iterator, size)
+
+    def _count(self, items: Any) -> None:
+        number, before = self.count, self.digest
+        self.count, self.digest = number + 1, crc32(_as_bytes(items), before)
+        if self._wanted is None or number in self._wanted:
+            reusable = self.source.size is None and type(items) is list  # by a batch sampler
+            self.waiting[number] = number, before, items.copy() if reusable else items, self.digest
+
+    @property
+    def step(self) -> int:
+        return self._first_step + self.count - len(self.waiting)
 
     def readable_early(self) -> int:
         """How many batches can be read at any time, because reading them changes and depends on nothing.
 
         The last is not among them, since `RandomSampler` draws from its generator once more at its end.
         """
-        source, sampler = self.stream.source, self.stream.source.items
+        source, sampler = self.source, self.source.items
         shares_generator = isinstance(sampler, RandomSampler) and sampler.generator is not None
         if shares_generator and (sampler.replacement or sampler.num_samples > len(sampler.data_source)):
             return 0
-        ready_made = type(self.stream.iterator) in _READY_MADE
-        if self.stream.stateful or not (source.draws_once or ready_made or is_distributed(sampler)):
+        if self.stateful or not (
+            source.draws_from is not ALL or type(self.iterator) in _READY_MADE or self._layout
+        ):
             return 0
         return ((length_or_none(sampler) or 1) - 1) // (source.size or 1)
 
-    def place(self) -> KeysPlace:
-        mark, waiting = self.stream.mark(), list(self.waiting.values())
-        tasks = _text(waiting) if mark is not None or self.stream.has_gap else None
-        if isinstance(tasks, Unsaved) and not self.stream.has_gap:  # then it is replayed to give them again
+    def here(self) -> KeysPlace:
+        mark, waiting, has_gap = self.mark(), list(self.waiting.values()), self._log.after_gap is not None
+        tasks = _text(waiting) if mark is not None or has_gap else None
+        if isinstance(tasks, Unsaved) and not has_gap:  # then it is replayed to give them again
             mark = tasks = None
-        place = self.stream.place(mark)
-        if not place["ended"] and place["count"] <= self.readable_early():  # as if it had not been read yet
+        place = self.place(mark)
+        if not self.ended and self.count <= self.readable_early():  # as if it had not been read yet
             while waiting and waiting[-1][0] == place["count"] - 1 > 0:  # but the first read has drawn
                 place["count"], place["digest"] = waiting.pop()[:2]
         return {
             **place,
             "waiting": [task[0] for task in waiting],
             "tasks": tasks,
-            "layout": self._layout(),
-            "first_step": self.first_step,
+            "layout": self._layout,
+            "first_step": self._first_step,
             "taken": self._taken,
         }
 
-    def _layout(self) -> list[int] | None:
-        sampler = self._sampler
-        size = self.stream.source.size or 1
-        return [sampler.rank, sampler.num_replicas, size] if is_distributed(sampler) else None
-
     def resume(self, place: KeysPlace) -> None:
-        self.first_step, self._taken = place["first_step"], place["taken"]
-        layout, saved = self._layout(), place["layout"]
-        if layout != saved and place["waiting"] != list(range(_delivered(place), place["count"])):
+        self._first_step, self._taken = place["first_step"], place["taken"]
+        layout, saved, tasks = self._layout, place["layout"], place["tasks"]
+        delivered = place["count"] - len(place["waiting"])
+        if layout != saved and place["waiting"] != list(range(delivered, place["count"])):
             raise ValueError(
                 "With in_order=False the ranks are at different places, so each needs the state that it "
                 "saved itself, and the same number of ranks and batch size."
             )
         if layout is not None and saved is not None and place["start"] is not None:
             if layout[1:] != saved[1:]:
-                self._taken += _delivered(place) * saved[1] * saved[2]
-                return self._share_the_rest(place).open()
+                self._taken += delivered * saved[1] * saved[2]
+                self._share_the_rest(place)
+                return self.open()
             if self._taken:
                 self._share_the_rest(place)
-        if not isinstance(tasks := place["tasks"], str):
-            found = self.stream.resume(place, set(place["waiting"]), check=layout == saved)
-            self.waiting = {number: (number, *task) for number, task in found.items()}
-            return
-        if place["ended"] and place["mark"] is not None:
-            self.stream.skip_to_end(place)
+        self._wanted = set() if isinstance(tasks, str) else set(place["waiting"])
+        if isinstance(tasks, str) and place["ended"] and place["mark"] is not None:
+            self._skip_to_end(place)
         else:
-            self.stream.resume(place)
-        self.waiting = {task[0]: task for task in plain_data.loads(tasks)}
+            self._return_to(place, check=layout == saved)
+        self._wanted = None
+        if isinstance(tasks, str):
+            self.waiting.update({task[0]: task for task in plain_data.loads(tasks)})
 
-    def _share_the_rest(self, place: KeysPlace) -> Stream:
+    def _share_the_rest(self, place: KeysPlace) -> None:
         """Read this rank's share of what the ranks have not had, evened out as the sampler does it."""
-        source, sampler = self.stream.source, self._sampler
+        source, sampler = self.source, self.source.items
         source.memory.restore(place["start"] or {})
         alone = copy.copy(sampler)
         alone.rank, alone.num_replicas = 0, 1
@@ -178,14 +164,26 @@ class KeyReader:
         left = max(0, len(order) - self._taken)
         each = left // ranks if sampler.drop_last else -(-left // ranks)
         mine = [order[(self._taken + sampler.rank + turn * ranks) % len(order)] for turn in range(each)]
-        self.first_step = source.batches_of(len(sampler)) - source.batches_of(each)
-        self.stream = Stream(replace(source, items=mine))
-        self.stream.start = place["start"]
-        return self.stream
+        self._first_step = source.batches_of(len(sampler)) - source.batches_of(each)
+        self.source, self.start = replace(source, items=mine), place["start"]
 
 
-def _delivered(place: KeysPlace) -> int:
-    return place["count"] - len(place["waiting"])
+def _as_bytes(keys: Any) -> bytes:
+    if type(keys) is np.ndarray and keys.dtype == _INDEX:
+        return keys.tobytes()
+    try:
+        return struct.pack(f"<{len(keys)}q", *keys) if type(keys) is list else struct.pack("<q", keys)
+    except (struct.error, TypeError):
+        return repr(_plain(keys)).encode(errors="replace")
+
+
+def _plain(key: Any) -> Any:
+    if isinstance(key, torch.Tensor | np.ndarray | np.generic):
+        return key.tolist()
+    if isinstance(key, int | float | str | bytes | slice | range):
+        return key
+    parts = fields(key)
+    return digest(key) if parts is None else list(map(_plain, parts.values()))
 
 
 def _text(tasks: list[Task]) -> str | Unsaved:
@@ -193,3 +191,25 @@ def _text(tasks: list[Task]) -> str | Unsaved:
         return plain_data.dumps(tasks)
     except TypeError:
         return Unsaved(f"The keys {tasks[0][2]!r:.100} that were read ahead are not plain data.")
+
+
+def _has_array_order(sampler: Any) -> bool:
+    if type(sampler) is RandomSampler:
+        return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
+    return type(sampler) is SequentialSampler
+
+
+def _array_batches(sampler: Any, size: int) -> Iterator[Any]:
+    """The orders of `shuffle=True` and `shuffle=False` as arrays, which spares an object for each index.
+
+    It draws what the sampler draws. The last batch is short, or empty.
+    """
+    length = len(sampler.data_source)
+    shuffles = isinstance(sampler, RandomSampler)
+    generator = (sampler.generator or torch.Generator().manual_seed(draw_seed())) if shuffles else None
+    order = torch.randperm(length, generator=generator).numpy(force=True) if shuffles else None
+    for start in range(0, length + 1, size):
+        stop = start + size
+        if stop > length and shuffles and sampler.generator is not None:
+            torch.randperm(length, generator=generator)  # it draws another at its end, and uses none of it
+        yield np.arange(start, min(stop, length), dtype=np.int64) if order is None else order[start:stop]

@@ -10,17 +10,16 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from dataloader2._driver import Loader
-from dataloader2._drop_in.arguments import Arguments, DefaultPrefetch
+from dataloader2._drop_in.arguments import Arguments, DefaultPrefetch, SourceRows, unwrapped
 from dataloader2._drop_in.driver import TorchDriver
 from dataloader2._drop_in.fetching import COLLATE, DATASET
 from dataloader2._drop_in.passes import TorchPass
-from dataloader2._drop_in.pinning import pins
-from dataloader2._drop_in.sources import as_dataset, unwrapped
-from dataloader2._drop_in.workers import TorchWorkers
 from dataloader2.statistics import Stats, dataset_stats
 from datapipes._core.base import function_name
 from datapipes._core.cursor import END
 from datapipes._errors.checks import at_least
+from datapipes._errors.errors import warn
+from datapipes._sources.indexed.source import Source
 from datapipes._torch_shim import pin_as_torch
 
 T_co = TypeVar("T_co", covariant=True)
@@ -43,6 +42,8 @@ class DataLoader(Loader, torch.utils.data.DataLoader[T_co]):
     """
 
     draws_globally = True
+    multiprocessing_context = torch.utils.data.DataLoader.multiprocessing_context
+    """How workers are started, as in torch."""
 
     def __init__(
         self,
@@ -67,7 +68,7 @@ class DataLoader(Loader, torch.utils.data.DataLoader[T_co]):
         snapshot_every_n_steps: int | None = 1,
     ) -> None:
         super().__init__(
-            as_dataset(dataset),
+            SourceRows(dataset) if isinstance(dataset, Source) else dataset,
             batch_size,
             shuffle,
             sampler,
@@ -157,9 +158,8 @@ class DataLoaderIterator(Iterator[T_co]):
             raise AssertionError(f"timeout={loader.timeout} needs workers. Leave it out, or set num_workers.")
         if loader.num_workers and loader.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be greater than 0.")
-        self._persistent, self._pins = loader.persistent_workers, pins(loader)
+        self._persistent, self._pins = loader.persistent_workers, _pins(loader)
         self._pass: TorchPass | None = None
-        self._pool: TorchWorkers | None = None
         self._finalize: Finalize[Any] | None = None
         self._reset(loader)
 
@@ -169,14 +169,11 @@ class DataLoaderIterator(Iterator[T_co]):
         self._begin(self._pass)
 
     def _begin(self, previous: TorchPass | None) -> TorchPass:
-        hired = self._driver.workers
-        this = self._pass = self._driver.begin(previous, self._pool, self._pins)
-        if self._driver.workers is not hired:
-            self._pool = self._driver.workers
+        this = self._pass = self._driver.begin(previous, self._pins)
         if self._finalize is not None:
             self._finalize.cancel()
         # Unlike `weakref.finalize`, this runs before multiprocessing waits for children, and in no child.
-        self._finalize = Finalize(self, _abandon, (this, self._pool), exitpriority=10)
+        self._finalize = Finalize(self, this.shutdown, exitpriority=10)
         return this
 
     def __next__(self) -> T_co:
@@ -211,10 +208,14 @@ class DataLoaderIterator(Iterator[T_co]):
         self._finalize()
 
 
-def _abandon(this: TorchPass, workers: TorchWorkers | None) -> None:
-    """End a pass and its workers. Its place can still be saved."""
-    try:
-        this.close()
-    finally:
-        if workers is not None:
-            workers.close()
+def _pins(loader: DataLoader[Any]) -> bool:
+    """Whether its batches are to be pinned. Warns where torch does."""
+    if not loader.pin_memory:
+        return False
+    if loader.pin_memory_device:
+        warn(f"pin_memory_device={loader.pin_memory_device!r} is deprecated and has no effect.")
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if device is None or device.type == "mps":
+        warn("'pin_memory' argument is set as true but no accelerator that pins memory is found.")
+        return False
+    return True

@@ -6,33 +6,38 @@ for the next batch instead, as torch allows, the failed one is passed over.
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from time import perf_counter
 from typing import Any
 
 from dataloader2._driver import Pass, Start
 from dataloader2._drop_in.fetching import Fetcher
-from dataloader2._drop_in.keys import KeyReader
-from dataloader2._drop_in.saved import Place, Saved, Settings
+from dataloader2._drop_in.keys import KeyStream
+from dataloader2._drop_in.saved import Place, Saved
 from dataloader2._drop_in.seeds import Seeding
-from dataloader2._drop_in.stream import Rest, Stream
+from dataloader2._drop_in.source import Rest
+from dataloader2._drop_in.stream import SampleStream, Stream
 from dataloader2._drop_in.torch_worker import LanePlace
+from dataloader2._drop_in.workers import TorchWorkers
 from datapipes._core.cursor import END
-from datapipes._state.identity import Identity
 
 
 class TorchPass(Pass[Saved]):
+    workers: TorchWorkers | None = None
     before: Rest | None = None  # the training process's copy of an iterable dataset that workers read
-    identity: tuple[Settings, Identity] | None = None  # once a state has needed it
+    identity: dict[str, Any] | None = None  # once a state has needed it
     _last: Place | None = None  # once it is closed
 
-    def __init__(self, start: Start[Saved], seeding: Seeding) -> None:
+    def __init__(self, start: Start[Saved], seeding: Seeding, stream: Stream) -> None:
         super().__init__(start)
-        self.seeding = seeding
+        self.seeding, self._stream = seeding, stream
 
-    @abstractmethod
     def open(self, place: Place | None) -> None:
         """Start at the beginning, or where `place()` was."""
+        if place is None:
+            self._stream.open()
+        else:
+            self._stream.resume(place["stream"])
+        self.step = self._stream.step
 
     def launch(self) -> None:
         """After `open`: give the workers their first requests."""
@@ -40,95 +45,63 @@ class TorchPass(Pass[Saved]):
     def place(self) -> Place:
         return self._last or self._place()
 
-    @abstractmethod
-    def _place(self) -> Place: ...
+    def _place(self) -> Place:
+        return {"stream": self._stream.here()}
 
     def close(self) -> None:
         if not self.closed:
             self.closed, self._last = True, self._place()
-            self._release()
+            self._stream.close()
 
-    @abstractmethod
-    def _release(self) -> None:
-        """Let go of the source's iterator, and of the workers' requests."""
+    def shutdown(self) -> None:
+        """End the workers too."""
+        try:
+            self.close()
+        finally:
+            if self.workers is not None:
+                self.workers.close()
 
     def workers_at_rest(self, ends: bool) -> list[LanePlace | None] | None:
         """What each worker would start its next pass with, if that matters."""
         return None
 
 
-class KeysPass(TorchPass):
-    def __init__(self, start: Start[Saved], seeding: Seeding, keys: KeyReader) -> None:
-        super().__init__(start, seeding)
-        self._keys = keys
-        self._failed: int | None = None
-
-    def open(self, place: Place | None) -> None:
-        keys = self._keys
-        if place is not None:
-            keys.resume(place["stream"])
-            self.step = keys.first_step + keys.stream.count - len(keys.waiting)
-        elif keys.stream.start is None:  # else it was opened before the seed was drawn
-            keys.stream.open()
-
-    def _done(self, number: int) -> None:
-        del self._keys.waiting[number]
-        self._failed = None
-        self.step += 1
-
-    def _place(self) -> Place:
-        return {"stream": self._keys.place()}
-
-    def _release(self) -> None:
-        self._keys.stream.close()
+class PassHere(TorchPass):
+    def __init__(self, start: Start[Saved], seeding: Seeding, stream: Stream, fetcher: Fetcher) -> None:
+        super().__init__(start, seeding, stream)
+        self._fetcher = fetcher
 
 
-class KeysHere(KeysPass):
-    def __init__(self, start: Start[Saved], seeding: Seeding, keys: KeyReader, fetcher: Fetcher) -> None:
-        super().__init__(start, seeding, keys)
-        self._fetch = fetcher.fetch
+class KeysHere(PassHere):
+    _stream: KeyStream
+    _failed: int | None = None
 
     def next(self) -> Any:
+        stream, waiting = self._stream, self._stream.waiting
         if self._failed is not None:
-            self._done(self._failed)
-        keys = self._keys
-        if (task := next(iter(keys.waiting.values())) if keys.waiting else keys.take()) is None:
+            del waiting[self._failed]
+            self._failed, self.step = None, self.step + 1
+        if not waiting and stream.read() is END:
             return END
+        number = next(iter(waiting))
         try:
-            batch = self._fetch(task)
+            batch = self._fetcher.fetch(waiting[number])
         except Exception:
-            self._failed = task[0]
+            self._failed = number
             raise
-        self._done(task[0])
+        del waiting[number]
+        self.step += 1
         return batch
 
 
-class SamplesHere(TorchPass):
-    def __init__(self, start: Start[Saved], seeding: Seeding, stream: Stream, fetcher: Fetcher) -> None:
-        super().__init__(start, seeding)
-        self._stream, self._fetcher = stream, fetcher
-        self._before: tuple[int, int] | None = None  # the stream's count and digest before a failed batch
-
-    def open(self, place: Place | None) -> None:
-        self._stream.open_at(place and place["stream"])
-        self.step = self._stream.count
+class SamplesHere(PassHere):
+    _stream: SampleStream
 
     def next(self) -> Any:
         stream, start = self._stream, perf_counter()
-        self.step += self._before is not None
-        self._before = self.step, stream.digest
-        samples = stream.read()
-        batch = (
-            END if samples is END else stream.source.generators.call(self._fetcher.collate, samples, start)
-        )
-        self._before, self.step = None, stream.count
+        self.step += stream.failed_at is not None
+        stream.failed_at = self.step, stream.digest
+        if (batch := stream.read()) is not END:
+            batch = stream.source.generators.call(self._fetcher.collate, batch, start)
+        stream.failed_at, self.step = None, stream.count
         return batch
-
-    def _place(self) -> Place:
-        if self._before is None:
-            return {"stream": self._stream.place(self._stream.mark())}
-        count, digest = self._before
-        return {"stream": {**self._stream.place(None), "count": count, "digest": digest, "ended": False}}
-
-    def _release(self) -> None:
-        self._stream.close()

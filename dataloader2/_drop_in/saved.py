@@ -12,12 +12,11 @@ from typing import Any, TypedDict
 
 import torch.distributed as dist
 
-from dataloader2._drop_in.arguments import Arguments
-from dataloader2._drop_in.keys import is_distributed, length_or_none
-from dataloader2._drop_in.own_state import OwnState, Unsaved, is_stateful
+from dataloader2._driver import length_or_none
+from dataloader2._drop_in.arguments import Arguments, SourceRows
+from dataloader2._drop_in.keys import is_distributed
 from dataloader2._drop_in.seeds import Keys, Seeding
-from dataloader2._drop_in.sources import SourceRows
-from dataloader2._drop_in.stream import Rest, StreamSource
+from dataloader2._drop_in.source import OrderSource, OwnState, Rest, Unsaved, is_stateful
 from dataloader2._drop_in.torch_worker import LanePlace
 from dataloader2._envelope import Envelope, sealed
 from dataloader2._stored import drop_in_1
@@ -73,7 +72,7 @@ class Saved:
                 f"Build the loader as it was, or call loader.set_epoch({self.epoch + 1}) and load nothing."
             )
 
-    def check_rank(self, source: StreamSource) -> None:
+    def check_rank(self, source: OrderSource) -> None:
         """A state holds its rank's generators. On another rank they would give that rank's samples again."""
         (then, count), (now, ranks) = self.rank or (0, 1), present_rank() or (0, 1)
         if is_distributed(source.items) or (self.rank is None and self.place is None):
@@ -86,7 +85,7 @@ class Saved:
 
     def worker_count(self, given: Arguments) -> int:
         """Where each worker has a place of its own, an epoch ends on as many workers as it began on."""
-        if self.place is None or not (given.recipe.iterable or is_stateful(given.dataset)):
+        if self.place is None or not (given.iterable or is_stateful(given.dataset)):
             return given.processes
         if (count := len(self.place.get("lanes") or ())) and not given.processes:
             raise ValueError(
@@ -100,8 +99,8 @@ def present_rank() -> list[int] | None:
     return [dist.get_rank(), dist.get_world_size()] if dist.is_available() and dist.is_initialized() else None
 
 
-def identity(dataset: Any, source: StreamSource) -> tuple[Settings, Identity]:
-    """What must not change inside an epoch."""
+def identity(dataset: Any, source: OrderSource) -> dict[str, Any]:
+    """What must not change inside an epoch: the `settings` and the `data` of a `Saved`."""
     settings: Settings = {"the sampler or iterable dataset": type(source.items).__name__}
     if is_distributed(source.items):
         names = ("seed", "shuffle", "drop_last")
@@ -110,8 +109,9 @@ def identity(dataset: Any, source: StreamSource) -> tuple[Settings, Identity]:
         settings |= {"batch_size": source.size, "its length": length_or_none(source.items)}
         settings |= {"the digest of its keys": identity_of(source.items).get("items")}
     data = dataset.source._identity() if isinstance(dataset, SourceRows) else identity_of(dataset)
-    length = length_or_none(dataset)
-    return settings | {"drop_last": source.drop_last}, data | ({} if length is None else {"length": length})
+    if (length := length_or_none(dataset)) is not None:
+        data = data | {"length": length}
+    return {"settings": settings | {"drop_last": source.drop_last}, "data": data}
 
 
 def _other(value: Any) -> Any:

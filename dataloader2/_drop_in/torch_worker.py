@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -12,10 +12,9 @@ from torch.utils.data import default_collate, default_convert
 from dataloader2._drop_in.arguments import Recipe
 from dataloader2._drop_in.draws import GlobalGenerators
 from dataloader2._drop_in.fetching import Fetcher
-from dataloader2._drop_in.own_state import is_stateful, load_own_state, own_state
 from dataloader2._drop_in.seeds import BatchSeeds, Keys, Seeding, UsersGenerators
-from dataloader2._drop_in.stream import Stream, StreamSource, samples_source
-from datapipes._core.base import has_method
+from dataloader2._drop_in.source import is_stateful, load_own_state, own_state, tell_epoch
+from dataloader2._drop_in.stream import SampleStream
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END
 from datapipes._core.pipe import IterDataPipe
@@ -50,7 +49,7 @@ class WorkerRecipe(IterDataPipe[Any]):
     _traits = Traits(Kind.SOURCE, user_code=True)
 
     def __init__(self, recipe: Recipe) -> None:
-        vars(self).update(vars(recipe))  # so that an error in pickling names the argument
+        vars(self).update(recipe._asdict())  # so that an error in pickling names the argument
 
 
 class TorchWorker(BodyReader):
@@ -60,15 +59,13 @@ class TorchWorker(BodyReader):
         self, base_seed: int, mark_every: int, users: UsersGenerators, setup: Setup, index: int, count: int
     ) -> None:
         super().__init__(setup, index, count)
-        self._recipe = Recipe(*(getattr(setup.body.root, each.name) for each in fields(Recipe)))
+        self._recipe = Recipe(*(getattr(setup.body.root, name) for name in Recipe._fields))
         self._base_seed, self._mark_every, self._users = base_seed, mark_every, users
         self._chosen: Keys = {}
         self._told: int | None = None
         self._index, self._count = index, count
         self._started = False
-        self._generators = GlobalGenerators(private=True)
-        self._source: StreamSource | None = None
-        self._stream: Stream | None = None
+        self._stream: SampleStream | None = None  # the latest, of an `IterableDataset`
         self._fetcher: Fetcher | None = None
 
     def prepare(self, job: Job) -> None:
@@ -80,8 +77,8 @@ class TorchWorker(BodyReader):
             seed_pipe(dataset, job.seeding.shared)
         if not self._started:
             self._start(job)
-        if job.told != self._told and has_method(dataset, "set_epoch"):
-            dataset.set_epoch(job.told)
+        if job.told != self._told:
+            tell_epoch(job.told, dataset)
         self._told, self._started = job.told, True
 
     def _start(self, job: TorchJob) -> None:
@@ -95,19 +92,17 @@ class TorchWorker(BodyReader):
             self._chosen = dict(self._users.find(recipe).real_keys().items() - before.items())
         self._generators = GlobalGenerators(private=True)
         if recipe.iterable:
-            self._source = samples_source(recipe, Memory({"source": dataset}), self._generators)
-            if recipe.collate_fn not in (default_collate, default_convert):
-                self._source.followed_by = recipe.collate_fn
+            self._stream = SampleStream(recipe, Memory({"source": dataset}), self._generators)
         if (rest := (job.positions[self._index] or {}).get("rest")) is None:
             self._told = job.told  # its copy was told before it was made
-        elif self._source is None:
+        elif self._stream is None:
             load_own_state(dataset, rest["own"])
         else:
-            self._source.restore(rest)
+            self._stream.source.restore(rest)
 
     def probe(self) -> LanePlace:
-        rest = {"own": own_state(self._recipe.dataset)} if self._source is None else self._source.at_rest()
-        return {"rest": rest}
+        stream = self._stream
+        return {"rest": stream.source.at_rest() if stream else {"own": own_state(self._recipe.dataset)}}
 
     def _fetcher_for(self, job: Job, ctx: ReadContext) -> Fetcher:
         assert isinstance(job, TorchJob)
@@ -127,11 +122,16 @@ class TorchWorker(BodyReader):
             news = {}
 
     def lane(self, job: Job, lane: int, ctx: ReadContext) -> Iterator[Any]:
-        assert self._source is not None
-        fetcher, self._stream = self._fetcher_for(job, ctx), Stream(self._source)
-        stream = self._stream
+        assert self._stream is not None
+        recipe, fetcher = self._recipe, self._fetcher_for(job, ctx)
+        stream = self._stream = SampleStream(recipe, self._stream.source.memory, self._generators)
+        if recipe.collate_fn not in (default_collate, default_convert):
+            stream.followed_by = recipe.collate_fn
         sent: Any = job.positions[lane] or {}
-        stream.open_at(sent if "count" in sent else None)
+        if "count" in sent:
+            stream.resume(sent)
+        else:
+            stream.open()
 
         def next_batch(start: float) -> Any:
             samples = stream.read()

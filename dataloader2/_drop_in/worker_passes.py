@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections import deque
 from time import perf_counter
 from typing import Any
 
 from dataloader2._driver import Start
-from dataloader2._drop_in.keys import KeyReader, Task
-from dataloader2._drop_in.passes import KeysPass, TorchPass
+from dataloader2._drop_in.keys import KeyStream, Task
+from dataloader2._drop_in.passes import TorchPass
 from dataloader2._drop_in.saved import Place, Saved
+from dataloader2._drop_in.stream import Stream
 from dataloader2._drop_in.torch_worker import LanePlace, Record, TorchJob
 from dataloader2._drop_in.workers import TorchLanes, TorchWorkers
-from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END
 from reading_service._protocol.remote_error import RemoteError
 
@@ -21,239 +22,198 @@ from reading_service._protocol.remote_error import RemoteError
 _AHEAD_SECONDS = 0.008
 
 
-class WorkerLink:
-    """A pass's link to its workers. The job has each one's place after its last batch that was delivered.
+class WorkerPass(TorchPass):
+    """Its job has each worker's place after the last batch that was delivered.
 
-    `have_places` says that the workers' copies of the dataset have states that matter.
+    So after a time-out or Ctrl-C has ended the workers, new ones are launched from there. `promised` is the
+    length of an `IterableDataset`, if the loader was asked for it.
     """
 
-    def __init__(self, workers: TorchWorkers, job: TorchJob, ctx: ReadContext, have_places: bool) -> None:
-        self.workers, self.job, self.have_places, self._ctx = workers, job, have_places, ctx
-        self.lanes: TorchLanes | None = None
+    has_workers = True
+    workers: TorchWorkers
+    _lanes: TorchLanes
 
-    def connect(self) -> TorchLanes:
-        """Start at those places, at first or after a time-out or Ctrl-C has ended the workers."""
-        self.workers.start()
-        self.lanes = TorchLanes(self.workers, self.job, self._ctx)
-        return self.lanes
+    def __init__(
+        self, start: Start[Saved], stream: Stream, workers: TorchWorkers, job: TorchJob, promised: int | None
+    ) -> None:
+        super().__init__(start, job.seeding, stream)
+        self.workers, self._job, self._promised = workers, job, promised
+        self._running = False
+        self._undelivered: tuple[int, LanePlace | None, int] | None = None  # the arguments of `_deliver`
 
-    def next_record(self, lane: int) -> tuple[int, Record]:
-        assert self.lanes is not None
+    @abstractmethod
+    def _arrival(self) -> tuple[int, Record] | None:
+        """The next record and its lane, or None at the end."""
+
+    @abstractmethod
+    def _move_on(self, lane: int, number: int) -> None:
+        """Ask for what takes a batch's place, and count the batch as behind."""
+
+    def launch(self) -> None:
+        self._lanes, self._running, self._undelivered = TorchLanes(self.workers, self._job), True, None
+
+    def next(self) -> Any:
         try:
-            return self.lanes.next_record(lane)
+            if not self._running:
+                self.launch()
+            elif self._undelivered is not None:
+                self._deliver(*self._undelivered)
+            if (arrival := self._arrival()) is None:
+                return END
+            lane, (output, changes, number) = arrival
+            self._undelivered = lane, changes, number
+            if type(output) is RemoteError:
+                raise output.error
+            self._deliver(lane, changes, number)  # as under torch, a sampler's error takes this batch's place
+            return output
         except BaseException as error:
-            self.disconnect()
-            if type(error) is TimeoutError and (timeout := self.workers.pool.settings.timeout):
-                raise RuntimeError(f"DataLoader timed out after {timeout} seconds. {error}") from None
+            if self._undelivered is None or not isinstance(error, Exception):
+                self._disconnect()
+                self.workers.stop()
             raise
 
-    def disconnect(self) -> None:
-        self.close()
-        self.workers.stop()
-
-    def advance(self, lane: int, changes: LanePlace | None) -> None:
+    def _deliver(self, lane: int, changes: LanePlace | None, number: int) -> None:
+        self._move_on(lane, number)
         if changes is not None:
-            job = self.job
-            job.positions[lane] = {**(job.positions[lane] or {}), **changes}
-            if "keys" in changes and len(job.chosen) == self.workers.count:
-                job.chosen[lane] = job.chosen[lane] or changes["keys"]
+            self._advance(lane, changes)
+        self._undelivered, self.step = None, self.step + 1
 
-    def at_rest(self, ends: bool) -> list[LanePlace | None] | None:
-        asked = self.have_places and self.lanes is not None and not self.workers.closed
-        return self.workers.at_rest(self.job, self._ctx, ends) if asked else None
+    def _advance(self, lane: int, changes: LanePlace) -> None:
+        job = self._job
+        job.positions[lane] = {**(job.positions[lane] or {}), **changes}
+        if "keys" in changes and len(job.chosen) == self.workers.count:
+            job.chosen[lane] = job.chosen[lane] or changes["keys"]
 
-    def place(self) -> Place:
-        lanes = list(self.job.positions.values()) if self.have_places else None
-        return {"lanes": lanes, "chosen": list(self.job.chosen)}
+    def _workers_place(self) -> Place:
+        lanes = list(self._job.positions.values()) if self.workers.have_places else None
+        return {"lanes": lanes, "chosen": list(self._job.chosen)}
+
+    def workers_at_rest(self, ends: bool) -> list[LanePlace | None] | None:
+        asked = self.workers.have_places and self._running and not self.workers.closed
+        return self.workers.at_rest(self._job, ends) if asked else None
+
+    def _disconnect(self) -> None:
+        running, self._running = self._running, False
+        if running and not self.workers.closed:
+            self._lanes.close()
 
     def close(self) -> None:
-        lanes, self.lanes = self.lanes, None
-        if lanes is not None and not self.workers.closed:
-            lanes.close()
+        super().close()
+        self._disconnect()
 
 
-class KeysOnWorkers(KeysPass):
+class KeysOnWorkers(WorkerPass):
     """In order, batch n goes to worker n modulo their number. The sampler is read when torch would read it.
 
     One that cannot tell the difference is read further ahead while the loop is quick.
     """
 
-    has_workers = True
+    _stream: KeyStream
+    _early = 0  # so many batches can be read at any time
 
-    def __init__(self, start: Start[Saved], keys: KeyReader, link: WorkerLink) -> None:
-        super().__init__(start, link.job.seeding, keys)
-        self._link, self._workers = link, link.workers
-        self._early = 0
-        self._taken_at: deque[float] = deque()
-        self._lane_of: dict[int, int] = {}
-        self._changes: LanePlace | None = None  # of the failed batch
+    def open(self, place: Place | None) -> None:
+        self.workers.start()  # as under torch, before the sampler can change the dataset
+        super().open(place)
 
     def launch(self) -> None:
-        self._link.connect()
-        self._lane_of.clear()
-        for task in self._keys.waiting.values():
+        super().launch()
+        self._taken_at: deque[float] = deque()
+        for task in self._stream.waiting.values():
             self._send([task])
         self._read_ahead(leaving=0)
-        adapts = self._workers.in_order and not self._link.have_places
-        self._early = self._keys.readable_early() if adapts else 0
+        if self.workers.in_order and not self.workers.have_places:
+            self._early = self._stream.readable_early()
 
     def _read_ahead(self, leaving: int) -> None:
-        keys, workers = self._keys, self._workers
-        ahead = len(keys.waiting) - leaving
-        left = self._early - keys.stream.count
+        stream, workers = self._stream, self.workers
+        ahead = len(stream.waiting) - leaving
+        left = self._early - stream.count
         count = min(left, self._room(ahead)) if left > 0 else workers.depth * workers.count - ahead
         tasks: list[Task] = []
         try:
-            while len(tasks) < count and (task := keys.take()) is not None:
-                tasks.append(task)
+            while len(tasks) < count and stream.read() is not END:
+                tasks.append(stream.waiting[stream.count - 1])
         finally:
             if tasks:
                 self._send(tasks)
 
     def _room(self, ahead: int) -> int:
         """How many more batches to ask for now, by the loop's pace and within the engine's budget."""
-        times, count, budget = self._taken_at, self._workers.count, self._workers.budget
+        times, count, budget = self._taken_at, self.workers.count, self.workers.budget
         times.append(now := perf_counter())
         while times[0] < now - _AHEAD_SECONDS:
             times.popleft()
-        each = min(max(self._workers.depth, len(times) // count), budget.depth * budget.size)
+        each = min(max(self.workers.depth, len(times) // count), budget.depth * budget.size)
         size = min(budget.size, each // 2)
         if size <= 1:
             return each * count - ahead
         return size * count if ahead + size * count <= each * count else 0
 
     def _send(self, tasks: list[Task]) -> None:
-        lanes, count = self._link.lanes, self._workers.count
-        assert lanes is not None
-        if self._workers.in_order:
-            for first, task in enumerate(tasks[:count]):
-                lanes.ask(task[0] % count, tasks[first::count])
-            return
-        for task in tasks:
-            lane = self._lane_of[task[0]] = min(range(count), key=list(self._lane_of.values()).count)
-            lanes.ask(lane, [task])
+        count = self.workers.count
+        for first, task in enumerate(tasks[:count]):
+            self._lanes.ask(task[0] % count if self.workers.in_order else None, tasks[first::count])
 
-    def next(self) -> Any:
-        link, waiting = self._link, self._keys.waiting
-        if link.lanes is None:
-            self._failed = None
-            self.launch()
-        if self._failed is not None:
-            self._deliver(self._failed, self._changes)
-        if not waiting:
-            return END
-        output, changes, number = link.next_record(self._lane(next(iter(waiting))))[1]
-        if type(output) is RemoteError:
-            self._failed, self._changes = number, changes
-            raise output.error
-        self._deliver(number, changes)
-        return output
+    def _arrival(self) -> tuple[int, Record] | None:
+        waiting = self._stream.waiting
+        return self._lanes.next_record(next(iter(waiting)) % self.workers.count) if waiting else None
 
-    def _lane(self, number: int) -> int:
-        return self._lane_of.get(number, number % self._workers.count)
-
-    def _deliver(self, number: int, changes: LanePlace | None) -> None:
-        lane = self._lane(number)
-        self._lane_of.pop(number, None)
-        try:
-            self._read_ahead(leaving=1)
-        except Exception:  # the sampler's. As under torch's loader, it takes this batch's place
-            self._failed, self._changes, self._lane_of[number] = number, changes, lane
-            raise
-        except BaseException:  # such as Ctrl-C, between reading keys and sending them
-            self._link.disconnect()
-            raise
-        if changes is not None:
-            self._link.advance(lane, changes)
-        self._done(number)
+    def _move_on(self, lane: int, number: int) -> None:
+        self._read_ahead(leaving=1)
+        del self._stream.waiting[number]
 
     def _place(self) -> Place:
-        return {**super()._place(), **self._link.place()}
-
-    def workers_at_rest(self, ends: bool) -> list[LanePlace | None] | None:
-        return self._link.at_rest(ends)
-
-    def _release(self) -> None:
-        super()._release()
-        self._link.close()
+        return {**super()._place(), **self._workers_place()}
 
 
-class SamplesOnWorkers(TorchPass):
-    """The workers take turns, and each is as far ahead as under torch's loader.
-
-    `promised` is the number of batches by the dataset's length.
-    """
-
-    has_workers = True
-
-    def __init__(self, start: Start[Saved], link: WorkerLink, promised: int | None) -> None:
-        super().__init__(start, link.job.seeding)
-        self._link = link
-        self._turns = deque(range(link.workers.count))
-        self._failed: tuple[int, LanePlace | None] | None = None
-        self._arrived: deque[tuple[int, Record]] = deque()
-        self._resumed = False
-        self._most = math.inf if promised is None else promised + link.workers.count  # each may end short
-        self._first_digests: dict[int, int | None] = {}
+class SamplesOnWorkers(WorkerPass):
+    """The workers take turns, and each is as far ahead as under torch's loader."""
 
     def open(self, place: Place | None) -> None:
-        if place is not None:
-            self._turns, self.step = deque(place["turns"]), place["step"]
-        self._resumed = place is not None
+        source, count, promised = self._stream.source, self.workers.count, self._promised
+        self.before, self._resumed = source.at_rest(), place is not None
+        self._turns = deque(range(count) if place is None else place["turns"])
+        self.step = 0 if place is None else place["step"]
+        self._most = (
+            math.inf if promised is None else source.batches_of(promised) + count
+        )  # each may end short
+        self._first_digests: dict[int, int | None] = {}
 
     def launch(self) -> None:
-        lanes = self._link.connect()
-        self._arrived.clear()
-        for lane in list(self._turns) * self._link.workers.depth:
-            lanes.ask(lane)
+        super().launch()
+        for lane in list(self._turns) * self.workers.depth:
+            self._lanes.ask(lane)
+        self._arrived: deque[tuple[int, Record]] = deque()
         unchecked = list(self._turns) if self._resumed else []
         while unchecked:  # each lane finds its place before any gives a batch
-            self._arrived.append(arrival := self._link.next_record(unchecked[0]))
+            self._arrived.append(arrival := self._lanes.next_record(unchecked[0]))
             unchecked = [lane for lane in unchecked if lane != arrival[0]]
 
-    def next(self) -> Any:
-        if self._failed is not None:
-            self._deliver(*self._failed)
-        if self._link.lanes is None:
-            self.launch()
+    def _arrival(self) -> tuple[int, Record] | None:
         while self._turns:
-            lane, (output, changes, _) = (
-                self._arrived.popleft() if self._arrived else self._link.next_record(self._turns[0])
-            )
-            if output is END:
-                self._link.advance(lane, changes)
-                self._turns.remove(lane)
-            elif type(output) is RemoteError:
-                self._failed = lane, changes
-                raise output.error
-            else:
-                self._check_shares(lane, changes or {})
-                self._deliver(lane, changes)
-                return output
-        return END
+            arrival = self._arrived.popleft() if self._arrived else self._lanes.next_record(self._turns[0])
+            lane, (output, changes, _) = arrival
+            if output is not END:
+                if type(output) is not RemoteError:
+                    self._check_shares(lane, changes or {})
+                return arrival
+            self._advance(lane, changes or {})
+            self._turns.remove(lane)
+        return None
 
     def _check_shares(self, lane: int, changes: LanePlace) -> None:
         digests = self._first_digests
-        digests.setdefault(lane, changes.get("digest"))
+        digests.setdefault(lane, changes.get("digest", lane))
         if self.step >= self._most and len(digests) > 1 and len(set(digests.values())) == 1:
             raise ValueError(
                 "The IterableDataset gives more than its length, and each worker began with the same "
                 "samples. Have each take its own share by get_worker_info(), or use one worker."
             )
 
-    def _deliver(self, lane: int, changes: LanePlace | None) -> None:
-        assert self._link.lanes is not None
-        self._link.advance(lane, changes)
+    def _move_on(self, lane: int, number: int) -> None:
+        self._lanes.ask(lane)
         self._turns.remove(lane)
         self._turns.append(lane)
-        self._failed, self.step = None, self.step + 1
-        self._link.lanes.ask(lane)
 
     def _place(self) -> Place:
-        return {**self._link.place(), "turns": list(self._turns), "step": self.step}
-
-    def workers_at_rest(self, ends: bool) -> list[LanePlace | None] | None:
-        return self._link.at_rest(ends)
-
-    def _release(self) -> None:
-        self._link.close()
+        return {**self._workers_place(), "turns": list(self._turns), "step": self.step}

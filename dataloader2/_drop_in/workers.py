@@ -8,18 +8,24 @@ from collections import deque
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from dataloader2._drop_in.arguments import Arguments, DefaultPrefetch
 from dataloader2._drop_in.keys import Task
-from dataloader2._drop_in.pinning import Pinner
 from dataloader2._drop_in.seeds import UsersGenerators
-from dataloader2._drop_in.torch_worker import LanePlace, Record, TorchJob, TorchWorker, WorkerRecipe
+from dataloader2._drop_in.source import is_stateful
+from dataloader2._drop_in.torch_worker import LanePlace, Record, TorchJob, TorchWorker, WorkerRecipe, attempt
 from datapipes._core.context import ReadContext
+from datapipes._core.cursor import END
+from datapipes._core.meters import Meters, Tally
 from datapipes._plan.plan import Body
+from datapipes._threads.daemons import DaemonExecutor
+from datapipes._torch_shim import pin_as_torch
 from reading_service._engine.pool import Pool, Ticket
 from reading_service._engine.schedulers import Lanes, PrefetchBudget, ProbeScheduler
 from reading_service._protocol.messages import Reply, Setup, WorkRequest
 from reading_service._protocol.placement import Workers
+from reading_service._protocol.remote_error import RemoteError
 from reading_service._transport.processes import ProcessBackend
 from reading_service._worker_count import DEFAULT_PREFETCH_BYTES
 
@@ -27,26 +33,30 @@ _MOST_RESTARTS = 3  # at one batch
 
 
 class TorchWorkers:
-    """The worker processes of one iterator."""
+    """The worker processes of one iterator, and the thread that pins their batches."""
 
-    def __init__(self, given: Arguments, count: int, seed: int, users: UsersGenerators, pins: bool) -> None:
+    def __init__(
+        self, given: Arguments, count: int, seed: int, users: UsersGenerators, tally: Tally, pins: bool
+    ) -> None:
+        ahead = given.prefetch_factor
         settings = Workers(
             count,
             functools.partial(ProcessBackend, given.context, given.timeout),
             timeout=given.timeout,
             max_restarts=_MOST_RESTARTS,
-            prefetch_count=None
-            if isinstance(given.prefetch_factor, DefaultPrefetch)
-            else given.prefetch_factor,
+            prefetch_count=None if isinstance(ahead, DefaultPrefetch) else ahead,
             prefetch_bytes=DEFAULT_PREFETCH_BYTES,
         )
         reader = functools.partial(TorchWorker, seed, given.snapshot_every, users)
         setup = Setup(Body(WorkerRecipe(given.recipe)), True, reader, timeout=given.timeout)
         self.pool = Pool(settings.make_backend(setup, count), settings)
-        self.count, self.budget = count, PrefetchBudget(settings)
-        self.depth, self.in_order = given.prefetch_factor or 2, given.in_order
-        self.pinner = Pinner() if pins else None
-        self.closed = False
+        self.count, self.budget, self.ctx = count, PrefetchBudget(settings), ReadContext(meters=Meters(tally))
+        self.depth, self.in_order = ahead or 2, given.in_order
+        self.have_places = given.iterable or is_stateful(given.dataset)  # in their copies of the dataset
+        self.pinner, self.closed = None, False
+        if pins:
+            device = torch.accelerator.current_device_index()
+            self.pinner = DaemonExecutor(1, "dataloader2-pin", _start_pinning, (device,))
 
     def start(self) -> None:
         with self.pool.lock:
@@ -56,46 +66,73 @@ class TorchWorkers:
         with self.pool.lock:
             self.pool.stop()
 
-    def at_rest(self, job: TorchJob, ctx: ReadContext, ends_pass: bool) -> list[LanePlace | None]:
+    def at_rest(self, job: TorchJob, ends_pass: bool) -> list[LanePlace | None]:
         """Let the workers finish their requests, and ask each what decides its next pass."""
         self.start()
         job = replace(job, seeding=replace(job.seeding, shared=None), ends_pass=ends_pass)
-        return ProbeScheduler(self.pool, self.budget, job, ctx).answers()
+        return ProbeScheduler(self.pool, self.budget, job, self.ctx).answers()
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
             if self.pinner is not None:
-                self.pinner.close()
+                self.pinner.shutdown()
             self.stop()
             self.pool.backend.close()
+
+
+def _start_pinning(device: int) -> None:
+    torch.set_num_threads(1)  # or each copy would take all cores from the workers
+    torch.accelerator.set_device_index(device)  # or pinning would start a context on another
+
+
+def _pinned(record: Record) -> Record:
+    output = record[0]
+    is_batch = output is not END and type(output) is not RemoteError
+    return (attempt(pin_as_torch, output), *record[1:]) if is_batch else record
 
 
 class TorchLanes(Lanes):
     """One lane for each worker. Their records are pinned as they come, and can be taken in that order."""
 
-    def __init__(self, workers: TorchWorkers, job: TorchJob, ctx: ReadContext) -> None:
-        super().__init__(workers.pool, workers.budget, replace(job, positions=dict(job.positions)), ctx)
+    def __init__(self, workers: TorchWorkers, job: TorchJob) -> None:
+        workers.start()
+        super().__init__(
+            workers.pool, workers.budget, replace(job, positions=dict(job.positions)), workers.ctx
+        )
         self._pinner = workers.pinner
         self._lanes = [self.lane(lane) for lane in range(workers.count)]
         # Out of order, all replies go to one ticket that never ends, and their lanes are kept beside it.
         self._any = None if workers.in_order else Ticket(self, WorkRequest(self.id, 0, 0, 1), 0)
         self._arrivals: deque[int] = deque()
 
-    def ask(self, lane: int, tasks: list[Task] | None = None) -> None:
-        """Ask for the batches of these tasks, or for the next batch of an `IterableDataset`."""
+    def ask(self, lane: int | None, tasks: list[Task] | None = None) -> None:
+        """Ask for the batches of these tasks, or for the next batch of an `IterableDataset`.
+
+        Without a lane, each task goes to the worker with the least to do.
+        """
+        if lane is None:
+            for task in tasks or ():
+                loads = list(map(len, self._pool.queues))
+                self.ask(loads.index(min(loads)), [task])
+            return
         self.request(lane, lane, 1 if tasks is None else len(tasks), tasks)
         if self._any is not None:
             self._tickets[lane].pop().replies = self._any.replies
 
     def next_record(self, lane: int) -> tuple[int, Record]:
-        """The next record of `lane`, or out of order of any. `lane` must have one to come."""
-        if self._any is None:
-            return lane, next(self._lanes[lane])
-        self._any.worker = lane  # the one to blame for a time-out
-        self._any.request = next(iter(self._pool.queues[lane]), self._any).request
-        record = next(self._records(deque([self._any])))
-        return self._arrivals.popleft(), record
+        """The next record of `lane`, or out of order of any. There must be one to come."""
+        try:
+            if self._any is None:
+                return lane, next(self._lanes[lane])
+            oldest = next(iter(max(self._pool.queues, key=len)), self._any)  # to blame for a time-out
+            self._any.worker, self._any.request = oldest.worker, oldest.request
+            record = next(self._records(deque([self._any])))
+            return self._arrivals.popleft(), record
+        except TimeoutError as error:
+            if type(error) is TimeoutError and (timeout := self._pool.settings.timeout):
+                raise RuntimeError(f"DataLoader timed out after {timeout} seconds. {error}") from None
+            raise
 
     def received(self, ticket: Ticket, reply: Reply) -> None:
         if self._any is not None:
@@ -104,7 +141,8 @@ class TorchLanes(Lanes):
             reply.final = False
             self._arrivals.append(ticket.worker)
         if self._pinner is not None:
-            reply.records = self._pinner.start(reply.records)
+            futures = [self._pinner.submit(_pinned, record) for record in reply.records]
+            reply.records = (future.result() for future in futures)
         super().received(ticket, reply)
 
     def _position_after(self, lane: int, reply: Reply) -> LanePlace:

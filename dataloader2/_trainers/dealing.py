@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from dataloader2._drop_in.source import tell_epoch
 from dataloader2._drop_in.stream import samples_digest
-from datapipes._core.base import has_method
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,7 @@ class DealtSampler:
         return self.deal.steps(len(self.batches))
 
     def set_epoch(self, epoch: int) -> None:
-        takers: list[Any] = [self.batches, getattr(self.batches, "sampler", None)]
-        for taker in takers:
-            if has_method(taker, "set_epoch"):
-                taker.set_epoch(epoch)
+        tell_epoch(epoch, self.batches, getattr(self.batches, "sampler", None))
 
 
 class Hand(NamedTuple):
@@ -97,21 +94,22 @@ class DealtDataset(IterableDataset[Hand]):
         self._exhausted = self._loaded_exhausted = False
 
     def set_epoch(self, epoch: int) -> None:
-        if has_method(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
+        tell_epoch(epoch, self.dataset)
 
     def __iter__(self) -> Iterator[Hand]:
         self._exhausted, self._loaded_exhausted = self._loaded_exhausted, False
         if not self._exhausted:
             for number, taken in enumerate(self.deal.rounds(self._batches())):
-                digest = samples_digest(taken[0], 0, 0) if number == 0 else None
+                digest = samples_digest(taken[0], 0) if number == 0 else None
                 if hand := self.deal.hand(taken, taken):
                     yield Hand(*hand, digest)
         self._exhausted = False
 
     def _batches(self) -> Iterator[Any]:
         _show_to_worker(self.dataset)
-        samples = iter(self.dataset)
+        samples = (
+            each for each in self.dataset
+        )  # `islice` would start a dataset that is its own iterator afresh
         if self.batch_size is None:
             yield from samples
         else:

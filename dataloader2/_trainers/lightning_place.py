@@ -10,9 +10,9 @@ from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities.seed import _collect_rng_states, _set_rng_states
 
 from dataloader2._collectives import device_for, gather_objects
-from dataloader2._drop_in.own_state import is_stateful
+from dataloader2._driver import Loader
+from dataloader2._drop_in.source import is_stateful
 from dataloader2._envelope import check_version
-from dataloader2._trainers.loaders import LOADERS, Loader
 from datapipes._state import plain_data
 
 KEY = "dataloader2"
@@ -20,7 +20,7 @@ _FORMAT_VERSION = 1
 
 
 def _ours(combined: Any) -> list[Loader]:
-    return [each for each in combined.flattened if isinstance(each, LOADERS)]
+    return [each for each in combined.flattened if isinstance(each, Loader)]
 
 
 class Marks:
@@ -34,7 +34,7 @@ class Marks:
             self._states = error
         self.consumed = list(getattr(combined._iterator, "_consumed", ()))
         if combined._mode == "max_size":
-            self.consumed = [isinstance(each, LOADERS) and not each.step for each in combined.flattened]
+            self.consumed = [isinstance(each, Loader) and not each.step for each in combined.flattened]
         self.generators = _collect_rng_states() if draws_globally(combined) else None
 
     def states(self) -> list[dict[str, Any]]:
@@ -132,6 +132,4 @@ def is_in_place(loop: Any) -> bool:
     """Whether Lightning's own way has worked. A source that can be read only once allows no second."""
     [first, *others] = loop._combined_loader.flattened
     loaded = not loop._combined_loader_states_to_load
-    return (
-        loaded and not others and isinstance(first, LOADERS) and not first.draws_globally and first.step > 0
-    )
+    return loaded and not others and isinstance(first, Loader) and not first.draws_globally and first.step > 0

@@ -17,11 +17,11 @@ from accelerate.utils import gather_object, send_to_device, synchronize_rng_stat
 from accelerate.utils.dataclasses import RNGType
 from torch.utils.data import BatchSampler
 
+from dataloader2._driver import length_or_none
 from dataloader2._drop_in.keys import is_distributed
 from dataloader2._envelope import check_version, damaged
 from dataloader2._trainers.dealing import DealtDataset, DealtSampler
-from dataloader2._trainers.loaders import Loader, length_of
-from dataloader2._trainers.sharing import Share, distributed_service, ranks_per_replica
+from dataloader2._trainers.sharing import EitherLoader, Share, distributed_service, ranks_per_replica
 from datapipes._core.cursor import END
 from datapipes._errors.private_names import check_private_names
 
@@ -33,14 +33,14 @@ class PreparedLoader:
 
     remainder = -1  # Accelerate's way to drop filler, which needs equal batches. `real` is ours
 
-    def __init__(self, accelerator: Accelerator, given: Loader, share: Share, to_device: bool) -> None:
+    def __init__(self, accelerator: Accelerator, given: EitherLoader, share: Share) -> None:
         self._gradients = accelerator.gradient_state
         check_private_names(
             "accelerate", "to end an epoch", "_add_dataloader", "_remove_dataloader", of=self._gradients
         )
         self.loader, self._generator = share.loader, share.generator
         self.dataset, self.batch_size = given.dataset, given.batch_size
-        self._device = accelerator.device if to_device else None
+        self._device = accelerator.device if accelerator.device_placement else None
         self._non_blocking = accelerator.non_blocking
         self._rank = accelerator.process_index
         self._peers = ranks_per_replica(accelerator)
@@ -103,10 +103,11 @@ class PreparedLoader:
         self.end_of_dataloader, self.real = False, None
         self._gradients._add_dataloader(self)
         try:
+            compares = isinstance(loader.dataset, DealtDataset) and loader.step == 0
             ahead: Any = next(batches, END)
             loader.use_global_generators()
-            if ahead is not END and isinstance(loader.dataset, DealtDataset) and loader.step == 1:
-                self._compare_streams(ahead.digest)
+            if compares:  # also where this rank has no batch, or the others would wait for it
+                self._compare_streams(None if ahead is END else ahead.digest)
             while (batch := ahead) is not END:
                 padding = loader.is_padding
                 self._behind = loader.epoch, loader.step
@@ -116,7 +117,9 @@ class PreparedLoader:
                     batch, self.real, _ = batch
                 else:
                     self.real = 0 if padding else self._real_in_last() if ahead is END else None
-                yield self._moved(batch)
+                yield (
+                    batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
+                )
             self._behind = None
         finally:
             self._gradients._remove_dataloader(self)
@@ -133,9 +136,6 @@ class PreparedLoader:
             synchronize_rng_state(RNGType.GENERATOR, self._generator)
         return iter(loader)
 
-    def _moved(self, batch: Any) -> Any:
-        return batch if self._device is None else send_to_device(batch, self._device, self._non_blocking)
-
     def _real_in_last(self) -> int | None:
         keys: Any = self.loader.batch_sampler
         keys = self.loader.sampler if keys is None else keys
@@ -150,7 +150,7 @@ class PreparedLoader:
         return in_last if own < len(sampler) and in_last < size else None
 
     def _compare_streams(self, digest: int | None) -> None:
-        if len(set(gather_object([digest]))) > 1:
+        if len(set(gather_object([digest])) - {None}) > 1:
             raise ValueError(
                 f"{type(self.dataset).__name__} gives the processes different samples, so dealing them out "
                 "would lose some. Seed its shuffles alike on all processes or, if it takes its own share, "
@@ -169,7 +169,7 @@ class PreparedLoader:
         """Write this process's state as JSON, in a file whose name begins with `stem`. No message is sent."""
         record = {
             "format_version": _FORMAT_VERSION,
-            "length": length_of(self),
+            "length": length_or_none(self),
             "ended": self._behind is not None and self.end_of_dataloader,
             "state": self.state_dict(),
         }

@@ -12,8 +12,9 @@ from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import broadcast_object_list
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler
 
+from dataloader2._drop_in.arguments import samplers_of
 from dataloader2._drop_in.loader import DataLoader
-from dataloader2._drop_in.own_state import is_stateful
+from dataloader2._drop_in.source import is_stateful
 from dataloader2._trainers.dealing import (
     CollateHand,
     Deal,
@@ -22,12 +23,13 @@ from dataloader2._trainers.dealing import (
     InitWorker,
     StatefulDealtDataset,
 )
-from dataloader2._trainers.loaders import Loader
 from dataloader2.dataloader2 import DataLoader2
 from datapipes._errors.private_names import check_private_names
 from datapipes._torch_shim import TorchIterDataPipe
 from reading_service import DistributedReadingService, SequentialReadingService
 from reading_service.interface import members_of
+
+EitherLoader = DataLoader2[Any] | DataLoader[Any]
 
 # The arguments of `DataLoader` that say nothing about the order.
 _KEPT = (
@@ -48,7 +50,7 @@ _KEPT = (
 
 @dataclass
 class Share:
-    loader: Loader
+    loader: EitherLoader
     generator: torch.Generator | None = None  # must be the same on all ranks when an epoch starts
 
 
@@ -60,7 +62,7 @@ def ranks_per_replica(accelerator: Accelerator) -> int:
     return math.prod(mesh[name].size() for name in ("tp", "cp") if name in names)
 
 
-def distributed_service(loader: Loader) -> DistributedReadingService | None:
+def distributed_service(loader: EitherLoader) -> DistributedReadingService | None:
     members = members_of(loader.reading_service) if isinstance(loader, DataLoader2) else []
     return next((each for each in members if isinstance(each, DistributedReadingService)), None)
 
@@ -72,12 +74,11 @@ def tell_deepspeed(accelerator: Accelerator, batch_size: int | None) -> None:
         plugin.deepspeed_config[key] = _own_batch_size(accelerator, batch_size)
 
 
-def share_of(accelerator: Accelerator, loader: Loader, whole_batches: bool = False) -> Share:
+def share_of(accelerator: Accelerator, loader: EitherLoader, whole_batches: bool = False) -> Share:
     """With `whole_batches`, a batch holds either real samples or filler, and never both."""
     if isinstance(loader, DataLoader2):
         return Share(share_of_pipe(accelerator, loader, "pad" if accelerator.even_batches else "keep"))
-    samplers = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler
-    if any(isinstance(each, DistributedSampler) for each in samplers):  # it takes its share itself
+    if any(isinstance(each, DistributedSampler) for each in samplers_of(loader)):  # it takes its share itself
         return Share(loader)
     if isinstance(loader.dataset, IterableDataset):
         return _share_of_stream(accelerator, loader, whole_batches)
@@ -87,7 +88,7 @@ def share_of(accelerator: Accelerator, loader: Loader, whole_batches: bool = Fal
 def share_of_pipe(
     accelerator: Accelerator, loader: DataLoader2[Any], uneven: Literal["drop", "pad", "keep"]
 ) -> DataLoader2[Any]:
-    if accelerator.num_processes == 1 or loader._local or distributed_service(loader) is not None:
+    if accelerator.num_processes == 1 or loader.local or distributed_service(loader) is not None:
         return loader
     if accelerator.split_batches:
         raise ValueError(

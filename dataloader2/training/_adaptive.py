@@ -23,11 +23,12 @@ from typing import Any
 import torch
 
 from dataloader2.training._chunks import count_samples, join_chunks
-from dataloader2.training._controller import Controller, Settings, whole_number
+from dataloader2.training._controller import Controller, Settings
 from dataloader2.training._noise import GradientMeter
 from dataloader2.training._planning import BatchPlan
 from dataloader2.training._replicas import Replicas
 from dataloader2.training._step import RateScaler, Step
+from datapipes._errors.checks import at_least
 
 
 class AdaptiveBatchSize:
@@ -92,18 +93,18 @@ class AdaptiveBatchSize:
             if not isinstance(schedule, Mapping):
                 raise TypeError(f"schedule must be a dict of {{first step: batch size}}, got {schedule!r}")
             schedule = {
-                whole_number("a step in the schedule", step, 0): whole_number("a size in the schedule", size)
+                at_least(0, "a step in the schedule", step): at_least(1, "a size in the schedule", size)
                 for step, size in schedule.items()
             }
         if lr_rule == "auto":
             lr_rule = "adamscale" if "eps" in optimizer.param_groups[0] else "adascale"
-        low, high = (whole_number("each end of micro_batch_range", end) for end in micro_batch_range)
+        low, high = (at_least(1, "each end of micro_batch_range", end) for end in micro_batch_range)
         settings = Settings(
-            base_batch_size=whole_number("base_batch_size", base_batch_size),
-            max_batch_size=whole_number("max_batch_size", max_batch_size),
+            base_batch_size=at_least(1, "base_batch_size", base_batch_size),
+            max_batch_size=at_least(1, "max_batch_size", max_batch_size),
             micro_batch_range=(low, high),
             lr_rule=lr_rule,
-            decide_every=whole_number("decide_every", decide_every),
+            decide_every=at_least(1, "decide_every", decide_every),
             smoothing=float(smoothing),
             schedule=schedule,
         )
@@ -190,7 +191,7 @@ class AdaptiveBatchSize:
         self, loader: Iterable[Any], join: Callable[[list[Any]], Any], count: Callable[[Any], int]
     ) -> Generator[Step, None, None]:
         controller = self._controller
-        chunks = ((chunk, whole_number("count(batch)", count(chunk), 0)) for chunk in loader)
+        chunks = ((chunk, at_least(0, "count(batch)", count(chunk))) for chunk in loader)
         ahead = list(itertools.islice(chunks, 1))
         chunk_size, remaining = self._agree_on_pass(loader, [size for _, size in ahead])
         self._resumed = False
@@ -248,7 +249,7 @@ class AdaptiveBatchSize:
                 )
         size = max((size for _, sizes, _ in reports for size in sizes), default=1)
         resumed = any(report[2] for report in reports)
-        return whole_number("the size of the first batch", size), 0 if resumed else max(length, 0)
+        return at_least(1, "the size of the first batch", size), 0 if resumed else max(length, 0)
 
     def _make_step(
         self, taken: list[tuple[Any, int]], join: Callable[[list[Any]], Any], may_be_last: bool

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,17 +16,9 @@ from typing import Any
 from dataloader2.training._noise import NoiseAverage, Reading
 from dataloader2.training._planning import LR_RULES, BatchPlan, Layout, Shape, StepTimes, gain, search
 from dataloader2.training._replicas import Replicas
+from datapipes._errors.checks import at_least
 
 _FORMAT_VERSION = 1
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    """Return ``value`` as a Python int, or raise an error that names the argument."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value!r}")
-    return operator.index(value)
 
 
 @dataclass(frozen=True)
@@ -218,14 +209,14 @@ class Controller:
                 f"{self.settings.base_batch_size}. The learning rate and progress refer to it; pass the same."
             )
         try:
-            steps, chunk = (whole_number(key, state[key], least=0) for key in ("steps", "chunk"))
-            wanted = whole_number("wanted", state["wanted"])
+            steps, chunk = (at_least(0, key, state[key]) for key in ("steps", "chunk"))
+            wanted = at_least(1, "wanted", state["wanted"])
             progress = _finite(state["progress"])
             signal, noise, weight, lagged = state["noise"]
             average = NoiseAverage(_finite(signal), _finite(noise), _finite(weight), bool(lagged))
             plan = None
             if state["plan"]:
-                micro, passes, size = (whole_number("plan", number) for number in state["plan"][:-1])
+                micro, passes, size = (at_least(1, "plan", number) for number in state["plan"][:-1])
                 plan = BatchPlan(micro, passes, size, _finite(state["plan"][-1]))
             times = StepTimes(state["timings"])
             if not all(_finite(number) > 0 for row in times.rows() for number in row):

@@ -153,10 +153,11 @@ class GradientMeter:
             return
         if index in self._seen and self._parts > 1:
             warnings.warn(
-                "A parameter got two gradients in one micro-batch, which makes the noise scale wrong. "
+                "A parameter got two gradients in one micro-batch, so the batch size cannot adapt. "
                 "Add up the losses and call backward() once; checkpoint with use_reentrant=False.",
                 stacklevel=1,
             )
+            self._squares.append(torch.full((), math.nan))
         self._seen.add(index)
         if self._parts > 1:
             gradient = gradient.detach()

@@ -1,6 +1,6 @@
-"""What the first release's `DataLoader` gave and saved, for each set-up that its manual shows.
+"""What `DataLoader` gave and saved in each format of its state, for each set-up that its manual shows.
 
-Running this file appends a line to the fixture for each set-up that has none. It never changes a line.
+Running this file appends a line to the newest fixture for each set-up that has none. It never changes a line.
 """
 
 import functools
@@ -20,7 +20,7 @@ from datapipes.iter import IterableWrapper, JsonlSource
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 FIXTURES = Path(__file__).parent / "fixtures"
-FIXTURE = FIXTURES / "drop_in_released.jsonl.xz"
+BY_FORMAT = {1: FIXTURES / "drop_in_released.jsonl.xz", 2: FIXTURES / "drop_in_format_2.jsonl.xz"}
 
 
 class HoldsAGenerator(Tally):
@@ -72,7 +72,7 @@ SETUPS = {
     "pipe, workers": pipe(num_workers=2),
     "source": lambda: DataLoader(JsonlSource(str(FIXTURES / "numbers.jsonl")), 2),
 }
-# The user's seeds count now, so these draw other numbers in each epoch that this release begins.
+# The user's seeds count now, so these draw other numbers in each new epoch than under format 1.
 OTHER_DRAWS = {
     "drawing": drawing(),
     "drawing, seeded workers": drawing(num_workers=2, worker_init_fn=random.seed),
@@ -90,16 +90,20 @@ def run(name, state=None):
 
 
 @functools.cache
-def stored():
-    return {
-        case["name"]: case for case in map(json.loads, lzma.decompress(FIXTURE.read_bytes()).splitlines())
-    }
+def stored(version):
+    lines = lzma.decompress(BY_FORMAT[version].read_bytes()).splitlines()
+    return {case["name"]: case for case in map(json.loads, lines)}
+
+
+def test_the_format_that_is_written_has_a_fixture():
+    assert DataLoader([]).state_dict()["format_version"] == max(BY_FORMAT)
 
 
 @pytest.mark.parametrize("name", SETUPS | OTHER_DRAWS)
-def test_it_gives_what_it_gave_and_continues_what_it_saved(name):
-    case = stored()[name]
-    compared = samples if name in OTHER_DRAWS else list
+@pytest.mark.parametrize("version", BY_FORMAT)
+def test_it_gives_what_it_gave_and_continues_what_it_saved(version, name):
+    case = stored(version)[name]
+    compared = samples if name in OTHER_DRAWS and version == 1 else list
     assert compared(run(name)[0]) == compared(case["seen"])
     for done, state in case["states"]:
         rest, wanted = run(name, state)[0], case["seen"][done:]
@@ -109,8 +113,10 @@ def test_it_gives_what_it_gave_and_continues_what_it_saved(name):
 
 
 if __name__ == "__main__":
-    missing = [name for name in SETUPS | OTHER_DRAWS if name not in stored()]
-    with lzma.open(FIXTURE, "at") as file:
+    newest = max(BY_FORMAT)
+    present = stored(newest) if BY_FORMAT[newest].exists() else {}
+    missing = [name for name in SETUPS | OTHER_DRAWS if name not in present]
+    with lzma.open(BY_FORMAT[newest], "at") as file:
         for name in missing:
             seen, states = run(name)
             between = seen.index(END) + 1

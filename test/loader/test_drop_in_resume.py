@@ -518,3 +518,19 @@ def test_a_stream_and_a_collate_fn_that_draw_from_one_generator(done):
     resumed = make()
     resumed.load_state_dict(state)
     assert list(resumed) == rest and len(rest) == 80 - done
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_has_changed_late_in_its_epoch_is_refused(workers):
+    class Lines(IterableDataset):
+        def __init__(self, missing=None):
+            self.missing = missing
+
+        def __iter__(self):
+            return (f"line {n}" for n in range(400) if n != self.missing)
+
+    loader, resumed = (DataLoader(each, 2, num_workers=workers) for each in (Lines(), Lines(150)))
+    list(itertools.islice(loader, 100))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(RuntimeError, match="does not give what it gave before"):
+        next(iter(resumed))

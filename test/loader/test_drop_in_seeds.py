@@ -162,3 +162,39 @@ def test_one_whose_batches_depend_on_draws_that_were_not_kept_is_refused():
     _, resumed = interrupted(WithoutReplacement, 0, 100)
     with pytest.raises(RuntimeError, match="does not give what it gave before"):
         iter(resumed)
+
+
+class Pools(torch.utils.data.IterableDataset):
+    """Shuffles three samples at a time, with the generator that the loop draws from."""
+
+    def __iter__(self):
+        for start in range(0, 300, 3):
+            yield from (start + torch.randperm(3)).double()
+
+
+class Reservoir(torch.utils.data.IterableDataset):
+    """Each of its samples depends on all its earlier draws."""
+
+    def __iter__(self):
+        left = list(range(300))
+        while left:
+            yield float(left.pop(int(torch.randint(len(left), ()))))
+
+
+def interrupted_stream(dataset, done):
+    loader, resumed = DataLoader(dataset(), None), DataLoader(dataset(), None)
+    steps = ((float(sample), global_draws()[2]) for sample in loader)
+    list(itertools.islice(steps, done))
+    state, loops, rest = loader.state_dict(), torch.get_rng_state(), list(steps)
+    resumed.load_state_dict(state)
+    torch.set_rng_state(loops)
+    return rest, resumed
+
+
+@pytest.mark.parametrize("done", [100, 200, 269])
+def test_a_stream_that_takes_turns_with_the_loop_resumes_late_or_is_refused(done):
+    rest, resumed = interrupted_stream(Reservoir, done)
+    with pytest.raises(RuntimeError, match="does not give what it gave before"):
+        iter(resumed)
+    rest, resumed = interrupted_stream(Pools, done)
+    assert [(float(sample), global_draws()[2]) for sample in resumed] == rest

@@ -7,8 +7,7 @@ import torch
 from drop_in_helpers import Shards, plain, seed_everything
 from test_drop_in_resume import Cursor, CursorDataset, Tally
 
-from dataloader2 import DataLoader, DataLoader2
-from dataloader2._describing import describe_state
+from dataloader2 import DataLoader, DataLoader2, describe_state
 from datapipes.iter import IterableWrapper
 
 LOADERS = {

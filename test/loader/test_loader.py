@@ -114,8 +114,7 @@ def test_length():
 def test_the_shuffle_adapter_leaves_the_callers_pipe_alone():
     pipe = shuffled()
     assert list(DataLoader2(pipe, Shuffle(False))) == list(range(20)) != list(DataLoader2(pipe, seed=0))
-    with pytest.warns(UserWarning, match="added one before sharding_filter"):
-        loader = DataLoader2(IterableWrapper(range(20)).sharding_filter(), [Shuffle()], seed=0)
+    loader = DataLoader2(IterableWrapper(range(20)).sharding_filter(), [Shuffle()], seed=0)
     assert [tuple(loader)] == epochs(1, seed=0)
 
 

@@ -218,3 +218,10 @@ def test_a_large_buffer_is_never_copied_or_stored():
     pipe = IterableWrapper(range(30_000)).map(lambda _: Sample()).shuffle(buffer_size=20_000).batch(100)
     _, state = after(pipe, 150)
     assert not copies and len(json.dumps(state)) < 600
+
+
+if __name__ == "__main__":  # records the fixture of the format that is written, if there is none
+    states = {name: after(make(), 3, workers=2)[1] for name, make in STORED.items()}
+    cases = {name: {"state": state, "rest": rest(STORED[name](), state)} for name, state in states.items()}
+    with (FIXTURES / f"states_v{_state.ENVELOPE.version}.json").open("x") as file:
+        print(json.dumps(cases), file=file)

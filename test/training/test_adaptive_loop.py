@@ -193,11 +193,17 @@ def test_misuse_says_what_to_call():
                 misuse(step)
     with pytest.raises(RuntimeError, match="inside its own turn"):
         list(next(adapt.steps(chunks)))
+
+
+def test_steps_with_two_gradients_in_a_micro_batch_give_no_noise_scale():
+    model = torch.nn.Linear(2, 1)
+    adapt = AdaptiveBatchSize(model, torch.optim.SGD(model.parameters(), 0.1), 8, 64, (4, 4), decide_every=2)
     with pytest.warns(UserWarning, match="two gradients in one micro-batch"):
-        for step in adapt.steps(chunks):
+        for step in adapt.steps(torch.randn(64, 2).split(4)):
             for batch in step:
-                (loss_of(model, batch) * step.weight).backward()
-                (loss_of(model, batch) * step.weight).backward()
+                (model(batch).square().mean() * step.weight).backward()
+                (model(batch).square().mean() * step.weight).backward()
+    assert (adapt.noise_scale, adapt.plan.batch_size, adapt.plan.lr_factor) == (None, 8, 1)
 
 
 def test_a_resumed_run_keeps_its_plan_its_estimates_and_every_sample():

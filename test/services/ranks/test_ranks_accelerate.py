@@ -1,5 +1,6 @@
 """`dataloader2.accelerate.prepare` under the real Accelerate, against torch's loader and undisturbed runs."""
 
+import itertools
 import json
 from types import SimpleNamespace
 from unittest import mock
@@ -177,6 +178,21 @@ def check_deepspeed_finds_the_batch_size(ranks):
     assert config.get_value(key) == 4 // ranks
 
 
+def check_odd_streams_are_dealt_out(rank, ranks):
+    class OwnIterator(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            self.numbers = iter(range(8))
+            return self
+
+        def __next__(self):
+            return next(self.numbers)
+
+    batches = itertools.islice(prepare(accelerator_with(), DataLoader(OwnIterator(), 2)), 9)
+    assert [batch.tolist() for batch in batches] == [[0, 1], [2, 3], [4, 5], [6, 7]][rank::ranks]
+    short = prepare(accelerator_with(even_batches=False), DataLoader(Counting(2), 2))
+    assert [batch.tolist() for batch in short] == [[0, 1]][rank:]
+
+
 def check_a_loop_that_is_left_early():
     for make in (lambda: DataLoader(range(12), 2), lambda: DataLoader2(shuffled_pipe(12).batch(2))):
         accelerator = accelerator_with()
@@ -197,6 +213,7 @@ def test_prepared_loaders(ranks, tmp_path):
         check_a_loop_that_is_left_early()
         check_a_subclass_of_the_distributed_sampler_is_not_dealt_out_again()
         check_deepspeed_finds_the_batch_size(ranks)
+        check_odd_streams_are_dealt_out(rank, ranks)
         check_resumes(ranks, tmp_path)
 
     run_ranks(job, ranks, timeout=110)
