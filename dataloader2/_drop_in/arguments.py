@@ -51,7 +51,6 @@ class Arguments:
         threads = isinstance(kind, type) and issubclass(kind, threading.Thread)
         self.processes = 0 if threads else self.num_workers
         self.prefetch_factor, self.in_order = loader.prefetch_factor, loader.in_order
-        self.promised: int | None = loader._IterableDataset_len_called  # once the loader was asked
         self.snapshot_every: int = getattr(loader, "snapshot_every_n_steps", 1) or 0
 
 

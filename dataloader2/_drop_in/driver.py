@@ -198,9 +198,7 @@ class TorchDriver(Driver[TorchPass, Saved]):
             if seeding.age and given.iterable and len(lanes) != count:  # or they would repeat their draws
                 seed = derive(seed, seeding.age) >> 2
             workers = self.workers = TorchWorkers(given, count, seed, self._users, self.tally, pins)
-        return (SamplesOnWorkers if given.iterable else KeysOnWorkers)(
-            self.coming, stream, workers, job, given.promised
-        )
+        return (SamplesOnWorkers if given.iterable else KeysOnWorkers)(self.coming, stream, workers, job)
 
     def _end(self, this: TorchPass) -> None:
         try:

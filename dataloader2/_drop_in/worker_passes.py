@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import abstractmethod
 from collections import deque
 from time import perf_counter
 from typing import Any
 
-from dataloader2._driver import Start
+from dataloader2._driver import Start, length_or_none
 from dataloader2._drop_in.keys import KeyStream, Task
 from dataloader2._drop_in.passes import TorchPass
 from dataloader2._drop_in.saved import Place, Saved
@@ -25,19 +26,16 @@ _AHEAD_SECONDS = 0.008
 class WorkerPass(TorchPass):
     """Its job has each worker's place after the last batch that was delivered.
 
-    So after a time-out or Ctrl-C has ended the workers, new ones are launched from there. `promised` is the
-    length of an `IterableDataset`, if the loader was asked for it.
+    So after a time-out or Ctrl-C has ended the workers, new ones are launched from there.
     """
 
     has_workers = True
     workers: TorchWorkers
     _lanes: TorchLanes
 
-    def __init__(
-        self, start: Start[Saved], stream: Stream, workers: TorchWorkers, job: TorchJob, promised: int | None
-    ) -> None:
+    def __init__(self, start: Start[Saved], stream: Stream, workers: TorchWorkers, job: TorchJob) -> None:
         super().__init__(start, job.seeding, stream)
-        self.workers, self._job, self._promised = workers, job, promised
+        self.workers, self._job = workers, job
         self._running = False
         self._undelivered: tuple[int, LanePlace | None, int] | None = None  # the arguments of `_deliver`
 
@@ -170,13 +168,9 @@ class SamplesOnWorkers(WorkerPass):
     """The workers take turns, and each is as far ahead as under torch's loader."""
 
     def open(self, place: Place | None) -> None:
-        source, count, promised = self._stream.source, self.workers.count, self._promised
-        self.before, self._resumed = source.at_rest(), place is not None
-        self._turns = deque(range(count) if place is None else place["turns"])
+        self.before, self._resumed = self._stream.source.at_rest(), place is not None
+        self._turns = deque(range(self.workers.count) if place is None else place["turns"])
         self.step = 0 if place is None else place["step"]
-        self._most = (
-            math.inf if promised is None else source.batches_of(promised) + count
-        )  # each may end short
         self._first_digests: dict[int, int | None] = {}
 
     def launch(self) -> None:
@@ -201,10 +195,17 @@ class SamplesOnWorkers(WorkerPass):
             self._turns.remove(lane)
         return None
 
+    @functools.cached_property
+    def _most(self) -> float:
+        """The batches by the dataset's length, which may be slow to ask for. Each worker may end short."""
+        source = self._stream.source
+        length = length_or_none(source.items)
+        return math.inf if length is None else source.batches_of(length) + self.workers.count
+
     def _check_shares(self, lane: int, changes: LanePlace) -> None:
         digests = self._first_digests
         digests.setdefault(lane, changes.get("digest", lane))
-        if self.step >= self._most and len(digests) > 1 and len(set(digests.values())) == 1:
+        if len(digests) > 1 and len(set(digests.values())) == 1 and self.step >= self._most:
             raise ValueError(
                 "The IterableDataset gives more than its length, and each worker began with the same "
                 "samples. Have each take its own share by get_worker_info(), or use one worker."
