@@ -100,7 +100,7 @@ def test_batches_and_states_are_those_without_the_declaration(name, service):
 
 def seedings(loader):
     kind = type(global_rng.state_access())
-    with mock.patch.object(kind, "seed", autospec=True, side_effect=kind.seed) as seed:
+    with mock.patch.object(kind, "seed_each", autospec=True, side_effect=kind.seed_each) as seed:
         list(loader)
     return seed.call_count
 
