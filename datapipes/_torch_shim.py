@@ -129,8 +129,3 @@ def redirect_get_worker_info(answer: Callable[[], Any]) -> None:
 def default_store() -> Any:
     """The key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
-
-
-def tensor_version(tensor: torch.Tensor) -> int:
-    """Rises with each change in place."""
-    return 0 if tensor.is_inference() else tensor._version

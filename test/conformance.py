@@ -1,6 +1,7 @@
 """The conformance suite: holds one pipeline to the loader's promises on real services."""
 
 import json
+import os
 import random
 from contextlib import ExitStack
 
@@ -18,6 +19,13 @@ SERVICES = {
 }
 # Threads share the global generators, so a pipeline that draws from them is not held to these.
 WITHOUT_THREADS = {name: make for name, make in SERVICES.items() if "threads" not in name}
+
+
+def resumed_places(service, count):
+    """Which of so many states to resume from. Worker processes get them all only in a full run."""
+    if "process" in service and service != "in process" and not os.environ.get("DATAPIPES_TEST_FULL"):
+        return {0, 1, count // 2 - 1, count // 2, 3 * count // 4, count - 1}
+    return range(count)
 
 
 def assert_same(got, wanted, what):
@@ -77,6 +85,8 @@ def check_promises(make_pipe, services=SERVICES, *, seed=7, epochs=2):
             spoil(batches)
             fresh = make(make_service(), seed + 1)
             for place, (state, epoch, step) in enumerate(states):
+                if place not in resumed_places(name, len(states)):
+                    continue
                 fresh.load_state_dict(state)
                 assert (fresh.epoch, fresh.state_dict()) == (epoch, state)
                 (rest,), later = record(fresh, 1)

@@ -65,7 +65,7 @@ class Pipe(TorchIterDataPipe[T_co]):
 
     def _detail(self) -> str:
         """What messages show between the stage's parentheses."""
-        return ""
+        return "" if (code := self._users_code()) is None else function_name(code)
 
     def _settings(self) -> list[Any]:
         """The plain values that give a saved position its meaning, such as a buffer size."""

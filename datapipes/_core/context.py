@@ -75,7 +75,7 @@ class Links:
     """What the engine lends to a pass, and what the pass holds until it is closed."""
 
     allocate: Callable[[int], Any] | None = None  # reusable bytes for the last stage's output
-    report: Callable[[str, int], None] | None = None  # hears digests that all readers must agree on
+    report: Callable[[str, Any], None] | None = None  # hears digests to compare, and what caches return
     open_body: Callable[[ReadContext, Position], Cursor] | None = None  # for the tail
     # For a lane: the items `first`, `first + step`, ... of the input of a sharding point, from a mark on.
     open_head: Callable[[ReadContext, IterPipe, int, int, Position], Cursor] | None = None

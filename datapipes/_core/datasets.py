@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
+from datapipes._samples.buffers import per_type
 from datapipes._state.digest import digest
 from datapipes._state.identity import COLUMN, Identity, names_digest, sizes_identity, spread
 from datapipes._state.rows import is_table, row_digests
@@ -47,7 +47,7 @@ def has_index(source: object) -> bool:
     return _has_index(type(source))
 
 
-@functools.lru_cache(1024)
+@per_type
 def _has_index(kind: type) -> bool:
     if IterableDataset in kind.__mro__ or issubclass(kind, Mapping) or not issubclass(kind, Sized):
         return False

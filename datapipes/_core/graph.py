@@ -5,15 +5,15 @@ A built-in stage names the attributes that hold its inputs. Any other pipe is se
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
 from typing import Any, TypeGuard, TypeVar
 
 from datapipes._core.base import is_stage, kind_of, traits_of
-from datapipes._core.depth import make_room
+from datapipes._core.chains import make_room
 from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import Kind
+from datapipes._samples.buffers import per_type
 from datapipes._samples.copying import shallow_copy
 from datapipes._torch_shim import AnyPipe, IterPipe, TorchIterDataPipe, TorchMapDataPipe, derives
 
@@ -33,7 +33,7 @@ def is_built_in(pipe: AnyPipe) -> bool:
     return type(pipe).__module__.startswith(_BUILT_IN)
 
 
-@functools.lru_cache(1024)
+@per_type
 def _own_input_names(kind: type) -> tuple[str, ...] | None:
     """None for a user's class, which inherits the names but may have further inputs."""
     return getattr(kind, "_input_names", None) if kind.__module__.startswith(_BUILT_IN) else None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from datapipes._core.cursor import Holes
+from datapipes._core.lazy_fetch import Fetch as Fetch
 from datapipes._core.lazy_fetch import combined, is_lent, samples_of
 from datapipes._errors.errors import Origin
 from datapipes._random.permutation import Places
@@ -16,7 +17,6 @@ from datapipes._samples.collate import Allocate
 from datapipes._samples.gathering import Gatherer, from_parts, groups
 
 T = TypeVar("T")
-Fetch = Callable[[int, int], list[Any]]
 FetchBatch = Callable[[int, int, Allocate | None], Any]
 
 # Places whose arithmetic is done together: enough to hide the fixed cost of NumPy's calls.

@@ -8,17 +8,17 @@ caller's own.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from datapipes._samples.copying import copies_of
 
 if TYPE_CHECKING:
-    from datapipes._core.index import Fetch
     from datapipes._core.meters import Meter
 
 S = TypeVar("S", bound=Sized)
+Fetch = Callable[[int, int], list[Any]]
 
 
 @dataclass(slots=True)
@@ -59,3 +59,14 @@ def combined(parts: list[Fetch], samples: Callable[[int, int], Iterator[Any]], l
     if LazyFetch in map(type, parts):
         return LazyFetch(samples, lent)
     return lambda start, stop: list(samples(start, stop))
+
+
+def preceded(fetch: Callable[..., Any], hook: Callable[[int, int], None]) -> Callable[..., Any]:
+    """A fetch of samples or batches that calls `hook(start, stop)` first, and is as lazy as it was."""
+    load = fetch.samples if type(fetch) is LazyFetch else fetch
+
+    def hooked(start: int, stop: int, *allocate: Any) -> Any:
+        hook(start, stop)
+        return load(start, stop, *allocate)
+
+    return replace(fetch, samples=hooked) if type(fetch) is LazyFetch else hooked

@@ -1,4 +1,4 @@
-"""What the map-style stages share: looking up one item is looking up a list of one."""
+"""Looking up samples by index, in users' datasets and in our map-style stages, whose base is here."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, TypeGuard, TypeVar
 
-from datapipes._core.dataset_reader import load_singly, load_together, loads_together
+from torch.utils.data import StackDataset, Subset
+
+from datapipes._core.chains import Chained
 from datapipes._core.datasets import View
-from datapipes._core.depth import Chained
+from datapipes._core.lazy_fetch import Fetch, LazyFetch
 from datapipes._core.pipe import MapDataPipe
-from datapipes._samples.copying import copy_item
+from datapipes._errors.errors import add_note, blame
+from datapipes._samples.copying import copies_of, copy_item
 from datapipes._samples.gathering import Gatherer
 from datapipes._torch_shim import derives
 
@@ -25,7 +28,7 @@ def in_range(index: Any, length: int) -> int:
 
 
 class MapStage(Chained, View, MapDataPipe[T_co]):
-    """A built-in map-style stage: it defines `_items(indices)`."""
+    """A built-in map-style stage. It defines `_items(indices)`: one item is looked up as a list of one."""
 
     _input_names: ClassVar[tuple[str, ...]] = ("datapipe", "datapipes")
     datapipe: Any = None
@@ -65,3 +68,62 @@ class MapStage(Chained, View, MapDataPipe[T_co]):
 def reads_lazily(source: object) -> TypeGuard[MapStage[Any]]:
     """Whether this is one of our map-style stages, and no user's subclass with a `__getitem__` of its own."""
     return derives(source, MapStage) and type(source).__getitem__ is MapStage.__getitem__
+
+
+def dataset_fetch(dataset: Any, keys: list[Any], stage: str, user_code: bool, copies: bool) -> Fetch:
+    """The samples at `keys`. With `copies`, those that are kept share nothing with the dataset."""
+    keep = copies_of if copies else list
+    if reads_lazily(dataset):  # it makes its own copies
+
+        def looked_up(start: int, stop: int) -> Iterator[Any]:
+            given = start
+            try:
+                for sample in dataset._items(keys[start:stop]):
+                    given += 1
+                    yield sample
+            except Exception as error:
+                raise blame(error, stage, (stage, "index", keys[given]))  # noqa: B904
+
+        return LazyFetch(looked_up, lent=False)
+    if loads_together(dataset):
+        return lambda start, stop: keep(load_together(dataset, keys[start:stop], stage))
+    if user_code:
+        return LazyFetch(lambda start, stop: load_singly(dataset, keys[start:stop], stage), copies)
+    return lambda start, stop: keep([dataset[key] for key in keys[start:stop]])
+
+
+def loads_together(dataset: Any) -> bool:
+    """Whether to call `__getitems__`. torch allows it to be None, and its own wrappers' may be mere loops."""
+    method = getattr(type(dataset), "__getitems__", None)
+    if method is Subset.__getitems__:
+        return type(dataset).__getitem__ is Subset.__getitem__ and loads_together(dataset.dataset)
+    if method is StackDataset.__getitems__:
+        parts = dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
+        return type(dataset).__getitem__ is StackDataset.__getitem__ and any(map(loads_together, parts))
+    return method is not None and dataset.__getitems__ is not None
+
+
+def load_together(dataset: Any, keys: Sequence[Any], stage: str | None = None) -> list[Any]:
+    """The samples by `__getitems__`. Errors are blamed on `stage`, if there is one."""
+    try:
+        items = list(dataset.__getitems__(list(keys)))
+        if len(items) != len(keys):
+            raise ValueError(f"__getitems__ must return a list of {len(keys)} samples, not {len(items)}.")
+    except Exception as error:
+        if stage is None:
+            raise
+        error = blame(error, stage)
+        add_note(error, f"__getitems__ was given the indices {keys}.")
+        raise error
+    return items
+
+
+def load_singly(dataset: Any, keys: Sequence[Any], stage: str | None = None) -> Iterator[Any]:
+    """The samples by `__getitem__`, each when it is asked for."""
+    try:
+        for key in keys:
+            yield dataset[key]
+    except Exception as error:
+        if stage is None:
+            raise
+        raise blame(error, stage, (stage, "index", key))  # noqa: B904

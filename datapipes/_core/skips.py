@@ -17,27 +17,13 @@ OnError = Literal["raise", "skip"] | Callable[[Exception], Any]
 
 # So many failures in a row are a bug in the code, not bad data.
 MAX_IN_A_ROW = 100
-REST_SKIPPED = (
-    "It came in the middle of an item, so the rest of that item is lost."  # a note that is always logged
-)
+# A note that is always logged.
+REST_SKIPPED = "It came in the middle of an item, so the rest of that item is lost."
 _MISTAKES = (NameError, ImportError)
 _EXHAUSTED = (MemoryError, torch.OutOfMemoryError)
 # The machine or its network has failed, and any sample would have.
-_OUTAGES = {
-    getattr(errno, name, None)
-    for name in [
-        "ENOSPC",
-        "EDQUOT",
-        "EMFILE",
-        "ENFILE",
-        "ENOMEM",
-        "ESTALE",
-        "ENOTCONN",
-        "ENETDOWN",
-        "ENETUNREACH",
-        "EHOSTUNREACH",
-    ]
-} - {None}
+_OUTAGES = {"ENOSPC", "EDQUOT", "EMFILE", "ENFILE", "ENOMEM", "ESTALE"}
+_OUTAGES |= {"ENOTCONN", "ENETDOWN", "ENETUNREACH", "EHOSTUNREACH"}
 _log = logging.getLogger("datapipes")
 
 
@@ -60,7 +46,7 @@ def check_skippable(error: Exception, on_error: OnError, user_code: bool) -> Non
         raise error
     outages = (*_EXHAUSTED, ConnectionError, TimeoutError) if user_code else _EXHAUSTED
     if on_error == "skip" and any(
-        isinstance(cause, outages) or (isinstance(cause, OSError) and cause.errno in _OUTAGES)
+        isinstance(cause, outages) or (isinstance(cause, OSError) and _code_of(cause) in _OUTAGES)
         for cause in _causes(error)
     ):
         add_note(
@@ -69,6 +55,10 @@ def check_skippable(error: Exception, on_error: OnError, user_code: bool) -> Non
             "function as on_error to skip such samples too.",
         )
         raise error
+
+
+def _code_of(error: OSError) -> str | None:
+    return errno.errorcode.get(error.errno) if isinstance(error.errno, int) else None
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

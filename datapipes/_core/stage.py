@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 from datapipes._core.base import length_of
+from datapipes._core.chains import Chained
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
-from datapipes._core.depth import Chained
 from datapipes._core.index import Index
 from datapipes._core.pipe import IterDataPipe, as_pipe
 from datapipes._core.position import Position

@@ -42,30 +42,24 @@ class PublicState:
 
     def seed(self, key: int, number: int) -> None:
         """Start the three generators on the streams that belong to `number` under `key`."""
-        value = key + number * _STEP
-        # Filling the twisters from PCG64 is quicker than their own seeding, and NumPy's takes only 32 bits.
-        self._source_state["state"]["state"] = value * _SPREAD & _128_BITS
-        self._source.state = self._source_state
-        words = self._source.random_raw(_WORDS).view(np.uint32).tolist()
-        random.setstate((3, (*words[:_WORDS], _WORDS), None))
-        if type(_bit_generator()) is np.random.MT19937:
-            np.random.set_state(("MT19937", words[_WORDS:], _WORDS, 0, 0.0))
-        else:
-            np.random.seed(words[-1])
-        _TORCH.manual_seed(value & 0xFFFFFFFF)  # all that torch uses; 2**32 numbers in a row differ
-        cuda_rng.seed()
+        self.seed_each((key, key, key), number)
 
     def seed_each(self, keys: tuple[int, int, int], number: int) -> None:
         """`seed`, with a key for each of Python's, NumPy's and torch's generators."""
-        python, numpy, torchs = keys
-        self.seed(python, number)
-        if numpy != python:
-            pythons = self.save()[0]
-            self.seed(numpy, number)
-            self.load((pythons, *self.save()[1:]))
-        if torchs != numpy:
-            _TORCH.manual_seed(torchs + number * _STEP & 0xFFFFFFFF)
-            cuda_rng.seed()
+        python, numpy, torchs = (key + number * _STEP for key in keys)
+        random.setstate((3, (*self._words(python)[:_WORDS], _WORDS), None))
+        if type(_bit_generator()) is np.random.MT19937:
+            np.random.set_state(("MT19937", self._words(numpy)[_WORDS:], _WORDS, 0, 0.0))
+        else:
+            np.random.seed(self._words(numpy)[-1])
+        _TORCH.manual_seed(torchs & 0xFFFFFFFF)  # all that torch uses; 2**32 numbers in a row differ
+        cuda_rng.seed()
+
+    def _words(self, value: int) -> list[int]:
+        """Filling the twisters from PCG64 beats their own seeding, of which NumPy's takes only 32 bits."""
+        self._source_state["state"]["state"] = value * _SPREAD & _128_BITS
+        self._source.state = self._source_state
+        return self._source.random_raw(_WORDS).view(np.uint32).tolist()
 
     def save(self) -> Any:
         """The states of Python's, NumPy's, torch's and the CUDA generators, in that order."""
@@ -86,9 +80,6 @@ class _RawState(PublicState):
         # Each twister's place, and its words as the 64-bit numbers that fill them.
         self._parts = a[:4].cast("i"), a[4:].cast(_RAW), b[-4:].cast("i"), b[:-4].cast(_RAW)
         self._start, self._raw = _source_view(self._source), self._source.random_raw
-
-    def seed(self, key: int, number: int) -> None:
-        self.seed_each((key, key, key), number)
 
     def seed_each(self, keys: tuple[int, int, int], number: int) -> None:
         step = number * _STEP
@@ -191,8 +182,3 @@ def same_state(ours: Any, theirs: Any) -> bool:
 def seed_all(key: int, number: int) -> None:
     """Seed the three generators once. To do it often, keep a `state_access()`."""
     state_access().seed(key, number)
-
-
-def global_draws() -> bytes:
-    """Changes whenever one of the three generators is drawn from."""
-    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), _TORCH.get_state().numpy()))

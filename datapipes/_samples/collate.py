@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import default_collate
 
 from datapipes._errors.errors import add_note, never_skipped
-from datapipes._samples.unstacked import Unstacked
+from datapipes._samples.unstacked import Unstacked, collate_unstacked
 from datapipes._torch_shim import collate_with, default_collate_fn_map
 
 Allocate = Callable[[int], Any]  # bytes -> a uint8 array of that size
@@ -24,18 +24,15 @@ Allocate = Callable[[int], Any]  # bytes -> a uint8 array of that size
 # Below this, checking the dtypes and wrapping a buffer costs more than copying the result later.
 ALLOCATE_FROM = 48 * 1024
 _SEQUENCES = (list, tuple)
-_STOCK = {
-    kind: fn
-    for kind, fn in default_collate_fn_map.items()
-    if kind is Unstacked or fn.__module__.startswith("torch.")
-}
+_TORCHS = {kind: fn for kind, fn in default_collate_fn_map.items() if fn.__module__.startswith("torch.")}
+_STOCK = _TORCHS, {**_TORCHS, Unstacked: collate_unstacked}
 _NUMBERS = {bool, int, float}
 _dtype_of = attrgetter("dtype")
 
 
 def has_stock_rules() -> bool:
     """False once the user has taught torch's `default_collate` new ones."""
-    return bool(default_collate_fn_map == _STOCK)
+    return default_collate_fn_map in _STOCK
 
 
 def stackable(dtype: np.dtype[Any]) -> bool:

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from datapipes._samples.buffers import IMMUTABLE
+from datapipes._samples.buffers import IMMUTABLE, per_type
 from datapipes._samples.holdings import Walk, own_attributes, slots_of
 from datapipes._torch_shim import PIPES
 
@@ -34,18 +34,8 @@ _NESTED_UP_TO = 4096
 _ORDER_BYTES = 1 << 27
 _WORTH_PINNING = 1 << 16  # bytes
 _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, functools.partial, torch.nn.Module)
-_NEVER_COPIED = (
-    *_CODE,
-    *PIPES,
-    PurePath,
-    enum.Enum,
-    BaseException,
-    torch.nn.Parameter,
-    np.number,
-    np.bool_,
-    str,
-    bytes,
-)
+_VALUES = (PurePath, enum.Enum, BaseException, np.number, np.bool_, str, bytes)
+_NEVER_COPIED = (*_CODE, *_VALUES, *PIPES, torch.nn.Parameter)
 _flat = IMMUTABLE.issuperset
 
 
@@ -75,10 +65,6 @@ def copies_of(items: Iterable[Any]) -> list[Any]:
     return [item if type(item) in IMMUTABLE else copy_item(item) for item in items]
 
 
-def copy_items(items: Iterable[Any]) -> list[Any]:
-    return copies_of(items)
-
-
 def _copy(value: Any, made: Made) -> Any:
     if type(value) in IMMUTABLE:
         return value
@@ -87,7 +73,7 @@ def _copy(value: Any, made: Made) -> Any:
     return made[id(value)]
 
 
-@functools.lru_cache(1024)
+@per_type
 def _copier(kind: type) -> Callable[[Any, Made], Any]:
     exact: dict[type, Callable[[Any, Made], Any]] = {tuple: _tuple, list: _list, dict: _dict}
     if kind in exact:
@@ -98,9 +84,7 @@ def _copier(kind: type) -> Callable[[Any, Made], Any]:
         return _array
     if (pillow := sys.modules.get("PIL.Image")) is not None and issubclass(kind, pillow.Image):
         return _image
-    if hasattr(kind, "__array__") and hasattr(
-        kind, "__deepcopy__"
-    ):  # such as pandas', whose memory is hidden
+    if hasattr(kind, "__array__") and hasattr(kind, "__deepcopy__"):  # such as pandas' hidden memory
         return lambda value, _: _deep_copy(value, ())
     # A copy of an object with `__del__` would close what both hold.
     is_stream = any(hasattr(kind, name) for name in ("read", "__next__", "__del__"))

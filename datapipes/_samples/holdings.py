@@ -30,7 +30,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from datapipes._samples.buffers import IMMUTABLE
+from datapipes._samples.buffers import IMMUTABLE, per_type
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _LONG = 64  # entries. A longer container is left to pickle
@@ -135,7 +135,7 @@ def _may_hold_more(value: object) -> bool:
     return not (kind is torch.Tensor or issubclass(kind, np.generic) or kind.__module__.startswith("pathlib"))
 
 
-@functools.lru_cache(1024)
+@per_type
 def _container_type(kind: type) -> Any:
     """The built-in type that `kind` is or derives from, whose methods are used in place of the user's."""
     return next((base for base in _CONTAINERS if issubclass(kind, base)), None)
@@ -185,7 +185,7 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     return [(f".{name}", part) for name, part in named.items()]
 
 
-@functools.lru_cache(1024)
+@per_type
 def _is_closed(kind: type) -> bool:
     package = str(kind.__module__).partition(".")[0]
     if issubclass(kind, (ModuleType, torch.Tensor)) or package == "dataloader2":
@@ -193,7 +193,7 @@ def _is_closed(kind: type) -> bool:
     return package in _CLOSED_PACKAGES and not issubclass(kind, _OPEN_BOOKS)
 
 
-@functools.lru_cache(1024)
+@per_type
 def slots_of(kind: type) -> list[tuple[str, Any]]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
     return [(name, slot) for name, slot in members if type(slot) is MemberDescriptorType]

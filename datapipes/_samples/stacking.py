@@ -18,6 +18,7 @@ from torch import Tensor
 from datapipes._samples.buffers import IMMUTABLE
 from datapipes._samples.collate import ALLOCATE_FROM, Allocate, collate_exactly, stackable
 from datapipes._samples.copying import copies_of, copy_item
+from datapipes._samples.gathering import empty_batch
 
 # Up to so many bytes, reading a tensor's memory is quicker than any call of torch's, and keeps the GIL.
 _SMALL = 1 << 13
@@ -98,56 +99,41 @@ class _SmallTensors(_Field):
         )
 
 
-class _Tensors(_Field):
-    def __init__(self, first: torch.Tensor, capacity: int, allocate: Allocate | None) -> None:
-        self._shape, self._count = first.shape, 0
-        if allocate is not None and (size := first.nbytes * capacity) >= ALLOCATE_FROM:
+class _Buffers(_Field):
+    """Arrays or large tensors, which are written into a stack that is made beforehand."""
+
+    def __init__(self, first: Any, capacity: int, allocate: Allocate | None) -> None:
+        self._kind: Any = type(first)
+        self._count = 0
+        if self._kind is np.ndarray:
+            self._stack = empty_batch((capacity, *first.shape), first.dtype, allocate)
+        elif allocate is not None and (size := first.nbytes * capacity) >= ALLOCATE_FROM:
             self._stack = torch.frombuffer(allocate(size), dtype=first.dtype).view(capacity, *first.shape)
         else:
             self._stack = first.new_empty((capacity, *first.shape))
 
     def adder(self) -> Add:
-        return self._add
+        kind, stack, dtype, shape = self._kind, self._stack, self._stack.dtype, self._stack.shape[1:]
 
-    def _add(self, value: Any) -> None:
-        alike = type(value) is torch.Tensor and value.dtype is self._stack.dtype and _is_plain(value)
-        if not alike or value.shape != self._shape:
-            raise _Unlike
-        self._stack[self._count] = value
-        self._count += 1
+        def add(value: Any) -> None:
+            if type(value) is not kind or value.dtype != dtype or value.shape != shape:
+                raise _Unlike
+            stack[self._count] = value if kind is np.ndarray or _is_plain(value) else _refuse()
+            self._count += 1
 
-    def rows(self, count: int) -> Iterator[Any]:
-        return map(torch.clone, self.collated(count).unbind())
-
-    def collated(self, count: int) -> Any:
-        return self._stack if count == len(self._stack) else self._stack[:count]
-
-
-class _Arrays(_Field):
-    def __init__(self, first: np.ndarray[Any, Any], capacity: int, allocate: Allocate | None) -> None:
-        self._shape, self._dtype, self._count = first.shape, first.dtype, 0
-        size = first.nbytes * capacity
-        memory = allocate(size) if allocate is not None and size >= ALLOCATE_FROM else None
-        self._stack = np.ndarray((capacity, *first.shape), first.dtype, memory)
-
-    def adder(self) -> Add:
-        return self._add
-
-    def _add(self, value: Any) -> None:
-        if type(value) is not np.ndarray or value.dtype != self._dtype or value.shape != self._shape:
-            raise _Unlike
-        self._stack[self._count] = value
-        self._count += 1
+        return add
 
     def rows(self, count: int) -> Iterator[Any]:
-        return map(np.array, self._stack[:count])  # views would each keep the whole stack alive
+        # Views would each keep the whole stack alive.
+        return map(np.array if self._kind is np.ndarray else torch.clone, self._stack[:count])
 
     def collated(self, count: int) -> Any:
-        return torch.from_numpy(self._stack[:count])
+        stack = self._stack if count == len(self._stack) else self._stack[:count]
+        return torch.from_numpy(stack) if self._kind is np.ndarray else stack
 
 
 class _Sequences(_Field):
-    def __init__(self, kind: type, fields: list[_Field]) -> None:
+    def __init__(self, kind: Any, fields: list[_Field]) -> None:
         self._kind, self.fields = kind, fields
         for field in fields:
             field.column = tuple
@@ -156,7 +142,9 @@ class _Sequences(_Field):
         kind, adders = self._kind, [field.adder() for field in self.fields]
 
         def add_pair(value: Any) -> None:
-            one, other = value if type(value) is kind else _refuse()
+            if type(value) is not kind:
+                raise _Unlike
+            one, other = value
             add_one(one)
             add_other(other)
 
@@ -230,9 +218,8 @@ class Stack:
         if (is_tensor or (kind is np.ndarray and value.ndim and stackable(value.dtype))) and value.nbytes:
             self.has_buffers = True
             self.is_light &= value.nbytes <= _SMALL
-            if not is_tensor:
-                return _Arrays(value, capacity, allocate)
-            return _SmallTensors(value) if value.nbytes <= _SMALL else _Tensors(value, capacity, allocate)
+            small = is_tensor and value.nbytes <= _SMALL
+            return _SmallTensors(value) if small else _Buffers(value, capacity, allocate)
         self.is_light = False
         return _Field()
 

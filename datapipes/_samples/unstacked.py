@@ -14,9 +14,11 @@ class Unstacked(list[Any]):
     Collation would transpose lists of one length, and refuse others. Of these it makes a list of lists.
     """
 
+    def __new__(cls, *values: Any) -> Unstacked:
+        # torch learns of the type when there is a value of it, so that importing changes nothing there.
+        default_collate_fn_map.setdefault(Unstacked, collate_unstacked)
+        return super().__new__(cls)
+
 
 def collate_unstacked(batch: Sequence[Unstacked], *, collate_fn_map: Any = None) -> list[list[Any]]:
     return [list(values) for values in batch]
-
-
-default_collate_fn_map[Unstacked] = collate_unstacked

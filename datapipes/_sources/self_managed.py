@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from datapipes._core.base import changed_data, label
 from datapipes._core.context import ReadContext
@@ -15,10 +15,7 @@ from datapipes._samples import copying
 from datapipes._samples.holdings import Walk
 from datapipes._state import plain_data
 from datapipes._threads.worker_info import iterate_as
-from datapipes._torch_shim import make_worker_info
-
-if TYPE_CHECKING:
-    from datapipes._sources.wrappers import IterableWrapper
+from datapipes._torch_shim import IterPipe, make_worker_info
 
 # Items between two calls of a source's `state_dict`. A resume reads at most so many again.
 _MARK_EVERY = 64
@@ -45,14 +42,19 @@ def _has_position(file: io.IOBase) -> bool:
     return not file.closed and file.readable()
 
 
-def split_by_itself(ctx: ReadContext, pipe: IterableWrapper[Any], source: Any) -> Iterator[Any]:
+def split_by_itself(ctx: ReadContext, pipe: IterPipe, source: Any) -> Iterator[Any]:
     """Iterate `source` while `get_worker_info()` describes this lane."""
     info = make_worker_info(ctx.reader.lane, ctx.reader.lanes, ctx.key(pipe) >> 1, source)
     return iterate_as(info, source, alone=not ctx.reader.lanes_share_process)
 
 
-def open_stateful(ctx: ReadContext, pipe: IterableWrapper[Any], at: Position, is_node: bool) -> Cursor:
-    """A cursor whose position is the source's own state at the last mark, and a count of items."""
+def open_stateful(
+    ctx: ReadContext, pipe: IterPipe, at: Position, start: Callable[[Any], tuple[Any, Iterator[Any]]]
+) -> Cursor:
+    """A cursor whose position is the source's own state at the last mark, and a count of items.
+
+    `start` is given that state or None, and returns the source that has loaded it, and its items.
+    """
     state, resume_at = at or (None, 0)
     given = resume_at - resume_at % _MARK_EVERY
     rng = ctx.rng_stream(pipe)
@@ -61,18 +63,8 @@ def open_stateful(ctx: ReadContext, pipe: IterableWrapper[Any], at: Position, is
     def items() -> Iterator[Any]:
         nonlocal state, given
         rng.seed(given)
-        if is_node:
-            source = pipe.iterable
-            source.reset(None if state is None else plain_data.loads(state))
-        else:
-            # A copy, because a source may keep a loaded state and start its later passes there too.
-            source = pipe.iterable if pipe._read_once else copying.everything(pipe.iterable)
-            if ctx.reader.lanes_share_process and source is pipe.iterable and not pipe._read_once:
-                source = lane_copy(source, name)
-            if state is not None:
-                source.load_state_dict(plain_data.loads(state))
-        made = split_by_itself(ctx, pipe, source) if pipe._sharded else iter(source)
-        for item in pipe._own_items(made):
+        source, made = start(None if state is None else plain_data.loads(state))
+        for item in made:
             given += 1
             marked = given % _MARK_EVERY == 0
             if marked and not ctx.plain:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Set, Sized
 from typing import Any, ClassVar, TypeVar, overload
 
-from datapipes._core.base import label, unknown_length
+from datapipes._core.base import has_method, label, unknown_length
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import Cursor
-from datapipes._core.dataset_fetch import dataset_fetch
 from datapipes._core.datasets import CONTAINERS, View, has_index, identity_of, sample_digest, type_name
+from datapipes._core.graph import walk_all
 from datapipes._core.index import Index, gathering
+from datapipes._core.map_stage import dataset_fetch
 from datapipes._core.position import Position
 from datapipes._core.replay import replay
 from datapipes._core.traits import Kind, Level, Traits, amended
@@ -70,6 +72,7 @@ class IterableWrapper(SelectableWrapper[T_co]):
     _input_names: ClassVar[tuple[str, ...]] = ("iterable",)
     _traits = Traits(Kind.SOURCE)
     _starts: PassStarts | None = None  # on a loader's private copy
+    _home: int | None = None  # the process to which workers return what they cache
 
     @overload
     def __init__(
@@ -164,6 +167,16 @@ class IterableWrapper(SelectableWrapper[T_co]):
         self._starts = PassStarts(self._remembering[0])
         return self._starts
 
+    def _caches(self) -> dict[str, Any]:
+        """The map-style `in_memory_cache` stages that it reads, by the key of their reports."""
+        found = [pipe for pipe in walk_all(self) if has_method(pipe, "_hear")]
+        return {f"cache {number} of stage {self._stage_plan.node}": each for number, each in enumerate(found)}
+
+    def _returned_to(self, listeners: dict[str, Callable[[Any], None]]) -> None:
+        """In the training process: have workers that end with the epoch report what they have cached."""
+        listeners.update({key: cache._hear for key, cache in self._caches().items()})
+        self._home = os.getpid()
+
     def __len__(self) -> int:
         if not isinstance(self.iterable, Sized):
             raise unknown_length(self.iterable)
@@ -174,6 +187,9 @@ class IterableWrapper(SelectableWrapper[T_co]):
             return ctx.index(self.iterable, holes=True)
         if not self._by_index:
             return None
+        if self._home not in (None, os.getpid()) and ctx.links.report is not None:
+            for key, cache in self._caches().items():
+                cache._tell = functools.partial(ctx.links.report, key)
         name, data, user_code = label(self), self.iterable, not self._is_container
         # A container's items change only if somebody changes them, and a table makes each row anew.
         exposed = isinstance(data, CONTAINERS) and not self._stage_plan.copied_next
@@ -192,9 +208,22 @@ class IterableWrapper(SelectableWrapper[T_co]):
         if (index := self._indexed(ctx)) is not None:
             return ctx.scan(self, index, at)
         if _is_node(self.iterable) or (self._stateful and not ctx.plain):
-            return open_stateful(ctx, self, at, _is_node(self.iterable))
+            return open_stateful(ctx, self, at, functools.partial(self._loaded, ctx))
         rng = NO_STREAM if self._is_container else ctx.rng_stream(self)
         return replay(self, lambda: self._iterate(ctx, rng), rng, at, digests=True, checked=not ctx.plain)
+
+    def _loaded(self, ctx: ReadContext, state: Any) -> tuple[Any, Iterator[Any]]:
+        """A stateful source that has loaded `state`, and its items."""
+        source = self.iterable
+        if _is_node(source):
+            source.reset(state)
+            return source, self._items_of(ctx, source)
+        if not self._read_once:  # a source may keep a loaded state, and start its later passes there too
+            shared = ctx.reader.lanes_share_process
+            source = lane_copy(source, label(self)) if shared else copying.everything(source)
+        if state is not None:
+            source.load_state_dict(state)
+        return source, self._items_of(ctx, source)
 
     def _iterate(self, ctx: ReadContext, rng: RngStream) -> Iterator[Any]:
         source, previews = self.iterable, ctx.reader.previews

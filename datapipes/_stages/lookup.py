@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import pickle
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence, Sized
+from contextlib import suppress
 from itertools import accumulate, islice
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from datapipes._core.concats import Concatenation
+from datapipes._core.chains import Concatenation
 from datapipes._core.map_stage import MapStage, in_range
 from datapipes._errors.checks import at_least, check_callable
 from datapipes._samples.copying import copy_item
@@ -171,11 +173,13 @@ class UnZipper:
 
 
 class InMemoryCacheHolder(MapStage[T_co]):
-    """Remember each item that is looked up, in each process, and give copies of it.
+    """Remember each item that is looked up, and give copies of it. It outlasts an epoch's workers.
 
     >>> InMemoryCacheHolder(Mapper(["a"], str.upper))[0]
     'A'
     """
+
+    _tell: Callable[[bytes], None] | None = None  # in a worker, reaches `_hear` in the training process
 
     def __init__(self, source_dp: Any) -> None:
         self.datapipe = check_lookup(source_dp)
@@ -184,8 +188,14 @@ class InMemoryCacheHolder(MapStage[T_co]):
 
     def _items(self, indices: Sequence[Any]) -> list[T_co]:
         if missing := [index for index in dict.fromkeys(indices) if index not in self.cache]:
-            self.cache.update(zip(missing, self._look_up(self.datapipe, missing)))
+            self.cache.update(new := dict(zip(missing, self._look_up(self.datapipe, missing))))
+            if self._tell is not None:
+                with suppress(Exception):  # what cannot be pickled is made again in the next epoch
+                    self._tell(pickle.dumps(new, pickle.HIGHEST_PROTOCOL))
         return [copy_item(self.cache[index]) for index in indices]
+
+    def _hear(self, told: bytes) -> None:
+        self.cache.update(pickle.loads(told))
 
 
 class Shuffler(shuffling.Shuffler[T_co]):

@@ -156,7 +156,7 @@ def test_torchs_loader_shards_and_seeds_our_pipes(workers):
     assert len({draw for _, draw in first + second}) == 80
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.full)])
 def test_torchs_own_pipes_mix_in(method):
     def make():
         left, right = torch_pipes.IterableWrapper(range(20)).shuffle().sharding_filter().fork(2)

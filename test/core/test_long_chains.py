@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
-from datapipes._core import concats
+from datapipes._core import chains
 from datapipes._core.context import ReadContext
 from datapipes.iter import Concater, IterableWrapper
 from datapipes.map import SequenceWrapper
@@ -51,6 +51,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_long_chain_is_read_saved_and_resumed(name):
     build, expected = CHAINS[name]
@@ -64,6 +65,7 @@ def test_a_long_chain_is_read_saved_and_resumed(name):
         assert [*first, *rest] == expected
 
 
+@pytest.mark.full
 def test_long_chains_reach_a_spawned_worker():
     pipe = Concater(CHAINS["map-style concat"][0](), CHAINS["map"][0]()).sharding_filter()
     with DataLoader2(pipe, reading_service=MultiProcessingReadingService(1, "spawn")) as loader:
@@ -91,7 +93,7 @@ def test_concats_that_are_read_as_one_keep_their_order_and_positions(monkeypatch
     with DataLoader2(pipe, seed=3) as loader:
         steps = [(item, loader.state_dict()) for item in loader]
     expected = [item for item, _ in steps]
-    monkeypatch.setattr(concats, "_NESTED_UP_TO", 1)
+    monkeypatch.setattr(chains, "_NESTED_UP_TO", 1)
     with DataLoader2(pipe, seed=3) as loader:
         assert [(item, loader.state_dict()) for item in loader] == steps
         for step, (_, state) in enumerate(steps, 1):
@@ -103,5 +105,5 @@ def test_a_nested_position_at_the_end_gives_nothing_more(monkeypatch):
     pipe = tree(in_order)
     cursor = ReadContext().open(pipe)
     assert len(list(cursor)) == 7
-    monkeypatch.setattr(concats, "_NESTED_UP_TO", 1)
+    monkeypatch.setattr(chains, "_NESTED_UP_TO", 1)
     assert list(ReadContext().open(pipe, cursor.position())) == []

@@ -8,7 +8,7 @@ import torch
 from conformance import SERVICES, check_promises
 
 from dataloader2 import DataLoader2
-from datapipes.iter import IterableWrapper
+from datapipes.iter import IterableWrapper, blend
 from datapipes.map import SequenceWrapper
 
 
@@ -36,6 +36,8 @@ SHAPES = {
     ),
     "filter": lambda log, f, g: IterableWrapper(Logged(log)).map(f).filter(lambda n: n >= 0).map(g).batch(3),
     "lanes": lambda log, f, g: IterableWrapper(Logged(log)).sharding_filter(lanes=1).map(f).map(g).batch(3),
+    "blend": lambda log, f, g: blend({"a": Logged(log)}, {"a": 1}, 6).map(f).map(g).batch(3),
+    "cycle": lambda log, f, g: IterableWrapper(Logged(log)).cycle(1).set_length(6).map(f).map(g).batch(3),
     "map-style": lambda log, f, g: IterableWrapper(SequenceWrapper(Logged(log)).map(f)).map(g).batch(3),
     "concat and header": lambda log, f, g: (
         IterableWrapper(Logged(log, 0, 2))

@@ -99,6 +99,7 @@ def test_memory_maps_travel_as_their_place_in_the_file(tmp_path):
     assert np.array_equal(thaw(dumps_pipeline(mapped, [], spawning=True)), mapped)
 
 
+@pytest.mark.full
 def test_a_spawned_worker_maps_the_file(tmp_path):
     mapped = np.memmap(tmp_path / "a", np.int64, "w+", shape=(6, 2))
     mapped[:, 0] = range(6)

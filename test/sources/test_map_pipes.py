@@ -100,3 +100,15 @@ def test_to_map_datapipe_checks_its_pairs():
 def test_an_iterable_input_is_refused():
     with pytest.raises(TypeError, match="to_map_datapipe"):
         S("ab").zip(numbers(2))
+
+
+def test_a_cache_outlasts_the_workers_of_an_epoch(tmp_path):
+    def load(index):
+        with open(tmp_path / "loads", "a") as log:
+            log.write(str(index))
+        return index
+
+    pipe = SequenceWrapper(range(8)).map(load).in_memory_cache().shuffle().sharding_filter().batch(2)
+    with DataLoader2(pipe, reading_service=MultiProcessingReadingService(2, "fork", timeout=30)) as loader:
+        assert [sorted(sum(loader, [])) for _ in range(3)] == [list(range(8))] * 3
+    assert sorted((tmp_path / "loads").read_text()) == list("01234567")

@@ -17,6 +17,7 @@ from dataloader2.adapter import Shuffle
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 NAMES = [name for name in PIPELINES if name in MODELS]
+USUAL = ("items", "window_in_head", "filter_then_batch", "lines", "pack_indexed")
 CASES = [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("slow")) for name in NAMES]
 
 
@@ -76,12 +77,11 @@ def test_without_shuffles_it_gives_what_the_model_gives(name, lanes, place):
 
 
 def on_services():
-    """Every stage in process. The pipelines that have all set-ups stand for the rest on workers."""
+    """Every stage in process. A few pipelines stand for the rest on workers."""
     for name in NAMES:
         yield pytest.param(name, "in process", marks=[pytest.mark.slow] * name.startswith("slow"))
         for service in ["3 processes", *["2 threads"] * MODELS[name].threads]:
-            usual = "moved" in PIPELINES[name].setups
-            yield pytest.param(name, service, marks=pytest.mark.slow if usual else pytest.mark.full)
+            yield pytest.param(name, service, marks=pytest.mark.slow if name in USUAL else pytest.mark.full)
 
 
 @pytest.mark.parametrize(("name", "service"), list(on_services()))

@@ -15,13 +15,13 @@ from datapipes._core.context import ReadContext, Seeds, is_indexed
 from datapipes._core.cursor import Cursor
 from datapipes._core.graph import clone, walk
 from datapipes._core.index import Index, Trace, joined
+from datapipes._core.lazy_fetch import preceded
 from datapipes._core.pipe import IterDataPipe, as_pipe
 from datapipes._core.position import Position
 from datapipes._core.scheduled import Scheduled
 from datapipes._core.seeded import Seeded
 from datapipes._core.traits import Kind, Traits
 from datapipes._random.permutation import Places
-from datapipes._samples.collate import Allocate
 from datapipes._sources.indexed.chunked import pin_side_by_side
 from datapipes._stages.combine.schedule import Finder, Schedule, Weights
 from datapipes._store.read_ahead import is_probing
@@ -177,13 +177,8 @@ def _noting(index: Index, note: Callable[[int], None]) -> Index:
 
     def noting(prepare: Callable[[Places], Callable[..., Any]]) -> Callable[[Places], Callable[..., Any]]:
         def prepared(places: Places) -> Callable[..., Any]:
-            fetch, numbers = prepare(places), places.tolist()
-
-            def noted(start: int, stop: int, *allocate: Allocate | None) -> Any:
-                note(max(numbers[start:stop], default=-1))
-                return fetch(start, stop, *allocate)
-
-            return noted
+            numbers = places.tolist()
+            return preceded(prepare(places), lambda start, stop: note(max(numbers[start:stop], default=-1)))
 
         return prepared
 

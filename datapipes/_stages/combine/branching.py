@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy as copying
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, ClassVar, Literal, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, TypeVar
 
 from datapipes._core.base import function_name, label, length_of, unknown_length
 from datapipes._core.context import ReadContext
@@ -16,45 +16,11 @@ from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, check_callable
 from datapipes._samples.copying import copy_item
-from datapipes._stages.combine.hub import BranchReader, Hubs
-from datapipes._torch_shim import IterPipe
+from datapipes._stages.combine.hub import BranchReader, Hubs, Junction, Routed
 
 T_co = TypeVar("T_co", covariant=True)
-Routed = Sequence[tuple[int, Any]]
 
 _COPIES: dict[str | None, Any] = {None: copy_item, "shallow": copying.copy, "deep": copying.deepcopy}
-
-
-class Junction(Stage[Any]):
-    """The common input of some branches. It is read only through them."""
-
-    _traits = Traits(Kind.GROUP)
-    _aligned: ClassVar[bool] = False  # item n of one branch belongs with item n of the others
-
-    def __init__(self, datapipe: Any, branches: Iterable[int], buffer_size: int) -> None:
-        super().__init__(datapipe)
-        self.buffer_size = at_least(-1, "buffer_size", buffer_size)
-        self._present = tuple(branches)
-        self._plain_hubs = Hubs()
-
-    @property
-    def main_datapipe(self) -> IterDataPipe[Any]:
-        """The input, under its name in torchdata."""
-        return self.datapipe
-
-    def _route(self, item: Any, number: int, wanted: Collection[int]) -> Routed:
-        """The outputs of input `number`, each with its branch. Those not `wanted` may be left out."""
-        raise NotImplementedError
-
-    def _length(self, branch: int) -> int:
-        return length_of(self.datapipe)
-
-    def _branches(self) -> list[IterDataPipe[Any]]:
-        return [Branch(self, number) for number in self._present]
-
-    def _prepare(self, consumers: list[IterPipe]) -> None:
-        self._present = tuple(sorted({each.number for each in consumers if isinstance(each, Branch)}))
-        self._plain_hubs = Hubs()
 
 
 class Branch(Stage[T_co]):
@@ -94,6 +60,10 @@ class Branch(Stage[T_co]):
         else:
             ctx.links.shared.setdefault(("hubs", id(junction)), Hubs()).join_planned(junction, reader)
         return reader.cursor()
+
+
+def _branches(junction: Junction) -> list[IterDataPipe[Any]]:
+    return [Branch(junction, number) for number in junction._present]
 
 
 class _Fork(Junction):
@@ -189,7 +159,7 @@ class Forker:
             raise ValueError(f"copy must be None, 'shallow' or 'deep', got {copy!r}.")
         if at_least(1, "num_instances", num_instances) == 1:
             return as_pipe(datapipe)
-        return _Fork(datapipe, num_instances, buffer_size, copy)._branches()
+        return _branches(_Fork(datapipe, num_instances, buffer_size, copy))
 
 
 class Demultiplexer:
@@ -209,11 +179,9 @@ class Demultiplexer:
         drop_none: bool = False,
         buffer_size: int = 1000,
     ) -> Any:
-        count, fn = (
-            at_least(1, "num_instances", num_instances),
-            check_callable("classifier_fn", classifier_fn),
-        )
-        return _Demux(datapipe, count, fn, drop_none, buffer_size)._branches()
+        count = at_least(1, "num_instances", num_instances)
+        fn = check_callable("classifier_fn", classifier_fn)
+        return _branches(_Demux(datapipe, count, fn, drop_none, buffer_size))
 
 
 class RoundRobinDemultiplexer:
@@ -226,7 +194,7 @@ class RoundRobinDemultiplexer:
     def __new__(cls, datapipe: Any, num_instances: int, buffer_size: int = 1000) -> Any:
         if at_least(1, "num_instances", num_instances) == 1:
             return [as_pipe(datapipe)]
-        return _RoundRobin(datapipe, num_instances, buffer_size)._branches()
+        return _branches(_RoundRobin(datapipe, num_instances, buffer_size))
 
 
 class UnZipper:
@@ -245,6 +213,5 @@ class UnZipper:
         buffer_size: int = 1000,
         columns_to_skip: Sequence[int] | None = None,
     ) -> Any:
-        return _Unzip(
-            source_datapipe, kept_columns(sequence_length, columns_to_skip), buffer_size
-        )._branches()
+        columns = kept_columns(sequence_length, columns_to_skip)
+        return _branches(_Unzip(source_datapipe, columns, buffer_size))

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from datapipes._core.base import label, length_of, level_of, traits_of
-from datapipes._core.concats import Concatenation
+from datapipes._core.chains import Chained, Concatenation
 from datapipes._core.context import ReadContext
-from datapipes._core.cursor import Cursor
-from datapipes._core.depth import Chained
+from datapipes._core.cursor import HOLE, Cursor
 from datapipes._core.graph import walk
 from datapipes._core.index import Fetch, FetchBatch, Index, Trace, joined
 from datapipes._core.lazy_fetch import combined, is_lent, samples_of
+from datapipes._core.meters import Meter
 from datapipes._core.pipe import IterDataPipe, as_pipe
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
@@ -46,8 +46,8 @@ class Combiner(Chained, IterDataPipe[T_co]):
         self.datapipes = tuple(map(as_pipe, datapipes))
         self._follow(*self.datapipes)
 
-    def _open_all(self, ctx: ReadContext, at: Position) -> list[Cursor]:
-        return [ctx.open(pipe, at[place] if at else None) for place, pipe in enumerate(self.datapipes)]
+    def _open_all(self, ctx: ReadContext, at: Position, holes: bool = False) -> list[Cursor]:
+        return [ctx.open(pipe, at[place] if at else None, holes) for place, pipe in enumerate(self.datapipes)]
 
     def _index_all(self, ctx: ReadContext, holes: bool = False) -> list[Index] | None:
         indexes = []
@@ -62,41 +62,65 @@ class Combiner(Chained, IterDataPipe[T_co]):
         return self.datapipes
 
 
-def check_paired(stage: Combiner[Any]) -> None:
-    """Refuse to pair by position the rows of inputs that are not divided at the same rows."""
-    if not stage._stage_plan.follows_regrouping:
-        return
-    groups = {
-        frozenset(id(pipe) for pipe in walk(source) if traits_of(pipe).regroups_shards)
-        for source in stage.datapipes
-    }
-    if len(groups) > 1 and any(map(level_of, walk(stage))):
-        raise ValueError(
-            f"An input of {label(stage)} is sharded by Parquet row groups, which need not match those of "
-            f"the others, so the wrong rows could be paired. Shard once after {label(stage)}, or, if the row "
-            "groups do match, write list_row_groups().sharding_filter().read_parquet()."
-        )
+class Pairing(Combiner[tuple[Any, ...]]):
+    """Pairs the items of its inputs by position. One that `on_error` skips takes its partners along."""
+
+    _traits = Traits(Kind.GROUP, resumes_in_place=True)
+
+    def _rows(self, *sources: Iterator[Any]) -> Iterator[tuple[Any, ...]]:
+        return zip(*sources)
+
+    def _prepare(self, consumers: list[IterPipe]) -> None:
+        """Refuse inputs that are not divided at the same rows."""
+        if not self._stage_plan.follows_regrouping:
+            return
+        groups = {
+            frozenset(id(pipe) for pipe in walk(source) if traits_of(pipe).regroups_shards)
+            for source in self.datapipes
+        }
+        if len(groups) > 1 and any(map(level_of, walk(self))):
+            raise ValueError(
+                f"An input of {label(self)} is sharded by Parquet row groups, which need not match those of "
+                f"the others, so the wrong rows could be paired. Shard once after {label(self)}, or, if the "
+                "row groups do match, write list_row_groups().sharding_filter().read_parquet()."
+            )
+
+    def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
+        sources = self._open_all(ctx, at, holes=True)
+        if any(source.holes for source in sources) and all(map(_shows_its_skips, self.datapipes, sources)):
+            rows = _whole(self._rows(*map(iter, sources)), ctx.meter(self))
+        else:
+            rows = self._rows(*(source.without_holes() for source in sources))
+        return Cursor(rows, lambda: [source.position() for source in sources], sources[0].origin)
 
 
-class Zipper(Combiner[tuple[Any, ...]]):
+def _shows_its_skips(pipe: IterPipe, source: Cursor) -> bool:
+    """Whether its holes are just the skipped samples. A batch hides those, and a filter adds others."""
+    traits = list(map(traits_of, walk(pipe)))
+    return not any(each.filters if source.holes else each.skips for each in traits)
+
+
+def _whole(rows: Iterator[tuple[Any, ...]], meter: Meter) -> Iterator[tuple[Any, ...]]:
+    for row in rows:
+        if not (lost := sum(item is HOLE for item in row)):
+            yield row
+        elif lost < len(row):
+            meter.drop(1)
+
+
+class Zipper(Pairing):
     """Yield tuples of one item from each pipe, until the shortest ends.
+
+    Where `on_error` skips a sample of one pipe, the whole tuple is left out, so that the others still match.
 
     >>> list(Zipper("ab", range(5)))
     [('a', 0), ('b', 1)]
     """
 
     _stage_name = "zip"
-    _traits = Traits(Kind.GROUP, resumes_in_place=True)
 
     def __len__(self) -> int:
         return min(map(length_of, self.datapipes))
-
-    def _prepare(self, consumers: list[IterPipe]) -> None:
-        check_paired(self)
-
-    def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
-        sources = self._open_all(ctx, at)
-        return Cursor(zip(*sources), lambda: [source.position() for source in sources], sources[0].origin)
 
     def _indexed(self, ctx: ReadContext) -> Index | None:
         if (sources := self._index_all(ctx)) is None:

@@ -14,24 +14,56 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
-from datapipes._core.base import label
+from datapipes._core.base import label, length_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import END, Cursor
+from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position, seen_in, with_check
+from datapipes._core.stage import Stage
 from datapipes._core.trail import not_repeated
+from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least
 from datapipes._errors.errors import Origin, blame, warn
 from datapipes._random.rng_streams import NO_STREAM
 from datapipes._state.digest import folded
+from datapipes._torch_shim import IterPipe
 
-if TYPE_CHECKING:
-    from datapipes._stages.combine.branching import Junction
-
+Routed = Sequence[tuple[int, Any]]
 # An output, how many inputs were read up to it, and the input's position and origin and `Hub.routes` there.
 Entry = tuple[Any, int, Position, Origin, int | None]
+
+
+class Junction(Stage[Any]):
+    """The common input of some branches. It is read only through them."""
+
+    _traits = Traits(Kind.GROUP)
+    _aligned: ClassVar[bool] = False  # item n of one branch belongs with item n of the others
+
+    def __init__(self, datapipe: Any, branches: Iterable[int], buffer_size: int) -> None:
+        super().__init__(datapipe)
+        self.buffer_size = at_least(-1, "buffer_size", buffer_size)
+        self._present = tuple(branches)
+        self._plain_hubs = Hubs()
+
+    @property
+    def main_datapipe(self) -> IterDataPipe[Any]:
+        """The input, under its name in torchdata."""
+        return self.datapipe
+
+    def _route(self, item: Any, number: int, wanted: Collection[int]) -> Routed:
+        """The outputs of input `number`, each with its branch. Those not `wanted` may be left out."""
+        raise NotImplementedError
+
+    def _length(self, branch: int) -> int:
+        return length_of(self.datapipe)
+
+    def _prepare(self, consumers: list[IterPipe]) -> None:
+        self._present = tuple(sorted({vars(each)["number"] for each in consumers if "number" in vars(each)}))
+        self._plain_hubs = Hubs()
 
 
 class BranchReader:

@@ -20,8 +20,8 @@ from datapipes._errors.checks import at_least, check_callable
 from datapipes._errors.errors import blame
 from datapipes._random.permutation import Places
 from datapipes._samples.copying import copy_item
-from datapipes._stages.combine.combining import Combiner, check_paired
-from datapipes._torch_shim import IterPipe, TorchIterDataPipe
+from datapipes._stages.combine.combining import Combiner, Pairing
+from datapipes._torch_shim import TorchIterDataPipe
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -104,7 +104,7 @@ class MultiplexerLongest(Combiner[T_co]):
         )
 
 
-class ZipperLongest(Combiner[tuple[Any, ...]]):
+class ZipperLongest(Pairing):
     """Yield tuples of one item from each pipe, with `fill_value` for those that have ended.
 
     >>> list(ZipperLongest("ab", range(1)))
@@ -112,7 +112,6 @@ class ZipperLongest(Combiner[tuple[Any, ...]]):
     """
 
     _stage_name = "zip_longest"
-    _traits = Traits(Kind.GROUP, resumes_in_place=True)
 
     def __init__(self, *datapipes: Any, fill_value: Any = None) -> None:
         super().__init__(*datapipes)
@@ -121,13 +120,8 @@ class ZipperLongest(Combiner[tuple[Any, ...]]):
     def __len__(self) -> int:
         return max(map(length_of, self.datapipes))
 
-    def _prepare(self, consumers: list[IterPipe]) -> None:
-        check_paired(self)
-
-    def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
-        sources = self._open_all(ctx, at)
-        rows = zip_longest(*sources, fillvalue=self.fill_value)
-        return Cursor(rows, lambda: [source.position() for source in sources])
+    def _rows(self, *sources: Iterator[Any]) -> Iterator[tuple[Any, ...]]:
+        return zip_longest(*sources, fillvalue=self.fill_value)
 
 
 def _merged(stage: MapKeyZipper | IterKeyZipper, key: Any, item: Any, match: Any) -> Any:

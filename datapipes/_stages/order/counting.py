@@ -14,7 +14,7 @@ from datapipes._core.context import ReadContext
 from datapipes._core.cursor import HOLE, Cursor
 from datapipes._core.graph import never_ends, walk
 from datapipes._core.index import Fetch, Index
-from datapipes._core.lazy_fetch import combined, is_lent, samples_of
+from datapipes._core.lazy_fetch import combined, is_lent, preceded, samples_of
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage, TransparentStage
 from datapipes._core.traits import Kind, Traits
@@ -188,14 +188,11 @@ class LengthSetter(TransparentStage[T_co]):
         last, error = (index.length or 0) - 1, wrong_length(self, f"{index.length:,} items")
 
         def select(places: Places) -> Fetch:
-            fetch = index.select(places)
-
-            def checked(start: int, stop: int) -> list[Any]:
+            def check(start: int, stop: int) -> None:
                 if last in places[start:stop]:
                     raise error
-                return fetch(start, stop)
 
-            return checked
+            return preceded(index.select(places), check)
 
         return replace(index, select=select, gather=None)
 

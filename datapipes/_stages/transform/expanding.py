@@ -10,17 +10,21 @@ import numpy as np
 import torch
 from torch.utils.data import SequentialSampler
 
-from datapipes._core.base import function_name, length_of, unknown_length
+from datapipes._core.base import kind_of, length_of, level_of, traits_of, unknown_length
+from datapipes._core.context import ReadContext, Seeds, is_indexed
 from datapipes._core.cursor import END
 from datapipes._core.expand_stage import ExpandStage
+from datapipes._core.graph import inputs, walk
 from datapipes._core.group_stage import Feed, GroupStage
 from datapipes._core.seeded import Shuffling
 from datapipes._core.traits import UNPLANNED, Kind, Traits
 from datapipes._errors.checks import at_least, check_callable
 from datapipes._samples.copying import copy_item
 from datapipes._sources.wrappers import IterableWrapper
-from datapipes._stages.order.rereading import rereadable_items
+from datapipes._stages.order.shuffling import Shuffler
+from datapipes._stages.order.stability import varies
 from datapipes._stages.transform.mapping import FlatMapper, arguments
+from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -77,8 +81,8 @@ class BatchMapper(GroupStage[T_co]):
         self.batch_size = at_least(1, "batch_size", batch_size)
         self.input_col = input_col
 
-    def _detail(self) -> str:
-        return function_name(self.fn)
+    def _users_code(self) -> object:
+        return self.fn
 
     def _settings(self) -> list[Any]:
         return [self.batch_size]
@@ -123,7 +127,7 @@ class ShuffledFlatMapper(Shuffling, GroupStage[T_co]):
         self.input_col = input_col
         self.buffer_size = at_least(1, "buffer_size", buffer_size)
 
-    _detail = FlatMapper._detail
+    _users_code = FlatMapper._users_code
     _outputs: Callable[..., Iterable[Any]] = FlatMapper.expand
 
     def _expand(self, item: Any) -> Iterable[Any]:
@@ -142,7 +146,7 @@ class ShuffledFlatMapper(Shuffling, GroupStage[T_co]):
 
     def __len__(self) -> int:
         countable = self.fn is None and self._stage_plan is UNPLANNED  # a loader's length reads no data
-        items = rereadable_items(self.datapipe) if countable else None
+        items = _rereadable_items(self.datapipe) if countable else None
         if items is None or isinstance(self.input_col, list | tuple):
             raise unknown_length(self)
         return sum(len(item if self.input_col is None else item[self.input_col]) for item in items)
@@ -162,6 +166,31 @@ class ShuffledFlatMapper(Shuffling, GroupStage[T_co]):
                 del live[place]
                 if not live:
                     return
+
+
+def _rereadable_items(pipe: IterPipe) -> Iterator[Any] | None:
+    """The items that every pass gives, in any order; None if reading has effects or passes may differ.
+
+    `list(pipe)` asks for `len(pipe)`, so counting must leave no trace.
+    """
+    while _keeps_every_item(pipe):
+        (pipe,) = inputs(pipe)
+    if not all(map(_only_looks_up, walk(pipe))):
+        return None
+    length_of(pipe)  # raises for an endless one
+    return ReadContext(Seeds(0)).open(pipe).items
+
+
+def _keeps_every_item(stage: IterPipe) -> bool:
+    if kind_of(stage) is Kind.SHARD:
+        return traits_of(stage).applied_shard[1] == 1
+    return type(stage) is Shuffler or kind_of(stage) is Kind.TRANSPARENT
+
+
+def _only_looks_up(stage: IterPipe) -> bool:
+    if traits_of(stage).user_code or kind_of(stage) is Kind.ITEM or varies(stage) or level_of(stage):
+        return False
+    return kind_of(stage) is Kind.BATCH or is_indexed(stage)
 
 
 class Sampler(IterableWrapper[Any]):

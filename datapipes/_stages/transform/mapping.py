@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from datapipes._core.base import function_name, label
+from datapipes._core.base import label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import DROP
 from datapipes._core.expand_stage import ExpandStage
@@ -58,16 +58,26 @@ def with_result(item: Any, result: Any, input_col: Any, output_col: Any) -> Any:
     return tuple(row) if isinstance(item, tuple) else row
 
 
-def _check_batch(stage: ItemStage[Any], item: Any) -> bool:
-    if not isinstance(item, list):
-        raise TypeError(
-            f"{label(stage)} has each=True and needs lists of samples, got {item!r:.100}. Put it after "
-            "batch() or batch_by_size(), and before collate()."
-        )
-    return True
+class _FunctionStage(ItemStage[T_co]):
+    """What `map` and `random_map` share."""
+
+    def _take(self, fn: Callable[..., Any], each: bool, deepcopy: bool) -> None:
+        self.fn = check_callable("fn", fn)
+        self._each, self._traits = bool(each), amended(self._traits, lends=bool(deepcopy))
+
+    def _users_code(self) -> object:
+        return self.fn
+
+    def _is_batch(self, item: Any) -> bool:
+        if not isinstance(item, list):
+            raise TypeError(
+                f"{label(self)} has each=True and needs lists of samples, got {item!r:.100}. Put it after "
+                "batch() or batch_by_size(), and before collate()."
+            )
+        return True
 
 
-class Mapper(ItemStage[T_co]):
+class Mapper(_FunctionStage[T_co]):
     """Apply `fn` to each item, or to its `input_col` (one index or key, or a list of them).
 
     The result replaces the input columns, or goes to `output_col`; -1 appends it. A failing call is tried
@@ -101,19 +111,9 @@ class Mapper(ItemStage[T_co]):
         deepcopy: bool = True,
     ) -> None:
         super().__init__(datapipe, on_error=on_error, retries=retries)
-        self.fn = check_callable("fn", fn)
+        self._take(fn, each, deepcopy)
         self.input_col = input_col
         self.output_col = check_output_col(input_col, output_col)
-        self._each, self._traits = bool(each), amended(self._traits, lends=bool(deepcopy))
-
-    def _is_batch(self, item: Any) -> bool:
-        return _check_batch(self, item)
-
-    def _detail(self) -> str:
-        return function_name(self.fn)
-
-    def _users_code(self) -> object:
-        return self.fn
 
     def process(self, item: Any) -> Any:
         return with_result(item, self.fn(*arguments(item, self.input_col)), self.input_col, self.output_col)
@@ -122,7 +122,7 @@ class Mapper(ItemStage[T_co]):
         return self.fn if self.input_col is None and type(self).process is Mapper.process else self.process
 
 
-class RandomMapper(Seeded, ItemStage[T_co]):
+class RandomMapper(Seeded, _FunctionStage[T_co]):
     """Apply `fn(item, rng)`, where `rng` is a NumPy generator of that sample's own.
 
     Its draws follow from the seed, the epoch and the sample's position, on threads and at any world size.
@@ -147,17 +147,7 @@ class RandomMapper(Seeded, ItemStage[T_co]):
         deepcopy: bool = True,
     ) -> None:
         super().__init__(datapipe, on_error=on_error, retries=retries)
-        self.fn = check_callable("fn", fn)
-        self._each, self._traits = bool(each), amended(self._traits, lends=bool(deepcopy))
-
-    def _is_batch(self, item: Any) -> bool:
-        return _check_batch(self, item)
-
-    def _detail(self) -> str:
-        return function_name(self.fn)
-
-    def _users_code(self) -> object:
-        return self.fn
+        self._take(fn, each, deepcopy)
 
     def _function(self, ctx: ReadContext) -> Callable[..., Any]:
         return self.fn
@@ -177,9 +167,6 @@ class Filter(ItemStage[T_co]):
         super().__init__(datapipe)
         self.filter_fn = check_callable("filter_fn", filter_fn)
         self.input_col = input_col
-
-    def _detail(self) -> str:
-        return function_name(self.filter_fn)
 
     def _users_code(self) -> object:
         return self.filter_fn
@@ -217,9 +204,6 @@ class FlatMapper(ExpandStage[T_co]):
         self._traits = amended(self._traits, lends=bool(deepcopy) and fn is not None)
         self.fn = None if fn is None else check_callable("fn", fn)
         self.input_col = input_col
-
-    def _detail(self) -> str:
-        return "" if self.fn is None else function_name(self.fn)
 
     def _users_code(self) -> object:
         return self.fn

@@ -1,6 +1,7 @@
 """Joins of shares, and the laps of `cycle`."""
 
 import pytest
+from conformance import SERVICES, check_promises
 from shaping_helpers import in_two_lanes, read
 
 from dataloader2 import DataLoader2
@@ -33,3 +34,23 @@ def test_a_cycled_branch_matches_its_sibling_on_the_first_lap():
 def test_nested_laps_all_differ():
     items = list(DataLoader2(IterableWrapper(range(20)).shuffle().cycle(3).cycle(3), seed=0))
     assert len({tuple(items[start : start + 20]) for start in range(0, 180, 20)}) == 9
+
+
+@pytest.mark.parametrize("join", ["zip", "zip_longest"])
+@pytest.mark.parametrize("shard", [lambda pipe: pipe, lambda pipe: pipe.sharding_filter(lanes=2)])
+def test_a_skipped_sample_takes_its_partners_along(join, shard):
+    def pairs():
+        numbers = shard(IterableWrapper("01x34y6")).map(int, on_error="skip")
+        return getattr(numbers, join)(shard(IterableWrapper(range(7))))
+
+    wanted = [(n, n) for n in (0, 1, 3, 4, 6)]
+    assert list(pairs()) == sorted(check_promises(pairs, {"threads": SERVICES["2 threads"]})[0]) == wanted
+    with DataLoader2(pairs()) as loader:
+        assert (len(list(loader)), loader.stats().skipped, loader.stats().dropped) == (5, 2, 2)
+
+
+def test_inputs_that_lose_the_same_samples_in_other_ways_still_match():
+    numbers = IterableWrapper("01x34").map(int, on_error="skip")
+    wanted = [(n, n) for n in (0, 1, 3, 4)]
+    assert list(numbers.zip(numbers)) == list(numbers.zip(numbers.batch(2).unbatch())) == wanted
+    assert list(numbers.filter(bool).zip([1, 3, 4])) == wanted[1:]
