@@ -55,7 +55,7 @@ class PublicState:
         _TORCH.manual_seed(torchs & 0xFFFFFFFF)  # all that torch uses; 2**32 numbers in a row differ
         cuda_rng.seed()
 
-    def _words(self, value: int) -> list[int]:
+    def _words(self, value: int) -> Any:
         """Filling the twisters from PCG64 beats their own seeding, of which NumPy's takes only 32 bits."""
         self._source_state["state"]["state"] = value * _SPREAD & _128_BITS
         self._source.state = self._source_state

@@ -43,7 +43,7 @@ SAMPLES = [
     lambda i: torch.ones(BIG, dtype=[torch.float32, torch.float64][i % 2]),
     lambda i: np.ones(BIG, [np.int8, np.float64][i % 2]),
     lambda i: torch.arange(2 * BIG).reshape(2, -1).t().bfloat16() + i,
-    lambda i: [1, 2.5][i % 2],
+    lambda i: [2.5, 1][i % 2],
     lambda i: (torch.zeros(0, 3), np.zeros((2, 0))),
 ]
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from shaping_helpers import Calls, Planned, numbers
 
+from dataloader2 import DataLoader2, MultiProcessingReadingService
 from datapipes.iter import IterableWrapper
 from datapipes.map import MapDataPipe, Mapper, SequenceWrapper
 from datapipes.testing import assert_resumes
@@ -110,5 +111,5 @@ def test_a_cache_outlasts_the_workers_of_an_epoch(tmp_path):
 
     pipe = SequenceWrapper(range(8)).map(load).in_memory_cache().shuffle().sharding_filter().batch(2)
     with DataLoader2(pipe, reading_service=MultiProcessingReadingService(2, "fork", timeout=30)) as loader:
-        assert [sorted(sum(loader, [])) for _ in range(3)] == [list(range(8))] * 3
+        assert [sorted(n for batch in loader for n in batch) for _ in range(3)] == [list(range(8))] * 3
     assert sorted((tmp_path / "loads").read_text()) == list("01234567")

@@ -198,11 +198,13 @@ def test_stages_that_only_move_rows_keep_whole_batches(gathered):
     assert identical(got, list(DataLoader2(by_row.map(tuple), seed=0)))
 
 
+@pytest.mark.slow
 def test_the_promises_hold():
     for data in pairs(), frame().drop(columns="gap"):
         check_promises(lambda: IterableWrapper(data).shuffle().sharding_filter().batch(6).collate(), epochs=1)  # noqa: B023
 
 
+@pytest.mark.slow
 def test_ranks_that_split_a_batch_gather_their_parts():
     def read(rank):
         pipe = IterableWrapper(grid(torch.int64)).sharding_filter().batch(5).collate()

@@ -36,6 +36,7 @@ def test_nested_laps_all_differ():
     assert len({tuple(items[start : start + 20]) for start in range(0, 180, 20)}) == 9
 
 
+@pytest.mark.filterwarnings("ignore:This pipeline has no sharding point")
 @pytest.mark.parametrize("join", ["zip", "zip_longest"])
 @pytest.mark.parametrize("shard", [lambda pipe: pipe, lambda pipe: pipe.sharding_filter(lanes=2)])
 def test_a_skipped_sample_takes_its_partners_along(join, shard):
