@@ -1,7 +1,8 @@
 """Finds what a user's dataset or function holds, wherever pickle would, without running any of its code.
 
 That is in attributes, containers, closures, partials and classes, and in the variables of a script that its
-functions name. The walk passes over what pickle cannot take, and reads long containers at pickle's speed.
+functions name. Pickle sends imported code by name, so of that only a class's own data counts, and the random
+generators among its module's variables. The walk passes over what pickle cannot take, and reads long containers at pickle's speed.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from datapipes._random.held_generators import GENERATORS
 from datapipes._samples.buffers import IMMUTABLE, per_type
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
@@ -37,7 +39,8 @@ _LONG = 64  # entries. A longer container is left to pickle
 # The insides of the standard library's objects are its own affair, but for these.
 _OPEN_BOOKS = (SimpleNamespace, argparse.Namespace, tarfile.TarFile, UserDict, UserList, ChainMap)
 _CLOSED_PACKAGES = sys.stdlib_module_names | {"numpy", "PIL", "reading_service"}
-_named: dict[tuple[CodeType, int], list[str]] = {}  # asking cloudpickle takes a millisecond for each function
+# The variables that go with a function, or None if it goes by name. Asking cloudpickle takes a millisecond.
+_named: dict[tuple[CodeType, int, int], list[str] | None] = {}
 
 
 class _Place(NamedTuple):
@@ -221,13 +224,21 @@ def _attributes(value: object) -> dict[str, Any]:
 def _class_attributes(kind: type) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for base in reversed(kind.__mro__):
-        if not (_is_closed(base) or str(base.__module__).startswith(("torch.", "datapipes."))):
-            for name, member in vars(base).items():
-                if type(member) in (staticmethod, classmethod, property):
-                    named[name] = member.fget if type(member) is property else member.__func__
-                elif type(member) is FunctionType or not name.startswith("__"):
-                    named[name] = member
+        if _is_closed(base) or str(base.__module__).startswith(("torch.", "datapipes.")):
+            continue
+        module = own_attributes(sys.modules.get(base.__module__))
+        if imported := base.__module__ != "__main__" and module.get(base.__qualname__) is base:
+            named |= _generators_among(module)
+        for name, member in vars(base).items():
+            if type(member) in (staticmethod, classmethod, property):
+                member = member.fget if type(member) is property else member.__func__
+            if not (imported if type(member) is FunctionType else name.startswith("__")):
+                named[name] = member
     return named
+
+
+def _generators_among(variables: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in variables.copy().items() if issubclass(type(value), GENERATORS)}
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
@@ -237,8 +248,10 @@ def _variables(function: FunctionType) -> dict[str, Any]:
         with suppress(ValueError):  # not assigned yet
             named[name] = cell.cell_contents
     script = function.__globals__
-    key = function.__code__, len(script)  # a variable that it names may be assigned later
+    key = function.__code__, id(script), len(script)  # a variable that it names may be assigned later
     if key not in _named:
         by_value = cloudpickle.Pickler(io.BytesIO()).reducer_override(function)
-        _named[key] = [] if by_value is NotImplemented else sorted(by_value[2][1]["__globals__"])
-    return {**{name: script.get(name) for name in _named[key]}, **vars(function), **named}
+        _named[key] = None if by_value is NotImplemented else sorted(by_value[2][1]["__globals__"])
+    names = _named[key]
+    variables = _generators_among(script) if names is None else {name: script.get(name) for name in names}
+    return {**variables, **vars(function), **named}

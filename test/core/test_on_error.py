@@ -35,7 +35,9 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("service", ["in process", "2 threads", "3 processes"])
+@pytest.mark.parametrize(
+    "service", ["in process", "2 threads", pytest.param("3 processes", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_bad_sample_is_counted_once(shape, service):
     with DataLoader2(SHAPES[shape](IterableWrapper(TEXTS)), reading_service=SERVICES[service]()) as loader:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import io
 import logging
 import random
+import sys
 import threading
 import types
 
@@ -14,7 +16,6 @@ import torch
 from datapipes._random.held_generators import GENERATORS, HeldGenerators
 from datapipes._samples.holdings import Walk
 
-SCRIPTS_OWN = random.Random(0)
 MAKERS = [
     random.Random,
     np.random.RandomState,
@@ -67,9 +68,27 @@ def test_a_generator_is_found_wherever_it_is_held(hide):
         assert list(walk.through(root).values()) == list(walk.through(root).values()) == [rng]
 
 
-def test_a_function_holds_the_variables_that_it_names():
-    assert Walk(GENERATORS).through(lambda: SCRIPTS_OWN.random(), "draw") == {"draw.SCRIPTS_OWN": SCRIPTS_OWN}
-    assert Walk(GENERATORS).through(lambda: 0) == {}
+CODE = """
+import io, random
+rng, file = random.Random(0), io.BytesIO()
+def draw(): return rng.random()
+def idle(): return 0
+class Data:
+    def __getitem__(self, index): return file.read(1), rng.random()
+"""
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_a_scripts_code_holds_what_it_names_and_imported_code_its_modules_generators(monkeypatch, imported):
+    module = types.ModuleType("some_data" if imported else "__main__")
+    exec(compile(CODE, module.__name__, "exec"), vars(module))
+    monkeypatch.setitem(sys.modules, "some_data", module)
+    walk = Walk((*GENERATORS, io.IOBase))
+    assert walk.through(module.draw) == {"draw.rng": module.rng}
+    assert set(walk.through(module.idle).values()) == ({module.rng} if imported else set())
+    assert set(walk.through(module.Data()).values()) == (
+        {module.rng} if imported else {module.rng, module.file}
+    )
 
 
 def draw(rng):

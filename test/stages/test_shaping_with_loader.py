@@ -12,6 +12,9 @@ from datapipes.map import SequenceWrapper
 
 THREADS = {"2 threads": SERVICES["2 threads"]}
 PROCESSES = {"3 processes": SERVICES["3 processes"]}
+on_services = pytest.mark.parametrize(
+    "services", [{"in process": SERVICES["in process"]}, pytest.param(PROCESSES, marks=pytest.mark.full)]
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:This pipeline has no sharding point")
 
@@ -52,12 +55,14 @@ def map_style():
     return SequenceWrapper(range(9)).shuffle().sharding_filter().zip_with_map(names, int).batch(4)
 
 
+@on_services
 @pytest.mark.parametrize("make", [packed_mix, buckets, branches, branches_in_the_head, map_style])
-def test_promises(make):
-    first, second = check_promises(make, PROCESSES | THREADS if make is branches else PROCESSES)
+def test_promises(make, services):
+    first, second = check_promises(make, services | THREADS if make is branches else services)
     assert len(first) > 2 and repr(first) != repr(second)
 
 
+@on_services
 @pytest.mark.parametrize(
     "make",
     [
@@ -66,8 +71,8 @@ def test_promises(make):
         lambda: stream(6).map(noisy).in_memory_cache().shuffle().batch(2),
     ],
 )
-def test_promises_with_a_cache(make):
-    assert all(sum(map(len, epoch)) == 6 for epoch in check_promises(make, PROCESSES))
+def test_promises_with_a_cache(make, services):
+    assert all(sum(map(len, epoch)) == 6 for epoch in check_promises(make, services))
 
 
 @pytest.mark.parametrize("source", [numbers, stream])
