@@ -5,6 +5,7 @@ The common shapes have short paths. Anything unusual, errors included, goes to t
 
 from __future__ import annotations
 
+import copy
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -144,7 +145,7 @@ def _collate(batch: Sequence[Any], allocate: Allocate | None, exactly: bool) -> 
         _check_nested_fields(batch)
         if len({getattr(value, "dtype", None) for value in batch}) > 1:
             _check_unrounded(batch, collated)
-    return collated
+    return copy.copy(batch) if collated is batch else collated  # torch hands strings back in their list
 
 
 def _stack_tensors(batch: Any, allocate: Allocate | None) -> Any:

@@ -109,7 +109,7 @@ def _list(value: list[Any], made: Made) -> Any:
 
 def _dict(value: dict[Any, Any], made: Made) -> Any:
     twin = made[id(value)] = value.copy()
-    for key, part in value.items():
+    for key, part in twin.items():  # another thread may be adding to `value`
         if type(part) not in IMMUTABLE:
             twin[key] = _copy(part, made)
     return twin

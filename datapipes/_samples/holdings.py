@@ -2,7 +2,8 @@
 
 That is in attributes, containers, closures, partials and classes, and in the variables of a script that its
 functions name. Pickle sends imported code by name, so of that only a class's own data counts, and the random
-generators among its module's variables. The walk passes over what pickle cannot take, and reads long containers at pickle's speed.
+generators among its module's variables. The walk passes over what pickle cannot take, and reads long
+containers at pickle's speed.
 """
 
 from __future__ import annotations
@@ -238,6 +239,8 @@ def _class_attributes(kind: type) -> dict[str, Any]:
 
 
 def _generators_among(variables: dict[str, Any]) -> dict[str, Any]:
+    if str(variables.get("__name__")).partition(".")[0] in _CLOSED_PACKAGES:
+        return {}
     return {name: value for name, value in variables.copy().items() if issubclass(type(value), GENERATORS)}
 
 
