@@ -36,6 +36,11 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also the tests marked `full`")
 
 
+def pytest_configure(config):
+    if config.getoption("full"):
+        os.environ["DATAPIPES_TEST_FULL"] = "1"  # for conformance.py
+
+
 def is_under(path, place):
     return path.is_relative_to(TESTS / place)
 
