@@ -21,16 +21,9 @@ import torch
 from numpy.typing import NDArray
 
 from datapipes._errors.checks import require
-from datapipes._formats.containers import (
-    Ranges,
-    av_module,
-    damaged,
-    only_stream,
-    open_container,
-    packets_of,
-    reading,
-)
+from datapipes._formats.containers import Ranges, av_module, only_stream, open_container, packets_of, reading
 from datapipes._formats.limits import MAX_CONTENTS
+from datapipes._formats.media_types import damaged
 from datapipes._store.errors import too_large
 
 T = TypeVar("T")
@@ -46,11 +39,6 @@ _FILTER_REACH = 256  # the resampler looks less far than this, in samples of the
 # The start of a FLAC frame, and the sizes that its third byte can stand for.
 _FLAC_FRAME = re.compile(rb"\xff\xf8")
 _FLAC_SIZES = {1: 192, **{n: 144 << n for n in range(2, 6)}, **{n: 1 << n for n in range(8, 16)}}
-
-
-@functools.cache
-def _module(name: str) -> Any:
-    return require(name, "audio")
 
 
 class Recording(Protocol):
@@ -181,7 +169,7 @@ def _floats(values: NDArray[Any]) -> Samples:
 
 def with_recording(stream: Any, use: Callable[[Recording], T]) -> T:
     """`use` of the recording in a seekable stream. It is called again if the header proves wrong."""
-    soundfile = _module("soundfile")
+    soundfile = require("soundfile", "audio")
     with reading(stream) as file:
         if file.at(0, 4) in _LOSSLESS:
             source = io.BytesIO(file.at(0, file.size)) if file.size <= _READ_AT_ONCE else Ranges(file)
@@ -232,7 +220,7 @@ def _converted(samples: Samples, own: int, rate: int, mono: bool) -> Samples:
     if mono and len(samples) > 1:
         samples = (functools.reduce(np.add, samples) / np.float32(len(samples)))[None]
     if own != rate:
-        samples = _module("soxr").resample(samples.T, own, rate).T
+        samples = require("soxr", "audio").resample(samples.T, own, rate).T
     return np.ascontiguousarray(samples)
 
 

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from datapipes._errors.checks import require
+from datapipes._formats.media_types import damaged
 from datapipes._store.reading import read_up_to
 
 # The least that one read fetches, and the most that it fetches ahead.
@@ -39,13 +40,6 @@ _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 @functools.cache
 def av_module() -> Any:
     return require("av", "video")
-
-
-def damaged(reason: object) -> OSError:
-    return OSError(
-        f"This file is truncated or damaged: {str(reason).rstrip('.')}. Replace it, or skip such files with "
-        "on_error='skip'."
-    )
 
 
 class Ranges(io.RawIOBase):
@@ -163,9 +157,7 @@ def only_stream(file: Ranges, container: Any, kind: str) -> Any:
     for other in container.streams:
         if other is not stream and not is_matroska(container):
             other.discard = av.stream.Discard.all
-    stream.codec_context.thread_count = (
-        1  # the workers are the parallelism, and threads do not survive a fork
-    )
+    stream.codec_context.thread_count = 1  # the workers run in parallel, and threads do not survive a fork
     return stream
 
 
@@ -237,10 +229,8 @@ def _size_of_pages(file: Ranges) -> int:
         page = file.at(at, size)
         # Ogg's checksum is zlib's with the bits in the other order, and without its two inversions.
         check = zlib.crc32((page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS), 2**32 - 1)
-        if (
-            len(page) == size
-            and (check ^ 2**32 - 1).to_bytes(4, "big").translate(_REVERSED_BITS) != page[22:26]
-        ):
+        checksum = (check ^ 2**32 - 1).to_bytes(4, "big").translate(_REVERSED_BITS)
+        if len(page) == size and checksum != page[22:26]:
             raise damaged(f"the checksum at byte {at:,} is wrong")
         at += size
     if file.size - at > _PAGE or header.startswith(b"OggS"):  # a short rest is a tag

@@ -7,14 +7,14 @@ import io
 import json
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from datapipes._errors.checks import require
 from datapipes._formats.array_files import read_npy, read_npz
-from datapipes._formats.pillow_images import IMAGE_FORMATS, write_image
+from datapipes._formats.media_types import IMAGE_FORMATS, Medium
+from datapipes._formats.pillow_images import write_image
 from datapipes._store.codecs import compressed
 
 Decoders = dict[str, Callable[[bytes], Any]]
@@ -24,30 +24,6 @@ JSONS = ("json", "jsn")
 INTEGERS = ("cls", "cls2", "class", "count", "index", "inx", "id")
 # The compressions that may end an extension, as in ".txt.gz", and their codecs.
 COMPRESSIONS = {"gz": "gz", "zst": "zst", "zstd": "zst"}
-
-
-class Medium(NamedTuple):
-    """A kind of file that has a stage of its own, such as `decode_image`."""
-
-    name: str
-    extensions: frozenset[str]
-    extra: str
-    modules: tuple[str, ...]
-
-    def require(self) -> None:
-        """Call it when a stage is made, so that no worker imports them, and no missing one is found late."""
-        for module in self.modules:
-            require(module, self.extra)
-
-
-IMAGE = Medium("image", frozenset(IMAGE_FORMATS), "images", ("PIL.Image", "simplejpeg"))
-AUDIO = Medium(
-    "audio",
-    frozenset({"wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff", "sph"}),
-    "audio",
-    ("soundfile", "soxr", "av"),
-)
-VIDEO = Medium("video", frozenset({"mp4", "m4v", "mov", "mkv", "webm", "avi"}), "video", ("av",))
 
 
 def read_text(encoding: str | None, data: bytes) -> str:

@@ -7,15 +7,15 @@ another way.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from datapipes._errors.checks import require
+from datapipes._formats.media_types import damaged
 
 Pixels = NDArray[np.uint8]  # rows, columns, and red, green and blue
 
@@ -73,18 +73,13 @@ def read_frame(data: bytes) -> Frame | None:
     return None
 
 
-@functools.cache
-def simplejpeg_module() -> Any:
-    return require("simplejpeg", "images")
-
-
 def decode_top(data: bytes, frame: Frame, rows: int, reduction: int) -> Pixels | None:
     """At least the first `rows` rows, at 1/`reduction` of their size. None if Pillow had better try.
 
     Most of the time goes to undoing the Huffman code, which cannot skip ahead, but can stop early. libjpeg
     stops there if the header says that the image ends there.
     """
-    simplejpeg = simplejpeg_module()
+    simplejpeg = require("simplejpeg", "images")
     try:  # A warning about the header would end the decoding below before it has given any pixel.
         simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):
@@ -152,10 +147,3 @@ def with_filler(data: bytes) -> bytes:
         restarts = 0 if marker == _SCAN else None
         at += 0 if marker in _RESTARTS else int.from_bytes(data[at : at + 2], "big")
     return b"".join([*parts, data[copied:]])
-
-
-def damaged(reason: object) -> OSError:
-    return OSError(
-        f"This image is truncated or damaged: {str(reason).rstrip('.')}. Replace it, or skip such files "
-        "with on_error='skip'."
-    )

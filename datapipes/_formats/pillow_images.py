@@ -11,14 +11,9 @@ import numpy as np
 import torch
 
 from datapipes._errors.checks import require
-from datapipes._formats.jpeg import Pixels, damaged, with_filler
+from datapipes._formats.jpeg import Pixels, with_filler
+from datapipes._formats.media_types import IMAGE_FORMATS, damaged
 
-IMAGE_FORMATS = {
-    **dict.fromkeys(["jpg", "jpeg"], "JPEG"),
-    **dict.fromkeys(["ppm", "pgm", "pbm", "pnm"], "PPM"),
-    **dict.fromkeys(["tif", "tiff"], "TIFF"),
-    **{extension: extension.upper() for extension in ("png", "webp", "bmp", "gif")},
-}
 # What Pillow's readers raise on a damaged file.
 _DAMAGE = (OSError, SyntaxError, EOFError, struct.error)
 _ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 274, 258, 262  # tags of EXIF and TIFF

@@ -14,8 +14,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from datapipes._formats.containers import Ranges, av_module, damaged, only_stream, open_container, reading
+from datapipes._formats.containers import Ranges, av_module, only_stream, open_container, reading
 from datapipes._formats.jpeg import Pixels
+from datapipes._formats.media_types import damaged
 from datapipes._formats.photos import ORIENTATIONS, check_pixels, upright
 from datapipes._formats.video_packets import Times, VideoPackets
 from datapipes._store.errors import too_large

@@ -12,8 +12,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from datapipes._formats.containers import Ranges, damaged, packets_of
+from datapipes._formats.containers import Ranges, packets_of
 from datapipes._formats.limits import MAX_CONTENTS
+from datapipes._formats.media_types import damaged
 
 SLACK = 0.001  # seconds. Matroska rounds times to this
 _MOST_REORDERED = 16  # frames that are decoded before one and shown after it, by H.264 and H.265

@@ -11,8 +11,8 @@ import torch
 from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least
 from datapipes._formats.audio import MAX_SECONDS, InMemory, Recording, resampled, with_recording
-from datapipes._formats.extensions import AUDIO
-from datapipes._stages.media.files import decoded, seekable
+from datapipes._formats.media_types import AUDIO
+from datapipes._stages.media.files import opened, seekable
 from datapipes._stages.media.stage import Draws, MediaStage, positive
 
 
@@ -70,9 +70,8 @@ class AudioDecoder(MediaStage):
         return str(self.sample_rate)
 
     def _tunables(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("sample_rate", "mono", "seconds", "crop", "max_seconds")
-        }
+        names = "sample_rate", "mono", "seconds", "crop", "max_seconds"
+        return {name: getattr(self, name) for name in names}
 
     def _one(self, value: Any, rng: Draws) -> torch.Tensor:
         count = None if self.seconds is None else max(1, round(self.seconds * self.sample_rate))
@@ -90,4 +89,5 @@ class AudioDecoder(MediaStage):
                     f"shape {samples.shape}."
                 )
             return tensor(InMemory(samples.astype(np.float32, copy=False), int(value["sampling_rate"])))
-        return decoded(value, AUDIO, lambda stream: with_recording(seekable(stream), tensor))
+        with opened(value, AUDIO) as stream:
+            return with_recording(seekable(stream), tensor)

@@ -5,19 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least
-from datapipes._formats.extensions import VIDEO
+from datapipes._formats.media_types import VIDEO
 from datapipes._formats.video import MAX_FRAME_PIXELS, open_video
 from datapipes._formats.video_packets import SLACK
 from datapipes._stages.images.crops import RATIO, SCALE, Cropping
 from datapipes._stages.images.resizing import Decoded, cropped, upright_size
-from datapipes._stages.media.files import decoded, seekable
+from datapipes._stages.media.files import opened, seekable
 from datapipes._stages.media.stage import Draws, MediaStage, positive
 
 
@@ -85,12 +85,9 @@ class VideoDecoder(MediaStage):
         return frozenset(self.input_col if isinstance(self.input_col, list | tuple) else [self.input_col])
 
     def _one(self, value: Any, rng: Draws) -> torch.Tensor:
-        return decoded(value, VIDEO, functools.partial(self._clip, rng))
-
-    def _clip(self, rng: Draws, stream: IO[bytes]) -> torch.Tensor:
         place = 0.5 if rng is None or self.start != "random" else rng.random()
         done = 0
-        with open_video(seekable(stream), self.max_pixels) as video:
+        with opened(value, VIDEO) as stream, open_video(seekable(stream), self.max_pixels) as video:
             for pixels, count in video.frames(functools.partial(self._times, place, video.rate)):
                 if not done:
                     crop, flip = self._cropping.choose(upright_size(video), rng)

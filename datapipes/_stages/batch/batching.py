@@ -75,36 +75,52 @@ class Batcher(Stage[Any]):
         source, size, batching = ctx.index(self.datapipe), self.batch_size, batching_of(self)
         if source is None or batching.parts > 1:
             return None
-        together = max(1, BLOCK // size)  # batches whose items are selected in one call
 
-        def select_items(numbers: Places) -> tuple[Fetch, list[int]]:
-            """The items of these batches, and where each batch starts among them."""
+        def members(numbers: Places) -> tuple[Places, Places]:
             places = numbers[:, None] * size + np.arange(min(size, source.length or size))
-            inside = places < (places.max() + 1 if source.length is None else source.length)
-            return source.select(places[inside]), [0, *inside.sum(1).cumsum().tolist()]
+            inside = places < (source.length or np.inf)
+            return places[inside], inside.sum(1)
 
-        def select(positions: Places) -> Fetch:
-            @functools.lru_cache(1)
-            def part(number: int) -> tuple[Fetch, list[int]]:
-                return select_items(positions[number * together :][:together])
-
-            def load(place: int) -> Any:
-                fetch, starts = part(place // together)
-                if self.drop_last and source.length is not None:
-                    left = source.length - (int(positions[place]) + 1) * size
-                    ctx.meter(self).drop(left if 0 < left < size else 0)
-                return batching.wrapper(fetch(starts[place % together], starts[place % together + 1]))
-
-            return lambda start, stop: [load(place) for place in range(start, min(stop, len(positions)))]
-
-        def trace(number: int) -> Trace:
-            places = range(source.length or (number + 1) * size)[number * size :][:size]
-            return [sample for place in places for sample in source.traced(place)]
+        def batch(number: int, items: list[Any]) -> Any:
+            if self.drop_last and source.length is not None:
+                left = source.length - (number + 1) * size
+                ctx.meter(self).drop(left if 0 < left < size else 0)
+            return batching.wrapper(items)
 
         length = None if source.length is None else batching.count(source.length)
-        return Index(
-            length, select, lambda number: source.origin(number * size), source.user_code, trace=trace
-        )
+        return index_of_batches(source, length, size, members, batch)
+
+
+def index_of_batches(
+    source: Index,
+    length: int | None,
+    usual_size: int,
+    members: Callable[[Places], tuple[Places, Places]],
+    batch: Callable[[int, list[Any]], Any],
+) -> Index:
+    """For the numbers of some batches, `members` gives their items' places and how many each batch has."""
+    together = max(1, BLOCK // usual_size)  # batches whose items are selected in one call
+
+    def select(numbers: Places) -> Fetch:
+        @functools.lru_cache(1)
+        def part(which: int) -> tuple[Fetch, list[int]]:
+            places, counts = members(numbers[which * together :][:together])
+            return source.select(places), [0, *counts.cumsum().tolist()]
+
+        def load(turn: int) -> Any:
+            (fetch, starts), own = part(turn // together), turn % together
+            return batch(int(numbers[turn]), fetch(starts[own], starts[own + 1]))
+
+        part(0)  # selecting is what tells a remote source to fetch ahead
+        return lambda start, stop: [load(turn) for turn in range(start, min(stop, len(numbers)))]
+
+    def places_in(number: int) -> list[int]:
+        return members(np.array([number], np.int64))[0].tolist()
+
+    def trace(number: int) -> Trace:
+        return [sample for place in places_in(number) for sample in source.traced(place)]
+
+    return Index(length, select, lambda at: source.origin(places_in(at)[0]), source.user_code, trace=trace)
 
 
 class UnBatcher(ExpandStage[T_co]):

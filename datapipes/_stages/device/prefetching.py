@@ -98,7 +98,20 @@ def read_ahead(ctx: ReadContext, source: Cursor, buffer_size: int) -> Cursor:
     return Cursor(items(), lambda: position, lambda: origin, source.holes)
 
 
-class Prefetcher(TransparentStage[T_co]):
+class Unpaused:
+    """torchdata's controls of a thread. Ours waits by itself when its buffer is full, and ends with its pass."""
+
+    def pause(self) -> None:
+        """Does nothing."""
+
+    def resume(self) -> None:
+        """Does nothing."""
+
+    def shutdown(self) -> None:
+        """Does nothing."""
+
+
+class Prefetcher(Unpaused, TransparentStage[T_co]):
     """Read up to `buffer_size` items ahead on a background thread.
 
     On that thread, draws from the global generators do not repeat; those of `random_map` do.
@@ -119,12 +132,3 @@ class Prefetcher(TransparentStage[T_co]):
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         return read_ahead(ctx, ctx.threaded().open(self.datapipe, at, holes=True), self.buffer_size)
-
-    def pause(self) -> None:
-        """Does nothing: the thread waits by itself when its buffer is full."""
-
-    def resume(self) -> None:
-        """Does nothing: the thread goes on when items are taken."""
-
-    def shutdown(self) -> None:
-        """Does nothing: the thread belongs to an iterator, and ends with it."""

@@ -23,7 +23,7 @@ from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import check_callable
 from datapipes._errors.errors import blame
 from datapipes._samples.pinning import is_dense_on_cpu, map_parts, pin_memory_fn, pinned
-from datapipes._stages.device.prefetching import read_ahead
+from datapipes._stages.device.prefetching import Unpaused, read_ahead
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -144,7 +144,7 @@ def _gpu_index(device: torch.device | None) -> int:
     return device.index
 
 
-class PinMemory(DeviceStage[T_co]):
+class PinMemory(Unpaused, DeviceStage[T_co]):
     """Pin each batch with `pin_memory_fn(batch, device)`. Without CUDA the default one pins nothing.
 
     >>> list(PinMemory([{"x": torch.ones(2)}]))
@@ -176,15 +176,6 @@ class PinMemory(DeviceStage[T_co]):
                 return function(batch, index if device is None else device)
 
         return Transfer(start, ahead=Ahead.ON_A_THREAD)
-
-    def pause(self) -> None:
-        """Does nothing: the stage waits by itself when its buffer is full."""
-
-    def resume(self) -> None:
-        """Does nothing: the stage goes on when batches are taken."""
-
-    def shutdown(self) -> None:
-        """Does nothing: the buffer belongs to an iterator, and ends with it."""
 
 
 class _SideStream:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import codecs
-import functools
 import io
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -20,6 +20,7 @@ from datapipes._formats import extensions
 from datapipes._formats.array_files import read_tensors
 from datapipes._formats.audio import read_audio
 from datapipes._formats.limits import MAX_CONTENTS, MAX_MEMBER_BYTES
+from datapipes._formats.media_types import AUDIO, IMAGE, VIDEO
 from datapipes._formats.photos import read_image
 from datapipes._formats.video import read_video
 from datapipes._store.codecs import decompressed
@@ -94,21 +95,14 @@ class SampleDecoder(ItemStage[dict[str, Any]]):
             codecs.lookup(encoding)
         self.max_member_bytes = at_least(0, "max_member_bytes", max_member_bytes)
         self.max_size = at_least(1, "max_size", max_size)
-        media = {
-            extensions.IMAGE: functools.partial(read_image, image, mode, max_size, apply_exif_orientation)
-        }
-        for wanted, medium, read in (
-            (audio, extensions.AUDIO, read_audio),
-            (video, extensions.VIDEO, read_video),
-        ):
+        media = {IMAGE: partial(read_image, image, mode, max_size, apply_exif_orientation)}
+        for wanted, medium, read in (audio, AUDIO, read_audio), (video, VIDEO, read_video):
             if wanted:
                 medium.require()
-                media[medium] = functools.partial(read, max_size)
+                media[medium] = partial(read, max_size)
         self._decoders = extensions.decoders(media, encoding, max_size)
-        for extension, function in (decoders or {}).items():
-            self._decoders[extension.lstrip(".").lower()] = check_callable(
-                f"decoders[{extension!r}]", function
-            )
+        for name, function in (decoders or {}).items():
+            self._decoders[name.lstrip(".").lower()] = check_callable(f"decoders[{name!r}]", function)
         self._traits = Traits(Kind.ITEM, user_code=bool(decoders))
 
     def process(self, item: Any) -> dict[str, Any]:
@@ -152,10 +146,8 @@ def _float_image(max_size: int, data: bytes) -> Any:
 
 class _DefaultHandler:
     def __init__(self, max_size: int) -> None:
-        self._routes = extensions.decoders(
-            {extensions.IMAGE: functools.partial(_float_image, max_size)}, None, max_size
-        )
-        self._routes["pt"] = functools.partial(read_tensors, max_size)
+        self._routes = extensions.decoders({IMAGE: partial(_float_image, max_size)}, None, max_size)
+        self._routes["pt"] = partial(read_tensors, max_size)
 
     def __call__(self, key: str, data: bytes) -> Any:
         function = self._routes.get(key.lower())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -11,20 +12,19 @@ import torch
 
 from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least
-from datapipes._errors.errors import never_skipped
-from datapipes._formats.extensions import IMAGE
+from datapipes._formats.media_types import IMAGE
 from datapipes._formats.photos import MAX_PIXELS, Photo, check_pixels
 from datapipes._formats.pillow_images import rgb_of
 from datapipes._stages.images.crops import RATIO, SCALE, Cropping
 from datapipes._stages.images.resizing import Decoded, Picture, cropped, upright_size
-from datapipes._stages.images.targets import Targets
-from datapipes._stages.media.columns import changed
-from datapipes._stages.media.files import column_of, contents, decoded
+from datapipes._stages.images.targets import Targets, View
+from datapipes._stages.media.columns import changed, mistake
+from datapipes._stages.media.files import column_of, contents, opened
 from datapipes._stages.media.stage import Draws, MediaStage
 
 
 class _ImageStage(MediaStage):
-    """Define `_with_picture`, which finds the pixels."""
+    """Define `_picture`, a context manager that gives the pixels of a value."""
 
     _medium = IMAGE
 
@@ -41,31 +41,27 @@ class _ImageStage(MediaStage):
     def _tunables(self) -> dict[str, Any]:
         return self._cropping.settings()
 
-    def _with_picture(self, value: Any, use: Callable[[Picture], torch.Tensor]) -> torch.Tensor:
+    def _picture(self, value: Any) -> AbstractContextManager[Picture]:
         raise NotImplementedError
 
     def _sample(self, item: Any, rng: Draws = None) -> Any:
         if self._targets is None:
             return super()._sample(item, rng)
         if (column := column_of(item, self.input_col, IMAGE)) is None:
-            raise never_skipped(
-                TypeError("With boxes= or masks=, say where a sample has its image with input_col=.")
-            )
-        chosen: list[Any] = []
-        item = changed(item, column, lambda value: self._one(value, rng, chosen))
-        return self._targets.followed(item, *chosen)
+            raise mistake("With boxes= or masks=, say where a sample has its image with input_col=.")
+        views: list[View] = []
+        item = changed(item, column, lambda value: self._one(value, rng, views.append))
+        return self._targets.followed(item, *views)
 
-    def _one(self, value: Any, rng: Draws, chosen: list[Any] | None = None) -> torch.Tensor:
-        def tensor(picture: Picture) -> torch.Tensor:
+    def _one(self, value: Any, rng: Draws, tell: Callable[[View], None] | None = None) -> torch.Tensor:
+        with self._picture(value) as picture:
             crop, flip = self._cropping.choose(size := upright_size(picture), rng)
-            if chosen is not None:
-                chosen.extend([size, picture.orientation != 1, crop, flip])
             pixels = cropped(picture, crop, flip)
-            if self._cropping.size is None:  # a later resize is quickest with the channels last in memory
-                return torch.from_numpy(pixels.copy()).permute(2, 0, 1)
-            return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
-
-        return self._with_picture(value, tensor)
+        if tell is not None:
+            tell(View(size, picture.orientation != 1, crop, flip))
+        if self._cropping.size is None:  # a later resize is quickest with the channels last in memory
+            return torch.from_numpy(pixels.copy()).permute(2, 0, 1)
+        return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
 
 
 class ImageDecoder(_ImageStage):
@@ -90,7 +86,8 @@ class ImageDecoder(_ImageStage):
         masks: one or several columns of masks: image files, arrays, or lists of those. They are resized
             without mixing their values.
         labels: one or several columns that have an entry for each box. With it, a box that has less than a
-            pixel left is dropped, together with those entries and its mask. Without it, every box stays.
+            pixel left is dropped, together with those entries and its mask in each list or stack of masks.
+            Without it, every box stays.
         apply_exif_orientation: False takes the pixels as they are stored, and not as a viewer shows them.
         max_pixels: a larger image is refused before it is decoded. The default is Pillow's limit.
         on_error: as for `map`.
@@ -132,9 +129,10 @@ class ImageDecoder(_ImageStage):
     def _tunables(self) -> dict[str, Any]:
         return super()._tunables() | {"upright": self.apply_exif_orientation, "max_pixels": self.max_pixels}
 
-    def _with_picture(self, value: Any, use: Callable[[Picture], torch.Tensor]) -> torch.Tensor:
-        check, oriented = functools.partial(check_pixels, self.max_pixels), self.apply_exif_orientation
-        return decoded(value, IMAGE, lambda file: use(Photo(contents(file), check, oriented)))
+    @contextmanager
+    def _picture(self, value: Any) -> Iterator[Picture]:
+        with opened(value, IMAGE) as file:
+            yield Photo(contents(file), partial(check_pixels, self.max_pixels), self.apply_exif_orientation)
 
 
 class ImageCropper(_ImageStage):
@@ -169,11 +167,10 @@ class ImageCropper(_ImageStage):
         on_error: OnError = "raise",
     ) -> None:
         cropping = Cropping(size, crop, flip, scale, ratio, resize, max_side, multiple_of)
-        super().__init__(
-            datapipe, input_col, cropping, Targets(boxes, masks, labels, MAX_PIXELS, True), on_error
-        )
+        targets = Targets(boxes, masks, labels, MAX_PIXELS, True)
+        super().__init__(datapipe, input_col, cropping, targets, on_error)
 
-    def _with_picture(self, value: Any, use: Callable[[Picture], torch.Tensor]) -> torch.Tensor:
+    def _picture(self, value: Any) -> AbstractContextManager[Picture]:
         if isinstance(value, torch.Tensor):
             pixels = value.numpy().transpose(1, 2, 0) if value.ndim == 3 else value.numpy()
         elif isinstance(value, np.ndarray):
@@ -181,19 +178,15 @@ class ImageCropper(_ImageStage):
         elif hasattr(value, "getbands"):
             pixels = rgb_of(value.copy(), value)
         else:
-            raise never_skipped(
-                TypeError(
-                    f"crop_image() needs a tensor, an array or a Pillow image, got {value!r:.100}. Say "
-                    "where a sample has it with input_col=. For a file, use decode_image()."
-                )
+            raise mistake(
+                f"crop_image() needs a tensor, an array or a Pillow image, got {value!r:.100}. Say where a "
+                "sample has it with input_col=. For a file, use decode_image()."
             )
         pixels = pixels[..., None] if pixels.ndim == 2 else pixels
         if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size:
-            raise never_skipped(
-                TypeError(
-                    "crop_image() needs a uint8 tensor of shape (channels, height, width) or an array of "
-                    "shape (height, width, channels), with at most 4 channels, got "
-                    f"{value.dtype} of shape {tuple(value.shape)}."
-                )
+            raise mistake(
+                "crop_image() needs a uint8 tensor of shape (channels, height, width) or an array of shape "
+                f"(height, width, channels), with at most 4 channels, got {value.dtype} of shape "
+                f"{tuple(value.shape)}."
             )
-        return use(Decoded(pixels))
+        return nullcontext(Decoded(pixels))

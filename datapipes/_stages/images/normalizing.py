@@ -44,9 +44,7 @@ class ImageNormalizer(ItemStage[Any]):
         self.mean, self.std = _per_channel(mean), _per_channel(std)
         if len({len(self.mean), len(self.std)} - {1}) > 1:
             raise ValueError(f"mean and std need a value for each channel, got {mean!r} and {std!r}.")
-        if not all(0 <= value <= 1 for value in self.mean) or not all(
-            0 < value < math.inf for value in self.std
-        ):
+        if not (all(0 <= each <= 1 for each in self.mean) and all(0 < each < math.inf for each in self.std)):
             raise ValueError(
                 f"mean must be from 0 to 1, and std above 0, got {mean!r} and {std!r}. If they are for "
                 "values up to 255, divide them by that."

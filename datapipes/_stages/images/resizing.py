@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
 from datapipes._formats.jpeg import Pixels
-from datapipes._formats.photos import ORIENTATIONS, upright
+from datapipes._formats.photos import ORIENTATIONS, Photo, upright
 from datapipes._formats.pillow_images import pillow_module
 from datapipes._stages.images.crops import Crop, Size, Span
 
@@ -19,18 +19,8 @@ _REDUCTIONS, _LEFT_TO_RESIZE, _FEWEST = (8, 4, 2), 3, 32
 _MOST_WASTED = 4
 
 
-class Picture(Protocol):
-    """A `Photo`, or pixels that are decoded already."""
-
-    height: int
-    width: int
-    orientation: int
-
-    def pixels(self, rows: int, most_reduction: int) -> tuple[Pixels, int]: ...
-
-
 class Decoded:
-    """Pixels with the channels last, in any layout. They are only read."""
+    """Like a `Photo`, for pixels with the channels last, in any layout. They are only read."""
 
     def __init__(self, pixels: Pixels, orientation: int = 1) -> None:
         self._pixels, self.orientation = pixels, orientation
@@ -40,12 +30,15 @@ class Decoded:
         return self._pixels, 1
 
 
+Picture = Photo | Decoded
+
+
 def upright_size(picture: Any) -> Size:
     transposed = ORIENTATIONS[picture.orientation][0]
     return (picture.width, picture.height) if transposed else (picture.height, picture.width)
 
 
-def stored_crop(picture: Any, crop: Crop) -> Crop:
+def _stored_crop(picture: Picture, crop: Crop) -> Crop:
     """The part of the stored pixels that a crop of the upright image keeps."""
     if picture.orientation == 1:
         return crop
@@ -59,7 +52,7 @@ def stored_crop(picture: Any, crop: Crop) -> Crop:
 
 def cropped(picture: Picture, crop: Crop, flip: bool) -> Pixels:
     """A view with the channels last. `crop` is of the upright image, which is turned last, when small."""
-    rows, columns = stored_crop(picture, crop)
+    rows, columns = _stored_crop(picture, crop)
     pixels, reduction = picture.pixels(rows.stop, _most_reduction(crop))
     wasteful = rows.resized > _MOST_WASTED * rows.size or columns.resized > _MOST_WASTED * columns.size
     if reduction > 1 or wasteful or columns.resized == 1:  # torch fails on a result of one column

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable
-from typing import IO, Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from datapipes._errors.errors import add_note, never_skipped
-from datapipes._formats.extensions import Medium
+from datapipes._errors.errors import add_note
 from datapipes._formats.limits import MAX_CONTENTS
+from datapipes._formats.media_types import Medium
+from datapipes._stages.media.columns import mistake
 from datapipes._store.reading import can_seek, close
 from datapipes._store.whole import read_whole
-
-T = TypeVar("T")
 
 
 def is_file(value: Any) -> bool:
@@ -35,14 +35,15 @@ def column_of(item: Any, input_col: Any, medium: Medium) -> Any:
     return found[0]
 
 
-def decoded(value: Any, medium: Medium, decode: Callable[[IO[bytes]], T]) -> T:
-    """`decode` of the file as a binary stream, which is then closed. An error names the file."""
+@contextmanager
+def opened(value: Any, medium: Medium) -> Iterator[Any]:
+    """The file as a binary stream, which is then closed. An error names the file."""
     file = name = value
     if isinstance(value, dict) and is_file(value):
         file, name = value["path"] if value["bytes"] is None else value["bytes"], value["path"]
     stream = None
     try:
-        return decode(stream := _opened(file, medium))
+        yield (stream := _stream(file, medium))
     except (OSError, ValueError) as error:
         if name := name if isinstance(name, str | os.PathLike) else getattr(file, "name", None):
             add_note(error, f"The {medium.name} file is {name!s:.300}")
@@ -51,27 +52,23 @@ def decoded(value: Any, medium: Medium, decode: Callable[[IO[bytes]], T]) -> T:
         close(stream)
 
 
-def _opened(file: Any, medium: Medium) -> Any:
+def _stream(file: Any, medium: Medium) -> Any:
     if isinstance(file, bytes | bytearray | memoryview):
         return io.BytesIO(file)
     stage = f"decode_{medium.name}()"
     if isinstance(file, str | os.PathLike):
         if "://" in os.fspath(file):
-            raise never_skipped(
-                TypeError(f"{stage} opens local paths only. Fetch URLs with read_from_remote() first.")
-            )
+            raise mistake(f"{stage} opens local paths only. Fetch URLs with read_from_remote() first.")
         return open(file, "rb", buffering=0)
     if file is None:
         raise ValueError(f"This sample has None in place of its {medium.name} file.")
     if not hasattr(file, "read"):
-        raise never_skipped(
-            TypeError(
-                f"{stage} needs a path, bytes or a stream, got {file!r:.100}. Say where a sample has it with "
-                f"input_col=, and put {stage} before batch() and any other decoding."
-            )
+        raise mistake(
+            f"{stage} needs a path, bytes or a stream, got {file!r:.100}. Say where a sample has it with "
+            f"input_col=, and put {stage} before batch() and any other decoding."
         )
     if isinstance(file.read(0), str):
-        raise never_skipped(TypeError(f'{stage} got a stream of text. Use open_files("b").'))
+        raise mistake(f'{stage} got a stream of text. Use open_files("b").')
     return file
 
 

@@ -14,7 +14,7 @@ from datapipes._core.item_stage import ItemStage
 from datapipes._core.seeded import Seeded
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits
-from datapipes._formats.extensions import Medium
+from datapipes._formats.media_types import Medium
 from datapipes._stages.media.columns import changed
 from datapipes._stages.media.files import column_of
 
@@ -23,7 +23,7 @@ Draws = np.random.Generator | None  # the sample's own generator, for a stage th
 
 def positive(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a number above 0, got {value!r}.")
+        raise ValueError(f"{name} must be a positive number, got {value!r}.")
     return float(value)
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -15,7 +13,7 @@ from numpy.typing import NDArray
 from datapipes._core.base import label
 from datapipes._core.context import ReadContext, Seeds
 from datapipes._core.cursor import Cursor
-from datapipes._core.index import Fetch, Index, Trace
+from datapipes._core.index import Index
 from datapipes._core.position import Position
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
@@ -23,21 +21,16 @@ from datapipes._errors.checks import at_least
 from datapipes._errors.errors import blame
 from datapipes._formats.index_file import Arrays
 from datapipes._random.permutation import Places
-from datapipes._sources.selection.selectable import Selectable
-from datapipes._stages.sized.inputs import PlannedInput, offered
+from datapipes._stages.batch.batching import index_of_batches
+from datapipes._stages.media.stage import positive
+from datapipes._stages.sized.inputs import Known, PlannedInput, name_or_array
 from datapipes._stages.sized.size_classes import SizeClasses, size_classes
 from datapipes._stages.sized.tables import by_segment, runs, shared_table, sorted_places
 from datapipes._torch_shim import DataChunk, IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 
-
-@dataclass
-class _Known:
-    """What holds for every order of the samples. The copies that loaders make of the stage share it."""
-
-    contents: Any = None  # of the sources, when the classes were made
-    classes: SizeClasses | None = None
+_FOR_STREAMS = "max_token_bucketize()"
 
 
 class SizeBatcher(Stage[list[T_co]]):
@@ -67,11 +60,11 @@ class SizeBatcher(Stage[list[T_co]]):
         self, datapipe: Any, budget: float, sizes: Any, max_items: int | None = None, groups: Any = None
     ) -> None:
         super().__init__(datapipe)
-        self._budget = _positive(budget)
+        self._budget = positive("budget", budget)
         self._max_items = None if max_items is None else at_least(1, "max_items", max_items)
-        self._sizes = _name_or_array("sizes", sizes)
-        self._groups = None if groups is None else _name_or_array("groups", groups)
-        self._known = _Known()
+        self._sizes = name_or_array("sizes", sizes, _FOR_STREAMS)
+        self._groups = None if groups is None else name_or_array("groups", groups, _FOR_STREAMS)
+        self._known: Known[SizeClasses] = Known()
 
     def _detail(self) -> str:
         return f"{self._budget:.12g}"
@@ -87,17 +80,17 @@ class SizeBatcher(Stage[list[T_co]]):
         self._planned()
 
     def _planned(self, ctx: ReadContext | None = None) -> tuple[PlannedInput, SizeClasses]:
-        source = PlannedInput(ctx or ReadContext(Seeds(0)), self, "max_token_bucketize()")
-        known, now = self._known, source.contents()
-        if known.classes is None or known.contents != now:
-            groups = None if self._groups is None else _numbered(_values(source, "groups", self._groups))
-            most = self._max_items or source.count
-            known.classes = size_classes(self._checked_sizes(source), groups, self._budget, most)
-            known.contents = now
-        return source, known.classes
+        source = PlannedInput(ctx or ReadContext(Seeds(0)), self, _FOR_STREAMS)
+        return source, self._known.of(source, self._classes)
+
+    def _classes(self, source: PlannedInput) -> SizeClasses:
+        groups = None if self._groups is None else _numbered(source.values("groups", self._groups))
+        return size_classes(
+            self._checked_sizes(source), groups, self._budget, self._max_items or source.count
+        )
 
     def _checked_sizes(self, source: PlannedInput) -> NDArray[np.float64]:
-        given = _values(source, "sizes", self._sizes)
+        given = source.values("sizes", self._sizes)
         numbers = given.dtype.kind in "iuf" or all(each is None or isinstance(each, Real) for each in given)
         if given.ndim != 1 or not numbers:
             raise TypeError(f"sizes must be one number for each sample, got {given!r:.100}.")
@@ -114,7 +107,6 @@ class SizeBatcher(Stage[list[T_co]]):
 
     def _indexed(self, ctx: ReadContext) -> Index:
         source, classes = self._planned(ctx)
-        samples = source.index
 
         def make_table() -> Arrays:
             found = by_segment(source.count, lambda places: classes.of_samples[source.in_base(places)])
@@ -126,74 +118,16 @@ class SizeBatcher(Stage[list[T_co]]):
             key = "batches", classes.digest, self._budget, source.order_key
             return shared_table(source.count, key, make_table)
 
-        def members(batches: Places) -> tuple[Places, list[int]]:
-            """The places of these batches' samples, and where each batch starts among them."""
-            counts = table()["counts"][batches]
-            places = table()["by class"][runs(table()["firsts"][batches], counts)]
-            return places.astype(np.int64), [0, *counts.cumsum().tolist()]
+        def members(numbers: Places) -> tuple[Places, Places]:
+            counts = table()["counts"][numbers]
+            return table()["by class"][runs(table()["firsts"][numbers], counts)].astype(np.int64), counts
 
-        def select(batches: Places) -> Fetch:
-            places, bounds = members(batches)
-            fetch = samples.select(places)
-            return lambda start, stop: [
-                DataChunk(fetch(bounds[turn], bounds[turn + 1]))
-                for turn in range(start, min(stop, len(batches)))
-            ]
-
-        def places_in(batch: int) -> list[int]:
-            return members(np.array([batch], np.int64))[0].tolist()
-
-        def trace(batch: int) -> Trace:
-            return [sample for place in places_in(batch) for sample in samples.traced(place)]
-
-        return Index(
-            int(classes.batches.sum()),
-            select,
-            lambda batch: samples.origin(places_in(batch)[0]),
-            samples.user_code,
-            trace=trace,
-        )
+        length = int(classes.batches.sum())
+        usual = source.count // length if length else 1
+        return index_of_batches(source.index, length, usual, members, lambda _, items: DataChunk(items))
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         return ctx.scan(self, self._indexed(ctx), at)
-
-
-def _positive(budget: Any) -> float:
-    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < float(budget) < math.inf:
-        raise ValueError(f"budget must be a positive number, got {budget!r:.100}.")
-    return float(budget)
-
-
-def _name_or_array(argument: str, given: Any) -> str | NDArray[Any]:
-    if isinstance(given, str):
-        return given
-    if not (array := np.asarray(given)).ndim:
-        raise TypeError(
-            f"{argument} must be a column's name, or have one value for each sample, got {given!r:.100}. "
-            "To measure the samples with a function, use max_token_bucketize()."
-        )
-    return array
-
-
-def _values(source: PlannedInput, argument: str, given: str | NDArray[Any]) -> NDArray[Any]:
-    """One value for each sample of the base."""
-    base = label(source.base)
-    if not isinstance(given, str):
-        if len(given) != source.count:
-            raise ValueError(
-                f"{argument} has {len(given):,} entries, and {base} has {source.count:,} samples."
-            )
-        return given
-    if (lookup := offered(source.base, functools.partial(_column, given))) is None:
-        raise TypeError(
-            f"{argument}={given!r} names a column, and {base} has none that can be read without loading "
-            f"its samples. Pass {argument}= an array, with one value for each sample."
-        )
-    return lookup(np.arange(source.count, dtype=np.int64))
-
-
-def _column(name: str, pipe: IterPipe) -> NDArray[Any] | None:
-    return pipe.column(name) if isinstance(pipe, Selectable) else None
 
 
 def _numbered(groups: NDArray[Any]) -> NDArray[Any]:

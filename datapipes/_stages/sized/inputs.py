@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +20,14 @@ from datapipes._core.traits import Kind
 from datapipes._plan.sources import contents
 from datapipes._random.permutation import Places
 from datapipes._random.seeds import derive
+from datapipes._sources.selection.selectable import Selectable
 from datapipes._stages.combine.combining import Concater, Cycler
 from datapipes._stages.order.counting import Header
 from datapipes._stages.order.shuffling import Shuffler
 from datapipes._stages.order.stability import varies
 from datapipes._torch_shim import IterPipe
 
+T = TypeVar("T")
 Lookup = Callable[[Places], NDArray[Any]]
 
 # So many places of a shuffle tell it apart from every other.
@@ -79,14 +81,29 @@ class PlannedInput:
         """Whether a stage after the base may change the samples."""
         return any(kind_of(stage) is Kind.ITEM for stage in self._stages)
 
-    def contents(self) -> Any:
-        """Changes when the samples of the base do."""
-        return self.count, contents(self.base)
+    def values(self, argument: str, given: str | NDArray[Any]) -> NDArray[Any]:
+        """One for each sample of the base, from an array or from the name of a column."""
+        base = label(self.base)
+        if not isinstance(given, str):
+            if len(given) != self.count:
+                raise ValueError(
+                    f"{argument} has {len(given):,} entries, and {base} has {self.count:,} samples."
+                )
+            return given
+        lookup = offered(self.base, lambda pipe: pipe.column(given) if isinstance(pipe, Selectable) else None)
+        if lookup is None:
+            raise TypeError(
+                f"{argument}={given!r} names a column, and {base} has none that can be read without loading "
+                f"its samples. Pass {argument}= an array, with one value for each sample."
+            )
+        return lookup(np.arange(self.count, dtype=np.int64))
 
     @functools.cached_property
     def _moves(self) -> list[Lookup]:
         shuffles = [stage for stage in self._stages if isinstance(stage, Shuffler) and stage._enabled]
-        return [index.move for index in map(self._ctx.index, shuffles) if index and index.move]
+        moves = [index and index.move for index in map(self._ctx.index, shuffles)]
+        assert all(moves), "the index of a shuffle only moves its input's items"
+        return cast(list[Lookup], moves)
 
     def in_base(self, places: Places) -> Places:
         """Where the samples at these places of the input are in the base."""
@@ -103,6 +120,30 @@ class PlannedInput:
     def origin_in_base(self, place: int) -> Any:
         index = ReadContext(Seeds(0)).index(self.base)
         return index and index.origin(place)
+
+
+class Known(Generic[T]):
+    """What holds for every order of the samples. The copies that loaders make of a stage share it."""
+
+    _found: tuple[Any, T] | None = None
+
+    def of(self, source: PlannedInput, find: Callable[[PlannedInput], T]) -> T:
+        """`find(source)`, called again only when the samples of the base have changed."""
+        now = source.count, contents(source.base)
+        if self._found is None or self._found[0] != now:
+            self._found = now, find(source)
+        return self._found[1]
+
+
+def name_or_array(argument: str, given: Any, instead: str) -> str | NDArray[Any]:
+    if isinstance(given, str):
+        return given
+    if not (array := np.asarray(given)).ndim:
+        raise TypeError(
+            f"{argument} must be a column's name, or have one value for each sample, got {given!r:.100}. "
+            f"For values that come from loading the samples, use {instead}."
+        )
+    return array
 
 
 def offered(pipe: IterPipe, ask: Callable[[IterPipe], NDArray[Any] | None]) -> Lookup | None:

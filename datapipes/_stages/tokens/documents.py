@@ -1,13 +1,12 @@
-"""The lengths of the documents that `pack_indexed` plans from.
+"""What `pack_indexed` knows of its documents before it loads them. It holds for every order of them.
 
-A source offers them with `document_lengths()`. It may also have `_lengths_key()`, which returns all that
-decides them, and `_parts(ctx, places, starts, stops)`, which is `Index.select` for a part of each document.
+A source offers their lengths with `document_lengths()`. It may also have `_lengths_key()`, which returns all
+that decides them, and `_parts(ctx, places, starts, stops)`, which is `Index.select` for a part of each.
 """
 
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -16,20 +15,97 @@ from numpy.typing import NDArray
 from datapipes._core.base import has_method, kind_of, label, wrapped_by
 from datapipes._core.datasets import CONTAINERS
 from datapipes._core.traits import Kind
+from datapipes._errors.errors import blame
+from datapipes._formats.index_file import Arrays
+from datapipes._random.global_rng import state_access
 from datapipes._random.permutation import Places
 from datapipes._stages.sized.inputs import Lookup, PlannedInput, offered
 from datapipes._stages.sized.tables import by_segment, shared_table
+from datapipes._stages.tokens.best_fit import BestFit, best_fit
 from datapipes._stages.tokens.examples import tokens_of
+from datapipes._stages.tokens.rows import RowFormat
 from datapipes._torch_shim import IterPipe
 
 
-def given_lengths(lengths: Any) -> NDArray[Any]:
-    array = np.asarray(lengths)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise TypeError(f"lengths must be one integer for each document, got {lengths!r:.100}.")
-    if array.min(initial=0) < 0:
-        raise ValueError(f"lengths[{array.argmin()}] is {array.min()}, and a length cannot be negative.")
-    return array
+class Documents:
+    """One pass over the lengths, which are those `given` or else the sources' own. `who` labels errors."""
+
+    def __init__(self, source: PlannedInput, form: RowFormat, given: Any, who: str) -> None:
+        self._form, self._given, self._room = form, given, form.length - form.ends
+        self._found: Lookup | None = None
+        self._unlabelled: list[int] = []  # places in the base, of what truncating would leave without a label
+        if form.too_long == "truncate":
+            self._unlabelled = self._find_unlabelled(source)
+        if given is None and not self._unlabelled and has_method(source.base, "_lengths_key"):
+            key = "totals", cast(Any, source.base)._lengths_key(), form.length
+            totals = shared_table(source.count, key, lambda: self._totals(source))
+        else:
+            totals = self._totals(source)
+        histogram, self.digest = totals["histogram"], totals["digest"].tobytes().hex()
+        self.tokens = int(totals["tokens"][0] + form.ends * (source.count - histogram[0]))
+        over = int(histogram[self._room + 1 :].sum())
+        self.left_out = over if form.too_long == "drop" else len(self._unlabelled)
+        self.plan: BestFit | None = None
+        if not form.split:
+            if over and form.too_long == "raise":
+                place = self._too_long(source)[:1]
+                error = form.too_long_error(int(self.sizes(source, place)[0]))
+                raise blame(error, who, source.origin_in_base(int(place[0])))
+            sizes = np.zeros(form.length + 1, np.int64)
+            sizes[1 + form.ends :] = histogram[1 : self._room + 1]
+            sizes[-1] += over * (form.too_long == "truncate")
+            sizes[0] = source.count - sizes.sum()
+            self.plan = best_fit(sizes, form.length)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_found": None}  # a worker maps the lengths again
+
+    def sizes(self, source: PlannedInput, places: Places) -> Places:
+        """Of the documents at these places of the base, with their end tokens."""
+        lengths = self._lengths(source, places)
+        return lengths + (lengths > 0) if self._form.ends else lengths
+
+    def _lengths(self, source: PlannedInput, places: Places) -> Places:
+        """An example that is left out counts as empty."""
+        if self._found is None:
+            self._found = _find_lengths(source, self._given)
+        found = self._found(places).astype("<i8", copy=False)
+        return np.where(np.isin(places, self._unlabelled), 0, found) if self._unlabelled else found
+
+    def _totals(self, source: PlannedInput) -> Arrays:
+        """The histogram's last entry counts all the documents that are longer than a row."""
+        over = self._form.length + 1
+
+        def of_segment(places: Places) -> tuple[int, Places, bytes]:
+            found = self._lengths(source, places)
+            histogram = np.bincount(np.minimum(found, over), minlength=over + 1)
+            return int(found.sum()), histogram, hashlib.sha256(found.data).digest()
+
+        tokens, histogram, digest = np.zeros(1, np.int64), np.zeros(over + 1, np.int64), hashlib.sha256()
+        for its_tokens, its_histogram, its_digest in by_segment(source.count, of_segment):
+            tokens, histogram = tokens + its_tokens, histogram + its_histogram
+            digest.update(its_digest)
+        return {"tokens": tokens, "histogram": histogram, "digest": np.frombuffer(digest.digest(), "u1", 12)}
+
+    def _too_long(self, source: PlannedInput, move: Lookup = np.asarray) -> Places:
+        """The places of the examples that fit no row. `move` takes a place to the base."""
+        found = by_segment(source.count, lambda each: each[self._lengths(source, move(each)) > self._room])
+        return np.concatenate(list(found))
+
+    def _find_unlabelled(self, source: PlannedInput) -> list[int]:
+        """The number of rows depends on these, so the examples that are too long are loaded to see."""
+        if not len(places := self._too_long(source, source.in_base)):
+            return []
+        form, fetch, found, generators = self._form, source.index.select(places), [], state_access()
+        state = generators.save()
+        try:
+            for turn, place in enumerate(source.in_base(places).tolist()):
+                if (spoilt := form.loses_all_targets(form.example(*fetch(turn, turn + 1)))) is None:
+                    break  # the examples have no labels
+                found += [place] * spoilt
+        finally:
+            generators.load(state)
+        return found
 
 
 def _own_lengths(pipe: IterPipe) -> NDArray[Any] | None:
@@ -43,8 +119,7 @@ def _own_lengths(pipe: IterPipe) -> NDArray[Any] | None:
         return None
 
 
-def find_lengths(source: PlannedInput, given: NDArray[Any] | None) -> Lookup:
-    """For places in the base, the lengths of their documents: those `given`, or else the sources' own."""
+def _find_lengths(source: PlannedInput, given: Any) -> Lookup:
     base = label(source.base)
     if given is None:
         if (found := offered(source.base, _own_lengths)) is None:
@@ -53,47 +128,16 @@ def find_lengths(source: PlannedInput, given: NDArray[Any] | None) -> Lookup:
                 "with one number for each, or use pack()."
             )
         return found
-    if len(given) != source.count:
-        raise ValueError(f"lengths has {len(given):,} entries, and {base} has {source.count:,} documents.")
+    lengths = source.values("lengths", given)
+    if lengths.ndim != 1 or (lengths.size and lengths.dtype.kind not in "iu"):
+        raise TypeError(f"lengths must be one integer for each document, got {lengths!r:.100}.")
+    if lengths.min(initial=0) < 0:
+        raise ValueError(f"lengths[{lengths.argmin()}] is {lengths.min()}, and a length cannot be negative.")
     if not source.mapped and (own := offered(source.base, _own_lengths)) is not None:
-        for wrong in by_segment(source.count, lambda places: places[own(places) != given[places]][:1]):
+        for wrong in by_segment(source.count, lambda places: places[own(places) != lengths[places]][:1]):
             if len(wrong):
                 raise ValueError(
-                    f"lengths[{wrong[0]}] is {given[wrong[0]]:,}, and that document of {base} has "
+                    f"lengths[{wrong[0]}] is {lengths[wrong[0]]:,}, and that document of {base} has "
                     f"{own(wrong)[0]:,} tokens. Leave lengths= out, since the source knows them."
                 )
-    return given.__getitem__
-
-
-@dataclass(frozen=True)
-class Totals:
-    """What one pass over the lengths has found, in the order of the base."""
-
-    tokens: int
-    histogram: Places  # of the lengths up to a row's. The last entry counts all that are longer
-    digest: str
-
-
-def totals_of(source: PlannedInput, lengths: Lookup, own: bool, row_length: int) -> Totals:
-    """With `own`, the lengths are those of the base. If that has a key for them, the machine remembers."""
-
-    def of_segment(places: Places) -> tuple[int, Places, bytes]:
-        found = lengths(places).astype("<i8", copy=False)
-        histogram = np.bincount(np.minimum(found, row_length + 1), minlength=row_length + 2)
-        return int(found.sum()), histogram, hashlib.sha256(found.data).digest()
-
-    def make() -> dict[str, NDArray[Any]]:
-        tokens, histogram, digest = 0, np.zeros(row_length + 2, np.int64), hashlib.sha256()
-        for its_tokens, its_histogram, its_digest in by_segment(source.count, of_segment):
-            tokens, histogram = tokens + its_tokens, histogram + its_histogram
-            digest.update(its_digest)
-        digest_bytes = np.frombuffer(digest.digest()[:12], np.uint8)
-        return {"tokens": np.array([tokens], np.int64), "histogram": histogram, "digest": digest_bytes}
-
-    if own and has_method(source.base, "_lengths_key"):
-        table = shared_table(
-            source.count, ("totals", cast(Any, source.base)._lengths_key(), row_length), make
-        )
-    else:
-        table = make()
-    return Totals(int(table["tokens"][0]), np.array(table["histogram"]), table["digest"].tobytes().hex())
+    return lengths.__getitem__

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,12 +16,9 @@ from datapipes._core.position import Position
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits
 from datapipes._errors.errors import blame
-from datapipes._random.global_rng import state_access
 from datapipes._random.permutation import Places
-from datapipes._stages.sized.inputs import Lookup, PlannedInput
-from datapipes._stages.sized.tables import by_segment
-from datapipes._stages.tokens.best_fit import BestFit, best_fit
-from datapipes._stages.tokens.documents import Totals, find_lengths, given_lengths, totals_of
+from datapipes._stages.sized.inputs import Known, PlannedInput, name_or_array
+from datapipes._stages.tokens.documents import Documents
 from datapipes._stages.tokens.examples import TOKENS
 from datapipes._stages.tokens.layouts import EndToEnd, Fitted, Layout, Pieces
 from datapipes._stages.tokens.rows import Example, Row, RowFormat, TooLong, need_tensors
@@ -32,32 +28,12 @@ from datapipes._torch_shim import IterPipe
 _Load = Callable[[int, int], list[Example]]  # some of the selected pieces
 
 
-@dataclass
-class _Known:
-    """What holds for every order of the documents. The copies that loaders make of the stage share it."""
-
-    contents: Any = None  # of the sources, when it was found
-    totals: Totals | None = None
-    plan: BestFit | None = None
-    unlabelled: list[int] = field(default_factory=list)  # places in the base, of what truncating would spoil
-    lengths: Lookup | None = field(default=None, repr=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "lengths": None}  # a worker maps them again
-
-    def kept_lengths(self, places: Places) -> Places:
-        """An example that is left out counts as empty."""
-        assert self.lengths is not None
-        found = self.lengths(places)
-        return np.where(np.isin(places, self.unlabelled), 0, found) if self.unlabelled else found
-
-
 class IndexedPacker(Stage[Row]):
     """The rows of `pack`, read by index: they can be blended, and are the same on any number of ranks.
 
     The input must be indexed, and a row loads only its own documents. Their lengths come from a
     `TokenSource`, or from a list of examples. For any other input pass `lengths`: the number of tokens in
-    each document, without `eos_id`, in the order before any `shuffle()`.
+    each document without `eos_id`, as a column's name, or as an array in the order before any `shuffle()`.
 
     With `split=False` all the examples are fitted together, not a buffer at a time, and the rows come in
     a mixed order. The other arguments are as for `Packer`.
@@ -84,11 +60,10 @@ class IndexedPacker(Stage[Row]):
         pad_values: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__(datapipe)
-        self._format = RowFormat(
-            length, eos_id, pad_id, split, too_long, pad_values, ids_column(self.datapipe)
-        )
-        self._given = None if lengths is None else given_lengths(lengths)
-        self._known = _Known()
+        column = ids_column(self.datapipe)
+        self._format = RowFormat(length, eos_id, pad_id, split, too_long, pad_values, column)
+        self._given = None if lengths is None else name_or_array("lengths", lengths, "pack()")
+        self._known: Known[Documents] = Known()
 
     def _detail(self) -> str:
         return str(self._format.length)
@@ -98,7 +73,7 @@ class IndexedPacker(Stage[Row]):
 
     def state_settings(self) -> Mapping[str, Any]:
         """A digest of the documents' lengths, which decide where each row begins."""
-        return {"lengths": self._layout(ReadContext(Seeds(0))).digest}
+        return {"lengths": self._layout(ReadContext(Seeds(0))).documents.digest}
 
     def __len__(self) -> int:
         ctx = ReadContext(Seeds(0))
@@ -109,70 +84,21 @@ class IndexedPacker(Stage[Row]):
         len(self)
 
     def _layout(self, ctx: ReadContext) -> Layout:
-        source, known = PlannedInput(ctx, self, "pack()"), self._known
-        now = source.contents()
-        if known.lengths is None or known.contents != now:
-            known.lengths = find_lengths(source, self._given)
-        if known.totals is None or known.contents != now:
-            self._measure(source)
-            known.contents = now
-        assert known.totals is not None
-        parts = self._format, source, known.kept_lengths, known.totals.digest
-        return EndToEnd(*parts) if known.plan is None else Fitted(*parts, known.plan)
+        def measured(
+            _: PlannedInput,
+        ) -> Documents:  # outside the pass, whose counts and seeds it must not touch
+            source = PlannedInput(ReadContext(Seeds(0)), self, "pack()")
+            return Documents(source, self._format, self._given, label(self))
 
-    def _measure(self, source: PlannedInput) -> None:
-        form, known, eos = self._format, self._known, int(self._format.eos_id is not None)
-        known.unlabelled = []  # so that the search for them sees every length
-        if form.too_long == "truncate":
-            known.unlabelled = self._find_unlabelled()
-        totals = totals_of(
-            source, known.kept_lengths, self._given is None and not known.unlabelled, form.length
-        )
-        if not form.split:
-            fitting, sizes = form.length - eos, np.zeros(form.length + 1, np.int64)
-            sizes[1 + eos :] = totals.histogram[1 : fitting + 1]
-            if (over := totals.histogram[fitting + 1 :].sum()) and form.too_long == "raise":
-                self._refuse_long(source)
-            sizes[-1] += over * (form.too_long == "truncate")
-            sizes[0] = source.count - sizes.sum()
-            known.plan = best_fit(sizes, form.length)
-        known.totals = totals
-
-    def _too_long(self, places: Places) -> Any:
-        """For places in the base, whether the example is longer than a row."""
-        return self._known.kept_lengths(places) > self._format.length - (self._format.eos_id is not None)
-
-    def _refuse_long(self, source: PlannedInput) -> NoReturn:
-        found = by_segment(source.count, lambda places: places[self._too_long(places)][:1])
-        place = next(each for each in found if len(each))
-        size = int(self._known.kept_lengths(place)[0]) + (self._format.eos_id is not None)
-        raise blame(self._format.too_long_error(size), label(self), source.origin_in_base(int(place[0])))
-
-    def _find_unlabelled(self) -> list[int]:
-        """The number of rows depends on these, so the examples that are too long are loaded to see."""
-        source, form = PlannedInput(ReadContext(Seeds(0)), self, "pack()"), self._format
-        long = by_segment(source.count, lambda places: places[self._too_long(source.in_base(places))])
-        if not len(places := np.concatenate(list(long))):
-            return []
-        fetch, found, generators = source.index.select(places), [], state_access()
-        state = generators.save()
-        try:
-            for turn, place in enumerate(source.in_base(places).tolist()):
-                if (spoilt := form.loses_all_targets(form.example(*fetch(turn, turn + 1)))) is None:
-                    break  # the examples have no labels
-                found += [place] * spoilt
-        finally:
-            generators.load(state)
-        return found
+        documents = self._known.of(source := PlannedInput(ctx, self, "pack()"), measured)
+        parts = self._format, source, documents
+        return EndToEnd(*parts) if documents.plan is None else Fitted(*parts, documents.plan)
 
     def _row_count(self, ctx: ReadContext, layout: Layout) -> int:
-        form, plan, totals = self._format, self._known.plan, self._known.totals
-        assert totals is not None
-        if plan is not None:
+        if (plan := layout.documents.plan) is not None:
             return plan.rows
-        ends = (form.eos_id is not None) * (layout.source.count - int(totals.histogram[0]))
-        full, rest = divmod(totals.tokens + ends, form.length)
-        return full + bool(rest and form.keeps_last_row(self, ctx))
+        full, rest = divmod(layout.documents.tokens, self._format.length)
+        return full + bool(rest and self._format.keeps_last_row(self, ctx))
 
     def _indexed(self, ctx: ReadContext) -> Index:
         layout = self._layout(ctx)
@@ -212,12 +138,8 @@ class IndexedPacker(Stage[Row]):
 
     def _left_out(self, ctx: ReadContext, layout: Layout, rows: int) -> int:
         """How many documents of a lap are dropped: too long, or in a last row that is not full."""
-        form, totals = self._format, self._known.totals
-        assert totals is not None
-        if form.too_long == "drop":
-            return int(totals.histogram[form.length + (form.eos_id is None) :].sum())
-        if not form.split or form.keeps_last_row(self, ctx):
-            return len(self._known.unlabelled)
+        if not self._format.split or self._format.keeps_last_row(self, ctx):
+            return layout.documents.left_out
         return len(layout.pieces(np.array([rows], np.int64)).places)
 
     def _whole(self, source: Index, pieces: Pieces) -> _Load:
@@ -230,10 +152,9 @@ class IndexedPacker(Stage[Row]):
                 try:
                     example = form.example(document)
                     if (found := len(example[TOKENS])) != size:
-                        eos = form.eos_id is not None
                         raise ValueError(
-                            f"A document has {max(found - eos, 0):,} tokens, and its length was given as "
-                            f"{size - eos:,}. Pass lengths= with the counts after every map(), without "
+                            f"A document has {max(found - form.ends, 0):,} tokens, and its length was given as "
+                            f"{size - form.ends:,}. Pass lengths= with the counts after every map(), without "
                             "eos_id, in the order before shuffle()."
                         )
                     loaded.append(form.cut(example, start, stop))
@@ -244,10 +165,9 @@ class IndexedPacker(Stage[Row]):
         return load
 
     def _in_parts(self, ctx: ReadContext, source: PlannedInput, pieces: Pieces) -> _Load:
-        eos_id = self._format.eos_id
-        stops = np.minimum(pieces.stops, pieces.sizes - (eos_id is not None))
+        stops = np.minimum(pieces.stops, pieces.sizes - self._format.ends)
         fetch = cast(Any, source.base)._parts(ctx, source.in_base(pieces.places), pieces.starts, stops)
-        end, ended = np.array([eos_id or 0], np.int64), (stops < pieces.stops).tolist()
+        end, ended = np.array([self._format.eos_id or 0], np.int64), (stops < pieces.stops).tolist()
 
         def load(first: int, last: int) -> list[Example]:
             return [

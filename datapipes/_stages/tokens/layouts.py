@@ -15,9 +15,10 @@ import numpy as np
 
 from datapipes._formats.index_file import Arrays
 from datapipes._random.permutation import Permutation, Places
-from datapipes._stages.sized.inputs import Lookup, PlannedInput
+from datapipes._stages.sized.inputs import PlannedInput
 from datapipes._stages.sized.tables import by_segment, runs, shared_table, sorted_places
 from datapipes._stages.tokens.best_fit import BestFit
+from datapipes._stages.tokens.documents import Documents
 from datapipes._stages.tokens.rows import RowFormat
 
 # The table has the first token of every so many documents. A row then looks at that many more lengths.
@@ -38,17 +39,15 @@ class Pieces(NamedTuple):
 class Layout(ABC):
     form: RowFormat
     source: PlannedInput
-    lengths: Lookup  # by place in the base
-    digest: str  # of all the lengths
+    documents: Documents
 
     def sizes(self, places: Places) -> Places:
         """Of the documents at these places of the input, with their end tokens."""
-        lengths = self.lengths(self.source.in_base(places)).astype(np.int64, copy=False)
-        return lengths if self.form.eos_id is None else lengths + (lengths > 0)
+        return self.documents.sizes(self.source, self.source.in_base(places))
 
     @functools.cached_property
     def _table(self) -> Arrays:
-        key = self.form.settings(), self.digest, self.source.order_key
+        key = self.form.settings(), self.documents.digest, self.source.order_key
         return shared_table(self.source.count, key, self._make_table)
 
     @abstractmethod

@@ -75,9 +75,8 @@ class Packer(GroupStage[Row]):
         buffer_size: int = 4000,
     ) -> None:
         super().__init__(datapipe)
-        self._format = form = RowFormat(
-            length, eos_id, pad_id, split, too_long, pad_values, ids_column(self.datapipe)
-        )
+        column = ids_column(self.datapipe)
+        self._format = form = RowFormat(length, eos_id, pad_id, split, too_long, pad_values, column)
         self.length, self.eos_id, self.pad_id = form.length, form.eos_id, form.pad_id
         self.buffer_size = at_least(1, "buffer_size", buffer_size)
 

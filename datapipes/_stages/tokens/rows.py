@@ -56,6 +56,7 @@ class RowFormat:
         self.length = at_least(1, "length", length)
         self.eos_id = None if eos_id is None else at_least(_INT64_MIN, "eos_id", eos_id)
         self.pad_id = None if pad_id is None else at_least(_INT64_MIN, "pad_id", pad_id)
+        self.ends = int(eos_id is not None)  # the tokens that are added to a document
         self.split, self._cuts_answers = split is None or bool(split), split is not None
         if too_long not in ("raise", "truncate", "drop"):
             raise ValueError(f"too_long must be 'raise', 'truncate' or 'drop', got {too_long!r}.")
@@ -123,16 +124,10 @@ class RowFormat:
 
     def _per_token(self, name: str, value: Any, count: int) -> NDArray[Any] | None:
         """The field as an array, if it is per token. Only a whole example can keep any other."""
-        if name in self._pads:
-            field = numbers_of(value)
-            if field is None and self.split:
-                raise not_per_token(name, value, count)
-        elif self.split:
-            field = numbers_of(value)
-        else:
-            field = numbers_of(value) if is_flat(value) and len(value) == count else None
-        if field is not None and len(field) != count:
-            raise not_per_token(name, field, count)
+        named = name in self._pads
+        field = numbers_of(value) if named or self.split or (is_flat(value) and len(value) == count) else None
+        if (named and self.split) if field is None else len(field) != count:
+            raise not_per_token(name, value, count)
         return field
 
     def _ended_field(self, name: str, field: NDArray[Any]) -> NDArray[Any]:
@@ -161,11 +156,8 @@ class RowFormat:
             return {TOKENS: example[TOKENS][start:stop]}
         if stop - start == len(example[TOKENS]):
             return example
-        if (
-            not self._cuts_answers
-            and (targets := self._are_targets(example)) is not None
-            and not targets.all()
-        ):
+        targets = None if self._cuts_answers else self._are_targets(example)
+        if targets is not None and not targets.all():
             raise ValueError(
                 "An example with masked labels does not fit the rest of its row, and cutting it would part "
                 "the answer from its prompt. Pass split=False to keep examples whole, or split=True to cut."
@@ -173,7 +165,7 @@ class RowFormat:
         return {name: each if type(each) is Unstacked else each[start:stop] for name, each in example.items()}
 
     def too_long_error(self, size: int) -> ValueError:
-        eos = ", with its eos_id," * (self.eos_id is not None)
+        eos = ", with its eos_id," * self.ends
         return ValueError(
             f"An example has {size:,} tokens{eos} and a row only {self.length:,}. With split=False none is "
             "cut: use longer rows, or pass too_long='truncate' or 'drop'."
@@ -221,9 +213,7 @@ class RowFormat:
             raise ValueError(f"{name!r} is {field.dtype}, which cannot hold the pad value {value!r}.")
         padding = np.full((self.length - len(field), *field.shape[1:]), value, field.dtype)
         field = np.concatenate([field, padding])
-        if (
-            name == LABELS
-        ):  # or the model would be asked to guess each example's first token from the one before
+        if name == LABELS:  # or each example's first token would be a target of the example before
             field[positions == 0] = value
         return field
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,10 @@ class TextTokenizer(ItemStage[Any]):
     """Turn each text, or the one in `input_col`, into its token ids, as an int64 array.
 
     `tokenizer` is one of the packages tokenizers or transformers, or any object whose `encode(text)` gives
-    the ids. They are those that `encode` gives, with its special tokens, but come by the quickest call that
-    the tokenizer has. They take the text's place, or go to `output_col`, and a packer after this stage finds
-    them there. A batch is tokenized sample by sample. `on_error` is as in `Mapper`.
+    the ids. They are those that `encode` gives, with its special tokens and its truncation but without
+    padding, and come by the quickest call that the tokenizer has. They take the text's place, or go to
+    `output_col`, and a packer after this stage finds them there. A batch is tokenized sample by sample.
+    `on_error` is as in `Mapper`.
 
     >>> class Bytes:
     ...     def encode(self, text):
@@ -58,9 +59,8 @@ class TextTokenizer(ItemStage[Any]):
             raise ValueError(f"input_col must name one column, got {input_col!r}. Tokenize each by itself.")
         self.tokenizer, self.input_col = tokenizer, input_col
         self.output_col = check_output_col(input_col, output_col)
-        self._encode: Callable[[Any, str], NDArray[Any]] = (
-            _without_offsets if hasattr(type(tokenizer), "encode_batch_fast") else _encoded
-        )
+        compiled = getattr(sys.modules.get("tokenizers"), "CompiledTokenizer", ())
+        self._encode = _as_array if isinstance(tokenizer, compiled) else _as_list
 
     def _detail(self) -> str:
         return "" if self.input_col is None else repr(self.input_col)
@@ -78,20 +78,18 @@ class TextTokenizer(ItemStage[Any]):
         return with_result(item, self._encode(self.tokenizer, text), column, self.output_col)
 
 
-def _without_offsets(tokenizer: Any, text: str) -> NDArray[Any]:
+def _as_array(tokenizer: Any, text: str) -> NDArray[Any]:
+    """From 1.0 on, tokenizers need not make an object of each id."""
+    return np.from_dlpack(tokenizer.encode(text, padding=None).ids_dlpack)
+
+
+def _as_list(tokenizer: Any, text: str) -> NDArray[Any]:
     """Before 1.0, tokenizers spends a fifth of `encode` on finding where each token is in the text."""
-    return _own_array(tokenizer.encode_batch_fast([text])[0].ids)
-
-
-def _encoded(tokenizer: Any, text: str) -> NDArray[Any]:
-    result = tokenizer.encode(text)
-    if hasattr(type(result), "ids_dlpack"):  # tokenizers 1.0 need not make an object of each id
-        return np.from_dlpack(result.ids_dlpack)
-    return _own_array(getattr(result, "ids", result))
-
-
-def _own_array(ids: Any) -> NDArray[np.int64]:
-    return as_integers(ids, "tokenize()").astype(np.int64)
+    fast = hasattr(type(tokenizer), "encode_batch_fast")
+    result = tokenizer.encode_batch_fast([text])[0] if fast else tokenizer.encode(text)
+    ids = as_integers(getattr(result, "ids", result), "tokenize()").astype(np.int64)
+    pads = hasattr(result, "attention_mask") and getattr(tokenizer, "padding", True)
+    return ids[np.array(result.attention_mask, bool)] if pads else ids
 
 
 def ids_column(pipe: IterPipe) -> Any:
