@@ -24,7 +24,8 @@ class AudioDecoder(MediaStage):
 
     Args:
         mono: give the mean of the channels, as `[time]`. Otherwise the shape is `[channels, time]`.
-        seconds: decode only so much. A shorter recording is filled up with silence at its end.
+        seconds: decode only so much. A shorter recording is filled up with silence at its end. A lossy
+            file is still read whole, since only its packets tell its true length.
         crop: where those seconds lie: "random", "center", or None for the start.
         input_col: as for `decode_image`.
         max_seconds: more is refused before it is decoded. With over 8 channels at 48 kHz, or as many

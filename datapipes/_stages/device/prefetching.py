@@ -99,7 +99,7 @@ def read_ahead(ctx: ReadContext, source: Cursor, buffer_size: int) -> Cursor:
 
 
 class Unpaused:
-    """torchdata's controls of a thread. Ours waits by itself when its buffer is full, and ends with its pass."""
+    """torchdata's controls of a thread. Ours waits when its buffer is full, and ends with its pass."""
 
     def pause(self) -> None:
         """Does nothing."""

@@ -89,7 +89,8 @@ class ImageDecoder(_ImageStage):
             pixel left is dropped, together with those entries and its mask in each list or stack of masks.
             Without it, every box stays.
         apply_exif_orientation: False takes the pixels as they are stored, and not as a viewer shows them.
-        max_pixels: a larger image is refused before it is decoded. The default is Pillow's limit.
+        max_pixels: a larger image is refused before it is decoded. The default is Pillow's own limit, twice
+            `PIL.Image.MAX_IMAGE_PIXELS`, which also holds for every file but an ordinary JPEG.
         on_error: as for `map`.
 
     >>> red = b"P6 1 1 255\\n" + bytes([255, 0, 0])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import interpolate
 
 from datapipes._formats.jpeg import Pixels
 from datapipes._formats.photos import ORIENTATIONS, Photo, upright
@@ -74,13 +75,11 @@ def _by_torch(pixels: Pixels, rows: Span, columns: Span) -> Pixels:
     """Several times quicker than Pillow, on a dense batch, and quickest if that has the channels last."""
     part, size = pixels[rows.start : rows.stop, columns.start : columns.stop], (rows.resized, columns.resized)
     if part.shape[:2] != size:
-        if part.strides[2] == 1:
-            batch = part.copy().reshape(1, *part.shape).transpose(0, 3, 1, 2)
+        if part.strides[2] == 1:  # torch warns of memory that it could not write to
+            batch = np.require(part, requirements=["C", "W"]).reshape(1, *part.shape).transpose(0, 3, 1, 2)
         else:
             batch = part.transpose(2, 0, 1)[None].copy()
-        resized = torch.nn.functional.interpolate(
-            torch.from_numpy(batch), size, mode="bilinear", antialias=True
-        )
+        resized = interpolate(torch.from_numpy(batch), size, mode="bilinear", antialias=True)
         part = resized.numpy()[0].transpose(1, 2, 0)
     return part[rows.skipped : rows.skipped + rows.size, columns.skipped : columns.skipped + columns.size]
 

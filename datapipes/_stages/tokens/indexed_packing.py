@@ -86,7 +86,7 @@ class IndexedPacker(Stage[Row]):
     def _layout(self, ctx: ReadContext) -> Layout:
         def measured(
             _: PlannedInput,
-        ) -> Documents:  # outside the pass, whose counts and seeds it must not touch
+        ) -> Documents:  # outside the pass, so as to leave its counts alone
             source = PlannedInput(ReadContext(Seeds(0)), self, "pack()")
             return Documents(source, self._format, self._given, label(self))
 
@@ -153,9 +153,9 @@ class IndexedPacker(Stage[Row]):
                     example = form.example(document)
                     if (found := len(example[TOKENS])) != size:
                         raise ValueError(
-                            f"A document has {max(found - form.ends, 0):,} tokens, and its length was given as "
-                            f"{size - form.ends:,}. Pass lengths= with the counts after every map(), without "
-                            "eos_id, in the order before shuffle()."
+                            f"A document has {max(found - form.ends, 0):,} tokens, and its length was given "
+                            f"as {size - form.ends:,}. Pass lengths= with the counts after every map(), "
+                            "without eos_id, in the order before shuffle()."
                         )
                     loaded.append(form.cut(example, start, stop))
                 except Exception as error:

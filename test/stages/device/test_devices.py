@@ -128,7 +128,9 @@ def test_bad_arguments_are_named():
 
 
 @pytest.mark.parametrize("make", [items, lanes, fed, with_work_in_the_tail])
-@pytest.mark.parametrize("add", [lambda pipe: pipe.pin_memory().to_device("cpu"), Overlapped])
+@pytest.mark.parametrize(
+    "add", [Overlapped, pytest.param(lambda pipe: pipe.pin_memory().to_device("cpu"), marks=pytest.mark.full)]
+)
 def test_the_stages_change_neither_data_nor_states(make, add):
     services = {name: WITHOUT_THREADS[name] for name in ("in process", "1 process")}
     expected = check_promises(lambda: add(make()), services)[0]

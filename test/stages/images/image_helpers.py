@@ -3,9 +3,13 @@
 import io
 
 import numpy as np
+import pytest
+from conformance import SERVICES
 from PIL import Image
 
 from datapipes.iter import IterableWrapper
+
+SOME_OR_ALL = [{"1 process": SERVICES["1 process"]}, pytest.param(SERVICES, marks=pytest.mark.full)]
 
 
 def textured(height, width, seed=0):

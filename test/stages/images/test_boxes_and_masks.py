@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from conformance import check_promises
-from image_helpers import decoded, saved, textured
+from image_helpers import SOME_OR_ALL, decoded, saved, textured
 from PIL import Image, ImageOps
 
 from datapipes.iter import IterableWrapper
@@ -177,6 +177,14 @@ def test_a_mask_file_keeps_its_class_numbers():
     assert np.array_equal(result[".a.png"], CLASSES) and np.array_equal(result[".b.png"], [deep] * 2)
 
 
+def test_the_channels_of_a_mask_are_not_taken_for_its_objects():
+    colours = Image.fromarray(np.dstack([CLASSES] * 3))
+    for mask in (colours, saved(colours, "PNG")):
+        item = {"image": PNG, "boxes": BOXES[:3], "labels": [0, 1, 2], "seg": mask}
+        result = followed(item, 64, "center", 0, masks="seg")
+        assert result["labels"] == [1] and result["seg"].shape == (3, 64, 64)
+
+
 def test_without_labels_every_box_stays():
     result = followed(sample(), 64, "center", 0, labels=None)
     assert result["boxes"].shape == (5, 4) and len(result["masks"]) == len(result["labels"]) == 5
@@ -200,6 +208,8 @@ def test_nested_columns_and_an_image_without_objects():
     [
         ({"boxes": [[50, 50, 20, 20]] * 5}, "as COCO's do"),
         ({"boxes": [[1, 2, 3]]}, r"shape \(count, 4\)"),
+        ({"boxes": np.divide(BOXES, [WIDTH, HEIGHT] * 2)}, "shares of its image"),
+        ({"masks": instances()[:3]}, "masks='masks' must have an entry for each of 5 boxes"),
         ({"labels": [1, 2]}, "an entry for each of 5 boxes"),
         ({"seg": CLASSES[1:]}, "height and width"),
     ],
@@ -209,7 +219,8 @@ def test_wrong_targets_are_explained(change, message):
         followed(sample() | change, 32, None, 0)
 
 
-def test_crops_with_targets_are_the_same_on_every_service():
+@pytest.mark.parametrize("services", SOME_OR_ALL)
+def test_crops_with_targets_are_the_same_on_every_service(services):
     def pipe():
         samples = IterableWrapper([sample()] * 5).shuffle().sharding_filter()
         samples = samples.decode_image(None, input_col="image", max_side=85, boxes="boxes", masks="seg")
@@ -217,5 +228,5 @@ def test_crops_with_targets_are_the_same_on_every_service():
             16, "random_resized", True, "image", boxes="boxes", masks="seg", labels="labels"
         )
 
-    first, second = check_promises(pipe)
+    first, second = check_promises(pipe, services)
     assert not torch.equal(first[0]["seg"], second[0]["seg"])

@@ -11,7 +11,7 @@ import torch
 from conformance import check_promises
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from image_helpers import centered, decoded, levels_apart, opened, resized, saved, textured
+from image_helpers import SOME_OR_ALL, centered, decoded, levels_apart, opened, resized, saved, textured
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService
@@ -382,7 +382,8 @@ def from_parquet(folder):
 @pytest.mark.parametrize(
     "write", [from_tar, *(pytest.param(each, marks=pytest.mark.full) for each in (from_paths, from_parquet))]
 )
-def test_it_follows_each_source_on_every_service(write, tmp_path):
+@pytest.mark.parametrize("services", SOME_OR_ALL)
+def test_it_follows_each_source_on_every_service(write, services, tmp_path):
     source, input_col, label = write(tmp_path)
     image = input_col[0] if isinstance(input_col, list) else input_col
 
@@ -390,7 +391,7 @@ def test_it_follows_each_source_on_every_service(write, tmp_path):
         samples = source().shuffle().sharding_filter().decode_image(36, *crop, input_col=input_col)
         return samples.map(lambda sample: (sample[image], int(sample[label]))).batch(4).collate()
 
-    first, second = check_promises(lambda: pipe("random_resized", True))
+    first, second = check_promises(lambda: pipe("random_resized", True), services)
     assert not any(torch.equal(a, b) for a in first[0][0] for b in second[0][0])
     samples = [sample for batch in DataLoader2(pipe()) for sample in zip(*batch)]
     assert sorted(number for _, number in samples) == list(range(len(FILES)))
@@ -424,10 +425,11 @@ def test_a_jpeg_with_changed_bytes_is_refused_or_gives_what_pillow_gives(kind):
     assert 0 < accepted < 120  # both outcomes were seen
 
 
-def test_skipping_and_normalising_leave_the_batches_the_same_on_any_workers():
+@pytest.mark.parametrize("services", SOME_OR_ALL)
+def test_skipping_and_normalising_leave_the_batches_the_same_on_any_workers(services):
     def pipe():
         images = IterableWrapper([*FILES, b""]).shuffle().sharding_filter()
         images = images.decode_image(8, "random_resized", on_error="skip")
         return images.batch(3).collate().normalize_image()
 
-    assert [list(map(len, epoch)) for epoch in check_promises(pipe)] == [[3, 3, 1]] * 2
+    assert [list(map(len, epoch)) for epoch in check_promises(pipe, services)] == [[3, 3, 1]] * 2

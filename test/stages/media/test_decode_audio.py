@@ -199,7 +199,7 @@ def test_every_form_of_a_file_gives_the_same(tmp_path):
         ({"sample_rate": 0}, "sample_rate must be at least 1"),
         ({"crop": "random"}, "needs seconds="),
         ({"seconds": 1, "crop": "random_resized"}, "crop must be"),
-        ({"seconds": -1}, "seconds must be a number above 0"),
+        ({"seconds": -1}, "seconds must be a positive number"),
         ({"mono": 5.0}, "mono must be"),
     ],
 )

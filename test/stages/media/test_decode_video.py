@@ -135,7 +135,8 @@ def noisy(number):
     return pixels
 
 
-@pytest.mark.parametrize("kind", ["mp4", "matroska"])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mp4", pytest.param("matroska", marks=pytest.mark.full)])
 def test_a_clip_of_a_long_video_reads_the_index_and_little_more_than_its_packets(kind):
     data = video("h264", kind, range(0, 60_000, 40), draw=noisy)
     with av.open(io.BytesIO(data)) as container:
@@ -150,6 +151,7 @@ def test_a_clip_of_a_long_video_reads_the_index_and_little_more_than_its_packets
         assert len(file.reads) < 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [iter, DataLoader2])
 def test_a_clip_in_a_remote_tar_fetches_only_what_it_needs(run, tmp_path, monkeypatch):
     monkeypatch.setenv("DATAPIPES_CACHE_DIR", str(tmp_path / "cache"))

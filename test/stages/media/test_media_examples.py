@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from test_examples import figures, run
 
+pytestmark = pytest.mark.slow
+
 
 def needs(path, package):
     missing = not Path(path).exists() and os.environ.get("CI") != "true"

@@ -72,7 +72,8 @@ def test_a_row_loads_only_its_own_documents():
     assert loaded == [481, 482, 483]
 
 
-@pytest.mark.parametrize("split", [True, False])
+@pytest.mark.parametrize("split", [True, pytest.param(False, marks=pytest.mark.full)])
+@pytest.mark.slow
 def test_large_tables_are_made_once_and_mended(tmp_path, cache, split):
     lengths = np.random.default_rng(0).integers(0, 4, 140_000)
     data = [np.full(length, number % 60_000) for number, length in enumerate(lengths)]

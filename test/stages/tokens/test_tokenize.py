@@ -1,6 +1,8 @@
 """`tokenize`, with the installed version of tokenizers."""
 
+import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,6 +29,19 @@ def test_the_ids_take_the_place_of_the_text(tokenizer):
     assert [row["text"].tolist() for row in ROWS.tokenize(tokenizer, "text")] == IDS
     both = ROWS.tokenize(tokenizer, "text", "input_ids")
     assert [(row["text"], row["input_ids"].tolist()) for row in both] == list(zip(TEXTS, IDS))
+
+
+def test_a_tokenizers_padding_is_left_out(tmp_path):
+    spec = json.loads((path := Path(tokenizer_file(tmp_path))).read_text())
+    padding = {"strategy": {"Fixed": 8}, "direction": "Left", "pad_id": 1, "pad_type_id": 0, "pad_token": "?"}
+    path.write_text(json.dumps(spec | {"padding": padding}))
+    assert (tokenizer := Tokenizer.from_file(str(path))).padding is not None
+    assert [ids.tolist() for ids in IterableWrapper(TEXTS).tokenize(tokenizer)] == IDS
+
+
+def test_a_column_of_lengths_lets_each_row_tokenize_only_its_own_texts(tokenizer):
+    rows = ROWS.tokenize(tokenizer, "text").pack_indexed(4, pad_id=9, lengths="size")
+    assert [row["input_ids"].tolist() for row in rows] == [[0, 2, 3, 0], [0, 3, 1, 4], [2, 0, 4, 9]]
 
 
 def test_a_packer_finds_the_ids(tokenizer):
