@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import io
 import itertools
 import random
 import statistics
@@ -13,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import av
+import psutil
 import torch
 
+from benchmarks.remote.bucket import serving
 from dataloader2 import DataLoader2, MultiProcessingReadingService
-from datapipes.iter import IterableWrapper
+from datapipes.iter import IterableWrapper, TarSource, write_tar_shards
 
 FOOTAGE = Path("/usr/lib/python3/dist-packages/imageio/resources/images/cockatoo.mp4")
 FRAMES, STRIDE, RATE, SIZE, BATCH, WORKERS = 16, 4, 30, 224, 2, 2
@@ -41,8 +42,8 @@ def _counted(loader: Any) -> Iterator[float]:
         yield BATCH
 
 
-def ours(folder: Path) -> Iterator[float]:
-    paths = IterableWrapper([str(folder / "clip.mp4")] * _CLIPS).sharding_filter()
+def ours(path: Path) -> Iterator[float]:
+    paths = IterableWrapper([str(path)] * _CLIPS).sharding_filter()
     pipe = paths.decode_video(FRAMES, SIZE, RATE / STRIDE).batch(BATCH).collate()
     with DataLoader2(pipe, reading_service=MultiProcessingReadingService(WORKERS), seed=0) as loader:
         yield from _counted(loader)
@@ -61,6 +62,7 @@ def by_decord(path: str) -> torch.Tensor:
 
 
 def by_torchcodec(path: str) -> torch.Tensor:
+    """Its own `Resize` is slower than resizing afterwards."""
     from torchcodec.decoders import VideoDecoder
 
     decoder = VideoDecoder(path, seek_mode="approximate", num_ffmpeg_threads=1)
@@ -79,10 +81,8 @@ class Clips(torch.utils.data.Dataset):
         return self.load(self.path)
 
 
-def under_torch(load: Callable[[str], torch.Tensor], folder: Path) -> Iterator[float]:
-    yield from _counted(
-        torch.utils.data.DataLoader(Clips(load, folder / "clip.mp4"), BATCH, num_workers=WORKERS)
-    )
+def under_torch(load: Callable[[str], torch.Tensor], path: Path) -> Iterator[float]:
+    yield from _counted(torch.utils.data.DataLoader(Clips(load, path), BATCH, num_workers=WORKERS))
 
 
 def loaders() -> dict[str, Any]:
@@ -93,44 +93,49 @@ def loaders() -> dict[str, Any]:
     return {"ours": ours, **found}
 
 
-class _Metered(io.FileIO):
-    reads = total = 0
-
-    def read(self, size: int = -1) -> bytes:
-        data = super().read(size)
-        self.reads, self.total = self.reads + 1, self.total + len(data)
-        return data
+def _lengthen(short: Path, long: Path) -> tuple[list[int], list[int]]:
+    """Repeats it for ten minutes, and gives the packets' sizes and the numbers of the key frames."""
+    with av.open(short) as source, av.open(long, "w") as target:
+        stream = target.add_stream_from_template(source.streams[0])
+        packets = [packet for packet in source.demux() if packet.size]
+        lap, laps = sum(packet.duration for packet in packets), 600 * RATE // len(packets)
+        for shift, packet in itertools.product(range(0, laps * lap, lap), packets):
+            copy = av.Packet(bytes(packet))
+            copy.pts, copy.dts, copy.duration = packet.pts + shift, packet.dts + shift, packet.duration
+            copy.time_base, copy.is_keyframe, copy.stream = packet.time_base, packet.is_keyframe, stream
+            target.mux(copy)
+    packets *= laps
+    return [each.size for each in packets], [
+        number for number, each in enumerate(packets) if each.is_keyframe
+    ]
 
 
 def bytes_read(footage: Path, folder: Path) -> None:
-    """Of ten minutes of video. A clip needs the packets from the key frame before it to its last frame."""
+    """For a clip of a long video in a tar. It needs the packets from the key frame before it to its end."""
     write(footage, folder / "short.mp4", 256)
-    for name in ("long.mp4", "long.mkv"):
-        with av.open(folder / "short.mp4") as source, av.open(folder / name, "w") as target:
-            stream = target.add_stream_from_template(source.streams[0])
-            packets = [packet for packet in source.demux() if packet.size]
-            lap, sizes = sum(packet.duration for packet in packets), []
-            for shift, packet in itertools.product(range(0, 600 * RATE // len(packets) * lap, lap), packets):
-                copy = av.Packet(bytes(packet))
-                copy.pts, copy.dts, copy.duration = packet.pts + shift, packet.dts + shift, packet.duration
-                copy.time_base, copy.is_keyframe, copy.stream = packet.time_base, packet.is_keyframe, stream
-                sizes.append(copy.size)
-                target.mux(copy)
-        size, span = (folder / name).stat().st_size, (FRAMES - 1) * STRIDE + 1
-        with av.open(folder / name) as container:  # Matroska's index has some 30 bytes for a key frame
-            keys = [number for number, packet in enumerate(container.demux()) if packet.is_keyframe]
-        index = size - sum(sizes) if name.endswith("mp4") else 30 * len(keys)
-        own, needed, reads = [], [], []
-        for first in random.Random(0).sample(range(len(sizes) - span), 40):
-            file = _Metered(folder / name)
-            list(IterableWrapper([file]).decode_video(FRAMES, 32, RATE / STRIDE, first / RATE))
-            key = max(number for number in keys if number <= first)
-            own.append((file.total - index) / sum(sizes[first : first + span]))
-            needed.append((file.total - index) / sum(sizes[key : first + span]))
-            reads.append(file.reads)
-        print(
-            f"A clip of {name} ({size / 1e6:.0f} MB): the index of {index / 1e3:.0f} KB and "
-            f"{statistics.mean(needed):.2f} times the packets that it needs (at most {max(needed):.2f}), or "
-            f"{statistics.mean(own):.2f} times those of its own span (at most {max(own):.2f}), in "
-            f"{statistics.median(reads):.0f} reads"
-        )
+    span = (FRAMES - 1) * STRIDE + 1
+    for kind in ("mp4", "mkv"):
+        sizes, keys = _lengthen(folder / "short.mp4", long := folder / f"long.{kind}")
+        # Matroska's index has some 30 bytes for a key frame.
+        index = long.stat().st_size - sum(sizes) if kind == "mp4" else 30 * len(keys)
+        (shard,) = write_tar_shards([{kind: long.read_bytes()}], folder / f"{kind}-%d.tar")
+        with serving(folder, 0, 1e10) as bucket:
+            places = {
+                "local": (shard, lambda: psutil.Process().io_counters().read_chars),
+                "remote": (f"{bucket.url}/bucket/{kind}-0.tar", lambda: bucket.sent.value),
+            }
+            for place, (path, counter) in places.items():
+                source, needed, shown = TarSource([path]), [], []
+                list(source.decode_video(1, 32))  # loads the tar's index
+                for first in random.Random(0).sample(range(len(sizes) - span), 20):
+                    before = counter()
+                    list(source.decode_video(FRAMES, 32, RATE / STRIDE, first / RATE))
+                    read, key = counter() - before - index, max(key for key in keys if key <= first)
+                    needed.append(read / sum(sizes[key : first + span]))
+                    shown.append(read / sum(sizes[first : first + span]))
+                print(
+                    f"A clip of {sum(sizes) / 1e6:.0f} MB of {kind} in a {place} tar: the index of "
+                    f"{index / 1e3:.0f} KB and {statistics.mean(needed):.2f} times the packets that it needs "
+                    f"(at most {max(needed):.2f}), or {statistics.mean(shown):.2f} times those of its own "
+                    f"span (at most {max(shown):.2f})"
+                )

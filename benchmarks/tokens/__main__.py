@@ -152,7 +152,12 @@ def main() -> None:
                 for what in max(results, key=len):
                     values = sorted(each[what] for each in results if each)
                     spread = f"{values[0]:.3g} to {values[-1]:.3g}"
-                    print(f"{row:7}{case:15}{statistics.median(values):8.3g} {what} ({spread})", flush=True)
+                    line = f"{row:7}{case:15}{statistics.median(values):8.3g} {what} ({spread})"
+                    pairs = [(each, first) for each, (first, *_) in zip(results, rounds) if each and first]
+                    if pairs and case != cases[0]:
+                        ratio = statistics.median(each[what] / first[what] for each, first in pairs)
+                        line += f", {ratio:.2f} times {cases[0]}"
+                    print(line, flush=True)
 
 
 if __name__ == "__main__":
