@@ -10,14 +10,13 @@ from datapipes._errors.masking import mask
 from datapipes._formats import mds
 from datapipes._sources.image_folder import EXTENSIONS, ImageFolderSource
 from datapipes._sources.indexed.csv_source import CsvSource
-from datapipes._sources.indexed.files import FileSource
-from datapipes._sources.indexed.finding import Listed, check_paths, data_paths, kind_of_file, list_paths
+from datapipes._sources.indexed.files import FileSource, listings
+from datapipes._sources.indexed.finding import Listed, check_paths, data_paths, kind_of_file
 from datapipes._sources.indexed.jsonl import JsonlSource
 from datapipes._sources.indexed.mds import MdsSource
 from datapipes._sources.indexed.parquet import ParquetSource
 from datapipes._sources.indexed.source import Source
 from datapipes._sources.indexed.splits import ALL, is_split, splits_of, usual_name
-from datapipes._sources.indexed.stored_listing import stored_listing
 from datapipes._sources.indexed.tar import TarSource
 from datapipes._sources.indexed.tokens import TokenSource
 
@@ -32,7 +31,7 @@ _SOURCES: dict[str, Any] = {
     "images": ImageFolderSource,
     "files": FileSource,
 }
-_FORMATS = {kind: name for name, source in _SOURCES.items() for kind in source.extensions} | {".mds": "mds"}
+_FORMATS = {kind: name for name, source in _SOURCES.items() for kind in source.extensions}
 
 
 class DatasetInfo:
@@ -53,15 +52,14 @@ class DatasetInfo:
         self, path: Any, split: str | None = None, storage_options: dict[str, Any] | None = None
     ) -> None:
         self._paths, self._split, self._options = check_paths(path), split, dict(storage_options or {})
-        stored = stored_listing(self._paths[0], self._options) if len(self._paths) == 1 else None
-        listings = [stored] if stored else list_paths(self._paths, self._options)
+        listed = listings(self._paths, self._options)
         #: One of "mds", "tar", "parquet", "tokens", "jsonl", "csv", "images" (by class) and "files".
-        self.format: str = _format_of(listings)
+        self.format: str = _format_of(listed)
         #: The splits that the names state, in sorted order.
         self.splits: list[str] = sorted(
-            {name for each in listings for name in _splits(each, self.format) if name}
+            {name for each in listed for name in _splits(each, self.format) if name}
         )
-        files = self._made(allow_pickle=True, length=1)._found().files
+        files = self._made({}, allow_pickle=True, length=1)._found().files
         #: The names of the data files, without their sidecars.
         self.files: list[str] = [file.name for file in files]
         #: Their size, as they are stored.
@@ -82,37 +80,31 @@ class DatasetInfo:
 
     def source(self, **arguments: Any) -> Source[Any]:
         """A new source of `files`. `on_error` is left out for a format that has no damaged items."""
-        return self._made(on_error=arguments.pop("on_error", "raise"), _required=arguments)
+        return self._made(arguments, on_error=arguments.pop("on_error", "raise"))
 
-    def _made(self, _required: dict[str, Any] | None = None, **optional: Any) -> Any:
-        kind = _SOURCES[self.format]
-        taken = {
-            name: value for name, value in optional.items() if name in inspect.signature(kind).parameters
-        }
-        paths = self._paths[0] if len(self._paths) == 1 else self._paths
+    def _made(self, arguments: dict[str, Any], **optional: Any) -> Any:
+        """Of the `optional` arguments, the source gets those that it takes."""
+        kind, paths = _SOURCES[self.format], self._paths[0] if len(self._paths) == 1 else self._paths
+        taken = {name: optional[name] for name in optional.keys() & inspect.signature(kind).parameters}
         return kind(
-            paths,
-            **{"split": self._split or ALL, "storage_options": self._options, **taken, **(_required or {})},
+            paths, **{"split": self._split or ALL, "storage_options": self._options} | taken | arguments
         )
 
 
-def _format_of(listings: list[Listed]) -> str:
-    visible = [path for listed in listings for path in listed.visible()]
+def _format_of(listed: list[Listed]) -> str:
+    if [path for each in listed for path in each.visible()] == [mds.INDEX]:
+        return "mds"
     paths = [
-        path
-        for listed in listings
-        for path in (listed.files if listed.folder is None else data_paths(listed, ()))
+        path for each in listed for path in (each.files if each.folder is None else data_paths(each, ()))
     ]
     counts = Counter(_FORMATS.get(kind_of_file(path), "files") for path in paths)
-    if counts["mds"] or visible == [mds.INDEX]:
-        return "mds"
     formats = [name for name in _SOURCES if name != "files" and counts[name]]
     # A few tables among many pictures or sounds only describe those.
-    if formats and (formats[0] in ("tar", "parquet") or 3 * counts["files"] <= 2 * len(paths) + 2):
+    if formats and (formats[0] in ("mds", "tar", "parquet") or 3 * counts["files"] <= 2 * len(paths) + 2):
         return formats[0]
     images = [path for path in paths if path.lower().endswith(EXTENSIONS)]
     classes = {path.rpartition("/")[0] for path in images if not is_split(path.rpartition("/")[0])} - {""}
-    by_class = len(listings) == 1 and not listings[0].pattern and len(classes) > 1
+    by_class = len(listed) == 1 and not listed[0].pattern and len(classes) > 1
     return "images" if by_class and 2 * len(images) > len(paths) else "files"
 
 
@@ -122,6 +114,4 @@ def _splits(listed: Listed, form: str) -> list[str | None]:
     if form == "images":
         top = {path.partition("/")[0] for path in listed.files if path.count("/") > 1}
         return [usual_name(name) for name in top if is_split(name)]
-    return splits_of(
-        data_paths(listed, (".mds",) if form == "mds" else _SOURCES[form].extensions, form == "files")
-    )
+    return splits_of(data_paths(listed, _SOURCES[form].extensions, loose=form == "files"))

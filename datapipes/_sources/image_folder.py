@@ -18,10 +18,10 @@ from datapipes._core.context import ReadContext
 from datapipes._core.index import Fetch, Index, Location, Trace
 from datapipes._errors.masking import mask
 from datapipes._random.permutation import Places
-from datapipes._sources.indexed.files import LooseFiles
+from datapipes._sources.indexed.files import LooseFiles, listings
 from datapipes._sources.indexed.finding import Found, Listed
 from datapipes._sources.indexed.open_chunks import OpenChunks
-from datapipes._sources.indexed.splits import ALL, is_split, usual_name
+from datapipes._sources.indexed.splits import ALL, is_split, training_names, usual_name
 from datapipes._sources.listing import Listing, as_path, is_hidden
 from datapipes._state.identity import Identity, sizes_identity
 from datapipes._store.data_file import data_file
@@ -34,8 +34,9 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
     """Yield `(path, label)` for the images in the folders of `root`, as torchvision's `ImageFolder` does.
 
     The folders in sorted order are the classes, numbered from 0. A validation or test folder gets the labels
-    of the `train` folder beside it, even if it lacks some classes. The files are listed once, when the source
-    is made. `column`, `where` and `split_by` know `"path"`, `"label"` and `"class"`.
+    of the training folder beside it, as `val2017` does of `train2017`, even if it lacks some classes. The files
+    are listed once, when the source is made.
+    `column`, `where` and `split_by` know `"path"`, `"label"` and `"class"`.
 
     Args:
         root: a folder. If it is a URL, an item has the image's bytes in place of its path.
@@ -68,19 +69,17 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
         self._is_remote = "://" in path
         self._paths = [path.rstrip("/") if self._is_remote else os.path.abspath(os.path.expanduser(path))]
         self.root = mask(self._paths[0]) if self._is_remote else self._paths[0]
-        listed, *others = self._listings(self._paths)
+        listed, *others = listings(self._paths, self._options)
         if others or listed.pattern or listed.folder is None:
             raise FileNotFoundError(
                 f"{self.root!r} is no folder. Pass the one that has a folder for each class."
             )
         folders = _chosen_splits(listed, split, classes)
-        endings = tuple(
-            each.lower() for each in ([extensions] if isinstance(extensions, str) else extensions)
-        )
+        endings = tuple(map(str.lower, [extensions] if isinstance(extensions, str) else extensions))
         files = _files_by_class(listed, folders, endings)
         #: The names of the folders, by label.
-        self.classes: list[str] = list(
-            self._own_or_trainings(listed, folders, list(files)) if classes is None else classes
+        self.classes: list[str] = (
+            self._classes(listed, folders, list(files)) if classes is None else list(classes)
         )
         if unknown := sorted(files.keys() - set(self.classes)):
             raise ValueError(f"{self.root!r} has folders that are not in classes=, such as {unknown[0]!r}.")
@@ -104,15 +103,13 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
     def __len__(self) -> int:
         return self._chosen_length(int(self._ends[-1]))
 
-    def _own_or_trainings(self, listed: Listed, folders: list[str], own: list[str]) -> list[str]:
+    def _classes(self, listed: Listed, folders: list[str], own: list[str]) -> list[str]:
         """The classes. Those of a split are the training split's, unless it has none of them."""
         above, name = os.path.split(self._paths[0])
-        if folders == [""] and not (is_split(name) and usual_name(name) != "train"):
-            return own
-        found = (
-            self._classes_at(f"{above}/{train}") if folders == [""] else _subfolders(listed, train + "/")
-            for train in ("train", "training", "Train", "Training")
-        )
+        if folders == [""]:
+            found = (self._classes_at(f"{above}/{each}") for each in training_names(name))
+        else:
+            found = (_subfolders(listed, each + "/") for each in training_names("test"))
         theirs: list[str] = next(filter(None, found), [])
         if not (shared := set(own) & set(theirs)):
             return own
@@ -125,7 +122,9 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
 
     def _classes_at(self, folder: str) -> list[str]:
         try:
-            return _subfolders(self._listings([folder])[0] if self._is_remote else Listed(folder, {}), "")
+            return _subfolders(
+                listings([folder], self._options)[0] if self._is_remote else Listed(folder, {}), ""
+            )
         except (FileNotFoundError, PermissionError):
             return []
 
@@ -135,7 +134,7 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
     def _find(self) -> Found:
         names = list(self._listing)
         if self._is_remote:
-            return Found(list(map(self._listings(self._paths)[0].file, names)), names)
+            return Found(list(map(listings(self._paths, self._options)[0].file, names)), names)
         return Found([data_file(os.path.join(self.root, name), {}) for name in names], names)
 
     def _select(self, chunks: OpenChunks, places: Places) -> Fetch:
@@ -161,9 +160,7 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
     def _identity(self) -> Identity:
         if (identity := self._known.identity) is None:
             names = list(self._listing)
-            identity = sizes_identity(
-                [] if self._is_remote else [os.path.join(self.root, name) for name in names]
-            )
+            identity = {} if self._is_remote else sizes_identity([os.path.join(self.root, n) for n in names])
             identity.update(
                 files=len(names),
                 names=crc32("\0".join(names).encode(errors="replace")),
@@ -203,9 +200,7 @@ def _subfolders(listed: Listed, prefix: str) -> list[str]:
         names = {name for name, slash, _ in below if slash}
     else:
         folder = os.path.join(listed.path, prefix)
-        names = (
-            {entry.name for entry in os.scandir(folder) if entry.is_dir()} if os.path.isdir(folder) else set()
-        )
+        names = set(next(os.walk(folder), ("", [], []))[1])
     return sorted(name for name in names if not is_hidden(name))
 
 
@@ -218,10 +213,8 @@ def _chosen_splits(listed: Listed, split: str | None, classes: Sequence[str] | N
         return [""]
     if not are_splits and split in (ALL, "train"):
         return [""]
-    if chosen := [
-        name for name in splits if split == ALL or (split and usual_name(name) == usual_name(split))
-    ]:
-        return [name + "/" for name in chosen]
+    if chosen := [name + "/" for name in splits if split and usual_name(split) in (ALL, usual_name(name))]:
+        return chosen
     raise ValueError(
         f"{listed.name} has folders for the splits {splits}. Pass one of them as split=, or 'all', and not "
         f"{split!r}. If they are classes, name all in classes=."

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dataloader2 import DataLoader2
-from datapipes._formats import parquet_batches
+from datapipes._formats import parquet
 from datapipes.iter import FileLister, IterableWrapper
 from datapipes.testing import assert_resumes
 from reading_service import MultiProcessingReadingService
@@ -85,7 +85,7 @@ def test_decoding_fewer_rows_at_once_does_not_show(tmp_path, monkeypatch, batch_
         {"s": "ab"[n % 2] * 50, "l": ["c" * 40] * (n % 3), "d": {"t": str(n), "n": n}} for n in range(100)
     ]
     pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "a.parquet")
-    monkeypatch.setattr(parquet_batches, "_BYTES_AT_ONCE", 1000)
+    monkeypatch.setattr(parquet, "_BYTES_AT_ONCE", 1000)
     assert list(FileLister(path).read_parquet()) == rows
     batches = [batch.to_pylist() for batch in FileLister(path).read_parquet(batch_size=batch_size)]
     assert batches == [rows[start : start + batch_size] for start in range(0, 100, batch_size)]
@@ -96,7 +96,7 @@ def test_a_dictionary_is_measured_without_decoding_it(tmp_path, checksum):
     table = pa.table({"s": [f"{n % 300:010}" for n in range(1000)]})
     pq.write_table(table, path := str(tmp_path / "a.parquet"), write_page_checksum=checksum)
     chunk = pq.read_metadata(path).row_group(0).column(0)
-    assert parquet_batches._dictionary_size(path, chunk) == (300 * (4 + 10), 300)
+    assert parquet._dictionary_size(path, chunk) == (300 * (4 + 10), 300)
 
 
 def test_leaving_a_file_is_quiet_once_pyarrow_is_torn_down(tmp_path, monkeypatch):

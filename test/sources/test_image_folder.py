@@ -97,6 +97,12 @@ def test_splits_share_the_labels_of_the_training_split(tmp_path, remote):
     assert ImageFolderSource(root, split="all", classes=[*train.classes, "dog"]).targets == [0, 1, 1, 2, 2, 3]
 
 
+@pytest.mark.parametrize("names", [("seg_train", "seg_test"), ("train2017", "val2017"), ("Training", "Test")])
+def test_a_split_finds_the_training_folder_whose_name_differs_by_that_word(tmp_path, names):
+    write(tmp_path, f"{names[0]}/bus/1.jpg", f"{names[0]}/cat/1.jpg", f"{names[1]}/cat/1.jpg")
+    assert ImageFolderSource(tmp_path / names[1]).targets == [1]
+
+
 def test_images_are_selected_by_their_listing(root):
     cats = ImageFolderSource(root).where([("class", "==", "cat")]).select([2, 0])
     assert list(cats) == [wanted(root)[7], wanted(root)[5]] and cats.targets == cats.column(

@@ -145,7 +145,7 @@ def test_statistics_never_hide_a_row_that_passes(data):
 
 
 def test_nulls_and_rows_of_many_chunks_come_in_any_order(data, monkeypatch):
-    monkeypatch.setattr("datapipes._formats.parquet_batches._BYTES_AT_ONCE", 500)
+    monkeypatch.setattr("datapipes._formats.parquet._BYTES_AT_ONCE", 500)
     values = {"i": int, "f": float, "b": bool, "s": str, "raw": bytes, "list": lambda n: [n]}
     rows = [
         {f"{name}{step}": make(n) if n % step else None for step in (2, 3) for name, make in values.items()}

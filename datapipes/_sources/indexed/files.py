@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import functools
+import json
+import os
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import numpy as np
 
@@ -12,22 +15,67 @@ from datapipes._core.base import label
 from datapipes._core.index import Fetch
 from datapipes._errors.checks import require
 from datapipes._errors.errors import Origin
-from datapipes._formats.index_file import Arrays
+from datapipes._errors.masking import mask
+from datapipes._formats.index_file import Arrays, index_pieces, parse_index
 from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog, bounds_name
-from datapipes._sources.indexed.finding import Found, Listed, find_files, list_paths
+from datapipes._sources.indexed.finding import Found, Listed, find_files, is_http, list_paths
 from datapipes._sources.indexed.indexing import Indexer
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.remote_spans import Spans
 from datapipes._sources.indexed.spans import SpanSource, read_spans
-from datapipes._sources.indexed.stored_listing import store_listing, stored_listing
 from datapipes._sources.selection.conditions import Condition
 from datapipes._sources.selection.fields import check_known
 from datapipes._sources.selection.selectable import Block
-from datapipes._store.data_file import DataFile
+from datapipes._store.atomic import FOLDER, atomic
+from datapipes._store.data_file import DataFile, data_file, remote_file
 from datapipes._store.members import ranged
+from datapipes._store.storage import storage_of
+from datapipes._store.store import Status
 
 T_co = TypeVar("T_co", covariant=True)
+
+_LISTING = f"{FOLDER}/files.index"
+_SECOND = 10**9
+
+
+def _store_listing(listed: Listed, options: dict[str, Any]) -> None:
+    """The index has the folder as its stamp, and each file's path, size, date and ETag as deflated JSON."""
+    rows = [[path, *listed.file(path).status[:3]] for path in listed.visible()]
+    arrays = {"files": np.frombuffer(zlib.compress(json.dumps(rows).encode()), np.uint8)}
+    folder = listed.path.rstrip("/")
+    data = b"".join(index_pieces(mask(folder), arrays))
+    if (storage := storage_of(folder, options)) is not None:
+        storage.write(f"{folder}/{_LISTING}", data)
+    else:
+        with atomic(os.path.join(folder, _LISTING)) as file:
+            file.write(data)
+
+
+def _stored_listing(url: str, options: dict[str, Any]) -> Listed | None:
+    """One that was copied from another folder has its files' dates there, and so serves only over HTTP."""
+    folder, storage = url.rstrip("/"), storage_of(url, options)
+    if storage is None or any(mark in url for mark in "*?{"):
+        return None
+    try:
+        stored = parse_index(b"".join(data_file(f"{folder}/{_LISTING}", options).pieces()))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):  # S3 may say the last of a missing key
+        return None
+    if stored is None or not (is_http(url) or stored.stamp == mask(folder)):
+        return None
+    files: dict[str, Any] = {}
+    for path, size, modified, etag in json.loads(zlib.decompress(stored.arrays["files"].tobytes())):
+        if is_http(url):  # which keeps whole seconds
+            modified = modified and modified // _SECOND * _SECOND
+        address = f"{folder}/{quote(path) if is_http(url) else path}"
+        files[path] = remote_file(address, Status(size, modified, etag), storage)
+    return Listed(url, files, (), folder)
+
+
+def listings(paths: list[str], options: dict[str, Any]) -> list[Listed]:
+    """As `list_paths`, but a remote folder's stored listing stands in for the server's."""
+    stored = _stored_listing(paths[0], options) if len(paths) == 1 else None
+    return list_paths(paths, options) if stored is None else [stored]
 
 
 class _OneEach(Indexer):
@@ -48,11 +96,7 @@ class LooseFiles(SpanSource[T_co]):
         """
         for listed in list_paths(self._paths, self._options):
             if listed.folder is not None and not listed.pattern:
-                store_listing(listed, self._options)
-
-    def _listings(self, paths: list[str]) -> list[Listed]:
-        stored = stored_listing(paths[0], self._options) if len(paths) == 1 else None
-        return list_paths(paths, self._options) if stored is None else [stored]
+                _store_listing(listed, self._options)
 
     def _indexer(self) -> Indexer:
         return _OneEach(None, self._scan, self._known.cache)
@@ -95,9 +139,12 @@ def _read(file: DataFile) -> bytes:
         return stream.read()
 
 
-def _read_part(file: DataFile, start: int, stop: int) -> bytes:
-    with file.unchanged():
-        return file.read(start, stop)
+def _stream(file: DataFile) -> Any:
+    def read(start: int, stop: int) -> bytes:
+        with file.unchanged():
+            return file.read(start, stop)
+
+    return ranged(file.name, file.size, read)
 
 
 class FileSource(LooseFiles[dict[str, Any]]):
@@ -132,9 +179,8 @@ class FileSource(LooseFiles[dict[str, Any]]):
         self._endings = [extensions] if isinstance(extensions, str) else list(extensions)
 
     def _find(self) -> Found:
-        return find_files(
-            self._listings(self._paths), self._endings or self.extensions, self._split, loose=True
-        )
+        extensions = self._endings or self.extensions
+        return find_files(listings(self._paths, self._options), extensions, self._split, loose=True)
 
     def _select(self, chunks: OpenChunks, places: Places) -> Fetch:
         files = chunks.catalog.files
@@ -142,10 +188,7 @@ class FileSource(LooseFiles[dict[str, Any]]):
         def fetch(start: int, stop: int) -> list[Any]:
             wanted = places[start:stop].tolist()
             if "bytes" in chunks.partly_read:
-                contents: list[Any] = [
-                    ranged(files[n].name, files[n].size, functools.partial(_read_part, files[n]))
-                    for n in wanted
-                ]
+                contents: list[Any] = [_stream(files[place]) for place in wanted]
             else:
                 contents = self._contents_of(chunks, wanted)
             return [{"path": files[place].name, "bytes": data} for place, data in zip(wanted, contents)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -58,6 +59,7 @@ class MdsSource(SpanSource[dict[str, Any]]):
 
     _stage_name = "MdsSource"
     _unit = "sample"
+    extensions = (".mds",)
 
     def __init__(
         self,
@@ -188,17 +190,17 @@ def _checked_bounds(file: DataFile, head: bytes) -> NDArray[Any]:
 
 def _shard_files(listed: Listed, split: str | None, options: dict[str, Any]) -> list[DataFile]:
     """The shards that the outermost indexes name. One index may have been merged from those below it."""
-    indexes = [path for path in listed.visible() if os.path.basename(path) == mds.INDEX]
-    folders = {path.removesuffix(mds.INDEX) for path in indexes}
-    if not indexes:
+    folders = [
+        path.removesuffix(mds.INDEX) for path in listed.visible() if os.path.basename(path) == mds.INDEX
+    ]
+    if not folders:
         raise FileNotFoundError(f"There is no {mds.INDEX} of MDS shards at {listed.name}. Pass their folder.")
-    shards = []
-    for path in indexes:
-        folder = path.removesuffix(mds.INDEX)
-        if not any(folder[:end] in folders for end in range(len(folder))):
-            index = listed.file(path)
+    shards, known = [], set(folders)
+    for folder in folders:
+        if not any(folder[:end] in known for end in range(len(folder))):
+            index = listed.file(folder + mds.INDEX)
             shards += [
-                (folder, index, shard) for shard in mds.parse_index(index.name, b"".join(index.pieces()))
+                (folder, index, each) for each in mds.parse_index(index.name, b"".join(index.pieces()))
             ]
     if not shards:
         raise ValueError(f"The {mds.INDEX} at {listed.name} names no shard.")
@@ -213,9 +215,7 @@ def _shard_files(listed: Listed, split: str | None, options: dict[str, Any]) -> 
                 if listed.folder is not None and not listed.pattern:
                     file = listed.file(folder + name)
                 else:
-                    file = data_file(
-                        sibling_path(index.path, name.replace("{", "{{").replace("}", "}}")), options
-                    )
+                    file = data_file(sibling_path(index.path, re.sub("[{}]", r"\g<0>\g<0>", name)), options)
             except (KeyError, FileNotFoundError):
                 continue
             if file.size != size:

@@ -14,8 +14,7 @@ from datapipes._errors.checks import at_least, require
 from datapipes._formats import parquet
 from datapipes._formats.hive import partition_values
 from datapipes._formats.index_file import Arrays
-from datapipes._formats.parquet import ParquetFile
-from datapipes._formats.parquet_batches import read_batches
+from datapipes._formats.parquet import ParquetFile, read_batches
 from datapipes._formats.schemas import chosen_columns, conformed, one_schema
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.table_source import Table, TableSource

@@ -13,7 +13,7 @@ _SPELLINGS = {
     "test": ("test", "testing", "eval", "evaluation"),
 }
 _USUAL = {word: split for split, words in _SPELLINGS.items() for word in words}
-_WORD = re.compile(rf"(?<![^-._ 0-9])({'|'.join(_USUAL)})(?![^-._ 0-9])")
+_WORD = re.compile(rf"(?<![^-._ 0-9])({'|'.join(_USUAL)})(?![^-._ 0-9])", re.I)
 _SHARD = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}")
 
 
@@ -30,6 +30,13 @@ def split_in(name: str) -> str | None:
     """The split that the name of one file or folder states. That of a Hive partition states a column."""
     found = () if "=" in name else _WORD.findall(name.lower())
     return "_".join(dict.fromkeys(map(_USUAL.__getitem__, found))) or None
+
+
+def training_names(name: str) -> list[str]:
+    """What the training split's folder may be called beside that of another split."""
+    if split_in(name) not in ("validation", "test"):
+        return []
+    return [_WORD.sub(word, name) for word in ("train", "training", "Train", "Training", "TRAIN")]
 
 
 def splits_of(paths: Sequence[str]) -> list[str | None]:

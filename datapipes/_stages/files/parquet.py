@@ -17,8 +17,7 @@ from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, require
 from datapipes._formats.hive import Partitions, with_partitions
 from datapipes._formats.limits import MAX_CONTENTS
-from datapipes._formats.parquet import ParquetFile, read_footer
-from datapipes._formats.parquet_batches import in_batches_of, read_batches
+from datapipes._formats.parquet import ParquetFile, in_batches_of, read_batches, read_footer
 from datapipes._formats.schemas import check_same_columns, chosen_columns
 from datapipes._samples.copying import shallow_copy
 from datapipes._sources.listing import as_path, only_root
