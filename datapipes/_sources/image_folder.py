@@ -34,8 +34,9 @@ class ImageFolderSource(LooseFiles[tuple[Any, int]]):
     """Yield `(path, label)` for the images in the folders of `root`, as torchvision's `ImageFolder` does.
 
     The folders in sorted order are the classes, numbered from 0. A validation or test folder gets the labels
-    of the training folder beside it, as `val2017` does of `train2017`, even if it lacks some classes. The files
-    are listed once, when the source is made.
+    of the training folder beside it, as `val2017` does of `train2017`, even if it lacks some classes. The
+    files are listed once, when the source is made.
+
     `column`, `where` and `split_by` know `"path"`, `"label"` and `"class"`.
 
     Args:
