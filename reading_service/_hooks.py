@@ -12,22 +12,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from datapipes._core.base import (
-    function_name,
-    has_method,
-    is_stage,
-    kind_of,
-    label,
-    level_of,
-    plan_of,
-    traits_of,
-)
+from datapipes._core.base import function_name, kind_of, level_of, plan_of, traits_of
 from datapipes._core.context import ReadContext
 from datapipes._core.graph import clone, inputs, walk, walk_all
 from datapipes._core.pipe import as_pipe
 from datapipes._core.position import Position
 from datapipes._core.traits import UNPLANNED, Kind, Level
-from datapipes._errors.errors import warn
 from datapipes._plan.plan import Plan
 from datapipes._plan.sources import contents, forward_epoch
 from datapipes._plan.stage_plans import replan_stages
@@ -36,8 +26,9 @@ from datapipes._random.seeds import derive
 from datapipes._state.digest import digest
 from datapipes._torch_shim import IterPipe, TorchIterDataPipe, TorchMapDataPipe
 from reading_service._engine.engine import Engine, workers_of
+from reading_service._engine.workforce import Workforce
 from reading_service._protocol.messages import Job, Setup
-from reading_service._protocol.placement import RankInfo
+from reading_service._ranks.agreement import Terms
 from reading_service._ranks.consistency import ConsistencyCheck
 from reading_service._ranks.progress import Progress
 from reading_service._worker.lanes import BodyReader, read_lane
@@ -87,47 +78,13 @@ def _takes(function: Hook, count: int) -> bool:
     return True
 
 
-def _given_seeds(root: IterPipe) -> dict[tuple[int, str], tuple[IterPipe, object]]:
-    """What `set_seed` has left in the pipes. For one that is not ours, that is any attribute named so."""
-    return {
-        (id(pipe), name): (pipe, value)
-        for pipe in walk(root)
-        if has_method(pipe, "set_seed")
-        for name, value in vars(pipe).items()
-        if value is not None and (name == "_next_seed" if is_stage(pipe) else "seed" in name)
-    }
-
-
-def _call_watching_seeds(hook: Hook | None, pipe: IterPipe, *args: Any) -> tuple[IterPipe, list[str]]:
-    """`call_hook`, and the labels of the stages that the hook has seeded."""
-    before = _given_seeds(pipe)
-    result = call_hook(hook, pipe, *args)
-    after = _given_seeds(result).items()
-    return result, [
-        label(stage) for key, (stage, seed) in after if key not in before or before[key][1] is not seed
-    ]
-
-
-def _warn_of_seeds(labels: list[str]) -> None:
-    if labels:
-        warn(
-            f"An init or reset function of the reading service seeds {labels[0]}, which has no effect: the "
-            "loader seeds every stage, so that workers agree and a resume is exact. Pass seed= to "
-            "DataLoader2, or call loader.seed(n) before each epoch to repeat one order."
-        )
-
-
 def call_hook_here(hook: Hook | None, pipe: IterPipe, *args: Any) -> IterPipe:
     """Run a worker's hook in the training process, which is then the only worker."""
-    if hook is None:
-        return pipe
-    result, seeded = _call_watching_seeds(hook, pipe, WorkerInfo(1, 0), *args)
-    _warn_of_seeds(seeded)
-    return result
+    return call_hook(hook, pipe, WorkerInfo(1, 0), *args)
 
 
 def _attributes(root: IterPipe) -> list[tuple[object, object]]:
-    """Every pipe with each of its attributes: a hook may set any."""
+    """Every pipe with each of its attributes: a hook may set any. The loader overrules seeds."""
     seeding = ("_next_seed", "_last_seed")
     return [
         (pipe, value) for pipe in walk_all(root) for name, value in vars(pipe).items() if name not in seeding
@@ -161,7 +118,6 @@ class _HookedReader(BodyReader):
         self._unsharded: list[Any] | None = None  # the shards before `init_fn`, once it has run
         self._init_changed = self._changed = False
         self._sharded = False  # the hooks took this worker's shard themselves
-        self._seeded: list[str] = []  # the stages that the hooks have seeded since the last probe
 
     def prepare(self, job: Job) -> None:
         if job.seed != self._seed:
@@ -187,15 +143,13 @@ class _HookedReader(BodyReader):
     def _call(self, hook: Hook | None, pipe: IterPipe, *args: Any) -> tuple[IterPipe, bool]:
         pipe = clone(pipe)
         before = _attributes(pipe)
-        result, seeded = _call_watching_seeds(hook, pipe, self._info, *args)
-        self._seeded += seeded
+        result = call_hook(hook, pipe, self._info, *args)
         after = _attributes(result)
         same = len(before) == len(after) and all(a[0] is b[0] and a[1] is b[1] for a, b in zip(before, after))
         return result, not same
 
-    def probe(self) -> tuple[bool, list[str]]:
-        seeded, self._seeded = self._seeded, []
-        return self._changed, seeded
+    def probe(self) -> bool:
+        return self._changed
 
     def lane(self, job: Job, lane: int, ctx: ReadContext) -> Iterator[tuple[Any, Position]]:
         if not job.per_worker:
@@ -244,19 +198,16 @@ class _HookedEngine(Engine):
         return _FirstOutputs(shared, self.worker_count)
 
     def _start_workers(
-        self, plan: Plan, job: Job, ctx: ReadContext, rank_info: RankInfo, saved: Progress | None
+        self, workforce: Workforce, plan: Plan, ctx: ReadContext, terms: Terms, saved: Progress | None
     ) -> Plan:
         assert self.workers is not None
-        usual = self._planner.plan(rank_info) if plan.per_worker else plan
-        own = plan if plan.per_worker else self._planner.plan(rank_info, per_worker=True)
+        usual = self._plan_for(terms.ranks) if plan.per_worker else plan
+        own = plan if plan.per_worker else self._plan_for(terms.ranks, per_worker=True)
         make_reader = functools.partial(_HookedReader, self.workers.init_fn, self.workers.reset_fn)
-        self._staff().start([usual, own], make_reader=make_reader, whole=own.body.root)
-        answers = list(self._staff().probe(job, ctx))
-        changed = any(its_changed for its_changed, _ in answers)
-        _warn_of_seeds([name for _, seeded in answers for name in seeded])
-        if saved and (
-            saved.per_worker != changed or (changed and saved.lanes != self._lanes(own, rank_info))
-        ):
+        workforce.start([usual, own], make_reader=make_reader, whole=own.body.root)
+        changed = any(workforce.probe(terms.job(), ctx))
+        lanes = self._lanes(own, terms.ranks.ranks) if changed else saved and saved.lanes
+        if saved and (saved.per_worker, saved.lanes) != (changed, lanes):
             raise ValueError(
                 "A worker hook gives each worker its own pipeline, so inside an epoch the state needs the "
                 "hooks and the number of workers that it was saved with. Restore them, or call set_epoch."

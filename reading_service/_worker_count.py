@@ -16,10 +16,10 @@ DEFAULT_PREFETCH_BYTES = 1 << 26
 _MOST_AUTOMATIC = 32  # beyond this, memory runs out before speed is gained
 
 
-def check_timeout(timeout: Any) -> float | None:
+def check_timeout(timeout: Any, name: str = "timeout") -> float | None:
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise ValueError(
-            f"timeout must be a positive number of seconds, or None for no limit, got {timeout!r}."
+            f"{name} must be a positive number of seconds, or None for no limit, got {timeout!r}."
         )
     return timeout
 

@@ -75,23 +75,15 @@ class DistributedReadingService(ReadingServiceInterface):
         if not has_process_group():
             return RankInfo()
         table, rank = self._table(), dist.get_rank()
-        for index, replica in enumerate(table):
-            if rank in replica:
-                peer = replica.index(rank)
-                return RankInfo(
-                    index,
-                    len(table),
-                    peer,
-                    len(replica),
-                    self.split and len(replica) > 1,
-                    self.shard,
-                    self.uneven or "drop",
-                    self.uneven is not None,
-                    self.timeout,
-                    members=tuple(row[peer] for row in table),
-                    everyone=tuple(member for row in table for member in row),
-                )
-        raise ValueError(f"Rank {rank} is not in the group or mesh of this loader, so it must not use it.")
+        index = next((index for index, replica in enumerate(table) if rank in replica), None)
+        if index is None:
+            raise ValueError(
+                f"Rank {rank} is not in the group or mesh of this loader, so it must not use it."
+            )
+        peer, peers = table[index].index(rank), len(table[index])
+        members, everyone = tuple(row[peer] for row in table), tuple(each for row in table for each in row)
+        settings = self.split and peers > 1, self.shard, self.uneven or "drop", self.uneven is not None
+        return RankInfo(index, len(table), peer, peers, *settings, self.timeout, members, everyone)
 
     def _table(self) -> list[list[int]]:
         """The global ranks, with a row for each shard and a column for each peer."""

@@ -10,21 +10,15 @@ from typing import Any
 
 from datapipes._errors.checks import at_least
 from reading_service._hooks import check_init_fn
-from reading_service._protocol.placement import WorkerPlacement, Workers
+from reading_service._protocol.placement import WorkerService
 from reading_service._transport.processes import ProcessBackend
-from reading_service._worker_count import (
-    DEFAULT_PREFETCH_BYTES,
-    DEFAULT_TIMEOUT,
-    WorkerCount,
-    check_timeout,
-    worker_count,
-)
+from reading_service._worker_count import DEFAULT_PREFETCH_BYTES, DEFAULT_TIMEOUT, WorkerCount, worker_count
 from reading_service.in_process import InProcessReadingService
-from reading_service.interface import PipeFunction, ReadingServiceInterface
+from reading_service.interface import PipeFunction
 from reading_service.seed_generator import SeedGenerator
 
 
-class MultiProcessingReadingService(ReadingServiceInterface):
+class MultiProcessingReadingService(WorkerService):
     """Runs the body in worker processes, which start afresh in each epoch. A dead one is replaced.
 
     Args:
@@ -59,25 +53,17 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         prefetch_next_epoch: bool | None = None,
         persistent_workers: bool = False,
     ) -> None:
+        count, context = worker_count(num_workers), multiprocessing_context
+        super().__init__(count, timeout, prefetch_bytes, prefetch_next_epoch, persistent_workers)
         methods = multiprocessing.get_all_start_methods()
-        if (
-            not isinstance(multiprocessing_context, BaseContext | None)
-            and multiprocessing_context not in methods
-        ):
-            raise ValueError(
-                f"multiprocessing_context must be one of {methods}, got {multiprocessing_context!r}."
-            )
-        self.num_workers = worker_count(num_workers)
-        self.multiprocessing_context = multiprocessing_context
-        self.worker_prefetch_cnt = worker_prefetch_cnt
+        if not isinstance(context, BaseContext | None) and context not in methods:
+            raise ValueError(f"multiprocessing_context must be one of {methods}, got {context!r}.")
+        self.multiprocessing_context, self.worker_prefetch_cnt = context, worker_prefetch_cnt
         if worker_prefetch_cnt is not None:
             self.worker_prefetch_cnt = at_least(0, "worker_prefetch_cnt", worker_prefetch_cnt)
         self.main_prefetch_cnt = at_least(0, "main_prefetch_cnt", main_prefetch_cnt)
         self.worker_init_fn, self.worker_reset_fn = check_init_fn(worker_init_fn), worker_reset_fn
-        self.timeout = check_timeout(timeout)
         self.max_restarts = at_least(0, "max_restarts", max_restarts)
-        self.prefetch_bytes = at_least(1, "prefetch_bytes", prefetch_bytes)
-        self.prefetch_next_epoch, self.persistent_workers = prefetch_next_epoch, persistent_workers
 
     def _without_workers(self) -> InProcessReadingService:
         return InProcessReadingService(0, self.worker_init_fn, self.worker_reset_fn)
@@ -85,19 +71,14 @@ class MultiProcessingReadingService(ReadingServiceInterface):
     def initialize(self, datapipe: Any) -> Any:
         if not self.num_workers:
             return self._without_workers().initialize(datapipe)
-        workers = Workers(
-            self.num_workers,
+        return self._placed(
+            datapipe,
             functools.partial(ProcessBackend, self.multiprocessing_context, self.timeout),
-            timeout=self.timeout,
             max_restarts=self.max_restarts,
             prefetch_count=None if self.worker_prefetch_cnt is None else max(1, self.worker_prefetch_cnt),
-            prefetch_bytes=self.prefetch_bytes,
-            persistent=self.persistent_workers,
-            next_epoch=self.prefetch_next_epoch,
             init_fn=self.worker_init_fn,
             reset_fn=self.worker_reset_fn,
         )
-        return WorkerPlacement(datapipe, workers)
 
     def initialize_iteration(
         self, seed_generator: SeedGenerator, iter_reset_fn: PipeFunction | None = None

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from datapipes._errors.checks import at_least, require
-from reading_service._protocol.placement import WorkerPlacement, Workers
+from reading_service._protocol.placement import WorkerService
 from reading_service._worker_count import DEFAULT_PREFETCH_BYTES, DEFAULT_TIMEOUT, check_timeout
-from reading_service.interface import ReadingServiceInterface
 
 # A reply through the object store costs milliseconds of processor time, so a request aims at 0.1 s of work.
 _REQUEST_SCALE = 25
@@ -26,7 +25,7 @@ _RESERVED = (
 )
 
 
-class RayReadingService(ReadingServiceInterface):
+class RayReadingService(WorkerService):
     """Runs the body on Ray actors, for preprocessing that outgrows one machine. A dead one is replaced.
 
     Args:
@@ -62,18 +61,12 @@ class RayReadingService(ReadingServiceInterface):
         prefetch_next_epoch: bool | None = None,
         persistent_workers: bool = False,
     ) -> None:
-        self.num_workers = at_least(0, "num_workers", num_workers)
+        count = at_least(0, "num_workers", num_workers)
+        super().__init__(count, timeout, prefetch_bytes, prefetch_next_epoch, persistent_workers)
         if not isinstance(address, str | None):
             raise TypeError(f'address must be a string such as "auto" or "host:6379", got {address!r}.')
-        self.address = address
-        self.timeout = check_timeout(timeout)
+        self.address, self.start_timeout = address, check_timeout(start_timeout, "start_timeout")
         self.max_restarts = at_least(0, "max_restarts", max_restarts)
-        try:
-            self.start_timeout = check_timeout(start_timeout)
-        except ValueError as error:
-            raise ValueError(f"start_{error}") from None
-        self.prefetch_bytes = at_least(1, "prefetch_bytes", prefetch_bytes)
-        self.prefetch_next_epoch, self.persistent_workers = prefetch_next_epoch, persistent_workers
         if not isinstance(actor_options, Mapping | None):
             raise TypeError(f'actor_options must be a dict such as {{"num_cpus": 1}}, got {actor_options!r}.')
         self.actor_options = dict(actor_options or {})
@@ -89,19 +82,9 @@ class RayReadingService(ReadingServiceInterface):
         actor_class(self.actor_options)
 
     def initialize(self, datapipe: Any) -> Any:
-        if not self.num_workers:
-            return datapipe
         from reading_service._transport.actors import ActorBackend
 
-        settings = (self.address, self.actor_options, self.start_timeout, self.max_restarts)
-        workers = Workers(
-            self.num_workers,
-            functools.partial(ActorBackend, *settings),
-            timeout=self.timeout,
-            max_restarts=self.max_restarts,
-            prefetch_bytes=self.prefetch_bytes,
-            request_scale=_REQUEST_SCALE,
-            persistent=self.persistent_workers,
-            next_epoch=self.prefetch_next_epoch,
+        backend = functools.partial(
+            ActorBackend, self.address, self.actor_options, self.start_timeout, self.max_restarts
         )
-        return WorkerPlacement(datapipe, workers)
+        return self._placed(datapipe, backend, max_restarts=self.max_restarts, request_scale=_REQUEST_SCALE)

@@ -4,20 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from datapipes._errors.checks import at_least
-from reading_service._protocol.placement import WorkerPlacement, Workers
+from reading_service._protocol.placement import WorkerService
 from reading_service._transport.threads import ThreadBackend
-from reading_service._worker_count import (
-    DEFAULT_PREFETCH_BYTES,
-    DEFAULT_TIMEOUT,
-    WorkerCount,
-    check_timeout,
-    worker_count,
-)
-from reading_service.interface import ReadingServiceInterface
+from reading_service._worker_count import DEFAULT_PREFETCH_BYTES, DEFAULT_TIMEOUT, WorkerCount, worker_count
 
 
-class ThreadedReadingService(ReadingServiceInterface):
+class ThreadedReadingService(WorkerService):
     """Runs the body on threads: for work that waits, or that releases the GIL.
 
     Threads share your dataset and the global generators, so only the draws of `random_map` repeat.
@@ -41,21 +33,8 @@ class ThreadedReadingService(ReadingServiceInterface):
         prefetch_next_epoch: bool | None = None,
         persistent_workers: bool = False,
     ) -> None:
-        self.num_workers = worker_count(num_workers)
-        self.timeout = check_timeout(timeout)
-        self.prefetch_bytes = at_least(1, "prefetch_bytes", prefetch_bytes)
-        self.prefetch_next_epoch, self.persistent_workers = prefetch_next_epoch, persistent_workers
+        count = worker_count(num_workers)
+        super().__init__(count, timeout, prefetch_bytes, prefetch_next_epoch, persistent_workers)
 
     def initialize(self, datapipe: Any) -> Any:
-        if not self.num_workers:
-            return datapipe
-        workers = Workers(
-            self.num_workers,
-            ThreadBackend,
-            threads=True,
-            timeout=self.timeout,
-            prefetch_bytes=self.prefetch_bytes,
-            persistent=self.persistent_workers,
-            next_epoch=self.prefetch_next_epoch,
-        )
-        return WorkerPlacement(datapipe, workers)
+        return self._placed(datapipe, ThreadBackend, threads=True)

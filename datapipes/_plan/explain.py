@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from datapipes._core.base import kind_of, label, level_of, stage_name, traits_of
-from datapipes._core.traits import Kind
+from datapipes._core.base import label, level_of, traits_of
 from datapipes._plan.partition import does_work, wants_workers
 from datapipes._plan.plan import Plan
 from datapipes._torch_shim import IterPipe
+
+_WITH_MAP = (
+    " After a filter and a batch, call the function with map() in place of collate(): each worker then makes "
+    "batches of its own."
+)
 
 
 def parts(plan: Plan) -> list[tuple[IterPipe, str]]:
@@ -50,39 +54,23 @@ def _name(stage: IterPipe) -> str:
     return label(stage) + " [replayed]" * traits_of(stage).replayed
 
 
-def advice(plan: Plan, workers: int) -> list[str]:
-    """Warnings about a pipeline that is right but probably not what was meant."""
+def advice(plan: Plan) -> list[str]:
+    """Warnings about a pipeline that leaves its workers idle."""
     found = []
     head, body, tail = ([s for s, part in parts(plan) if part == name] for name in ("head", "body", "tail"))
-    filters = [point for point in plan.points if kind_of(point) is Kind.SHARD]
-    shuffles = [
-        any(stage_name(stage) == "shuffle" and getattr(stage, "_enabled", True) for stage in stages)
-        for stages in (head, body + tail)
-    ]
-    if filters and shuffles == [False, True]:
-        found.append(
-            "shuffle() comes only after sharding_filter(), so each rank and worker gets the same samples in "
-            "every epoch. Put a shuffle() before sharding_filter() too."
-        )
-    if not workers:
-        return found
     if plan.blocks_workers is not None:
         found.append(
             f"{label(plan.blocks_workers)} must run once per rank but sits on a branch, so no workers are "
             "used. Move it before sharding_filter(), or after the branches meet."
         )
-    if slow := list(filter(wants_workers, tail)):
-        found.append(
-            f"{label(slow[0])} runs in the training process, not in the workers, because it comes after "
+    slow = list(filter(wants_workers, tail))
+    collating = [stage for stage in tail if traits_of(stage).collates and traits_of(stage).user_code]
+    for stage in (slow or collating)[:1]:
+        words = (
+            f"{label(stage)} runs in the training process, not in the workers, because it comes after "
             f"{label(tail[0])}. Move it before that stage."
         )
-    collating = [stage for stage in tail if traits_of(stage).collates and traits_of(stage).user_code]
-    if collating and not slow:
-        found.append(
-            f"{label(collating[0])} runs in the training process, not in the workers, because it comes after "
-            f"{label(tail[0])}. Move it before that stage. After a filter and a batch, call the function "
-            "with map() in place of collate(): each worker then makes batches of its own."
-        )
+        found.append(words if slow else words + _WITH_MAP)
     idle = plan.body.supplied and not any(map(does_work, body)) and not any(map(level_of, plan.points))
     if idle and len(head) > 1:
         found.append(

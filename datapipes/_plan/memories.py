@@ -44,7 +44,7 @@ class Memories:
         laps = [starts.by_lap for starts in self._sources]
         if not (self._in_pass and self._latest and all(map(operator.is_, laps, self._latest[0]))):
             sources = [starts.stored() for starts in self._sources]
-            stored = {"sources": sources, "rank": rank} if any(sources) else {}
+            stored: dict[str, Any] = {"sources": sources, "rank": rank} if any(sources) else {}
             if self.holdings.keys:
                 stored["held"] = dict(self.holdings.keys)
             self._latest = laps, stored or None

@@ -13,9 +13,8 @@ from datapipes._core.context import is_indexed
 from datapipes._core.graph import clone, inputs, walk
 from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import Kind, Level
-from datapipes._plan.decisions import Decisions
 from datapipes._plan.points import fixed_lanes, idle_after_dispatch, sharding_levels
-from datapipes._plan.stage_plans import plan_stages
+from datapipes._plan.stage_plans import Decisions, plan_stages
 from datapipes._torch_shim import IterPipe
 
 ITEM_KINDS = (Kind.ITEM, Kind.BATCH, Kind.TRANSPARENT)

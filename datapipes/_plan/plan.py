@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 from datapipes._core.base import (
     UNKNOWN_LENGTH,
@@ -22,15 +22,14 @@ from datapipes._core.base import (
 from datapipes._core.context import ReadContext, Seeds, is_indexed
 from datapipes._core.cursor import Cursor, Holes
 from datapipes._core.graph import clone, inputs, replace_inputs, walk, walk_scope
-from datapipes._core.item_stage import ItemStage, fused_with
+from datapipes._core.item_stage import fused_with
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.position import Position
 from datapipes._core.sharding import must_be_read_once
 from datapipes._core.traits import Kind, Level, StagePlan, Traits
 from datapipes._core.user_pipes import may_differ_on_replay
-from datapipes._plan.decisions import Decisions
 from datapipes._plan.partition import ITEM_KINDS, Partition, acts_per_rank, drops, may_skip, runs_user_code
-from datapipes._plan.stage_plans import plan_copies, set_plan
+from datapipes._plan.stage_plans import Decisions, plan_copies, set_plan
 from datapipes._samples.copying import shallow_copy
 from datapipes._torch_shim import AnyPipe, IterPipe, TorchIterDataPipe
 
@@ -93,9 +92,7 @@ class Plan(Partition):
         super().__init__(pipe, per_worker, kept)
         self.setting = setting
         self.supplied: dict[int, IterPipe] = {}  # the sharding points whose input is read here, by node
-        self.blocks_workers: IterPipe | None = (
-            None  # a stage that keeps the whole body in the training process
-        )
+        self.blocks_workers: IterPipe | None = None  # a stage that keeps the body in the training process
         self.rank_point: IterPipe | None = None  # of an item pipeline, if one for workers follows it at once
         if setting.batch_part[1] > 1:
             self._split_batches()
@@ -159,10 +156,8 @@ class Plan(Partition):
                     self.supplied[plan_of(stage).node] = stage
                     always = dispatches or must_be_read_once(head)
                     holes = Holes.ALL if always else _holes_in(head)
-                    plan = replace(
-                        plan_of(stage), supplied=True, supplied_always=always, supplied_holes=holes
-                    )
-                    set_plan(stage, plan)
+                    plan = replace(plan_of(stage), supplied=True, supplied_always=always)
+                    set_plan(stage, replace(plan, supplied_holes=holes))
         return Body(root)
 
     def _read_once(self, head: IterPipe) -> bool:
@@ -174,10 +169,8 @@ class Plan(Partition):
 
     def _split_batches(self) -> None:
         later = [stage for stage in self.pipes if self._levels[id(stage)] or not self.points]
-        batches, ranks = (
-            [stage for stage in later if kind_of(stage) is Kind.BATCH],
-            self.setting.batch_part[1],
-        )
+        batches = [stage for stage in later if kind_of(stage) is Kind.BATCH]
+        ranks = self.setting.batch_part[1]
         if len(batches) != 1 or batching_of(batches[0]).size < ranks:
             raise ValueError(
                 f"split=True needs one batch() after the sharding point, of at least {ranks} samples. "
@@ -201,17 +194,15 @@ class Plan(Partition):
     def _decisions(self, old_defaults: bool) -> Decisions:
         body = self.body
         read_in_order = walk(body.root) if body.head is None else [] if body.indexed else walk(body.head)
-        items = [stage for stage in (*read_in_order, *walk(self.reader)) if kind_of(stage) is Kind.ITEM]
+        items: list[Any] = [
+            each for each in (*read_in_order, *walk(self.reader)) if kind_of(each) is Kind.ITEM
+        ]
         items = [stage for stage in items if plan_of(stage).number > 0]  # named inputs are read by index
         return Decisions(
             head=None if self.start is None else plan_of(self.trunk[self.start - 1]).number,
             body=plan_of(body.root).number,
             skips=tuple(plan_of(stage).number for stage in self.pipes if plans_for_skips(stage)),
-            fused=tuple(
-                plan_of(stage).number
-                for stage in items
-                if fused_with(cast(ItemStage[Any], stage)) is not None
-            ),
+            fused=tuple(plan_of(stage).number for stage in items if fused_with(stage) is not None),
             first_ranks=body.first_ranks,
             old_defaults=old_defaults,
         )
@@ -232,6 +223,11 @@ class Plan(Partition):
         root = clone(body.root, cut)
         stages = tuple(twins[plan_of(stage).node] for stage in body.stages)
         return replace(body, root=root, head=twins.get(head_node), stages=stages)
+
+    @property
+    def reads_head_here(self) -> bool:
+        """Whether the training process reads a head, and supplies its items to the body."""
+        return self.body.supplied or bool(self.supplied)
 
     @property
     def flat_tail(self) -> bool:

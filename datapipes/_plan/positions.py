@@ -12,8 +12,8 @@ from typing import NamedTuple
 from datapipes._core.base import affects_data, batching_of, kind_of, label, plan_of, traits_of
 from datapipes._core.position import Position, find_tagged
 from datapipes._core.traits import Kind
-from datapipes._plan.decisions import Decisions
 from datapipes._plan.plan import Plan
+from datapipes._plan.stage_plans import Decisions
 from datapipes._state.refusal import inexact
 from datapipes._torch_shim import IterPipe
 

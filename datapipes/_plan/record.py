@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 from zlib import crc32
 
 from datapipes._core.base import (
+    Pipe,
     affects_data,
     has_method,
     is_stage,
@@ -27,18 +28,20 @@ from datapipes._core.base import (
 )
 from datapipes._core.context import is_indexed
 from datapipes._core.datasets import type_name
-from datapipes._core.graph import inputs, walk_scope
+from datapipes._core.graph import inputs, walk, walk_scope
 from datapipes._core.scheduled import Scheduled, named_inputs
 from datapipes._core.traits import Level
-from datapipes._plan.decisions import Decisions
 from datapipes._plan.plan import Plan
-from datapipes._plan.sources import datasets_with, sources_of
+from datapipes._plan.sources import datasets_with, epoch_takers, sources_of
+from datapipes._plan.stage_plans import Decisions
 from datapipes._state.identity import Identity
 from datapipes._torch_shim import IterPipe
 
 # For each stage its name, its `_settings()` and, for a source, its length. It is the same in every format.
 # Named inputs are left out, since they are free to change between epochs.
 Outline = list[list[Any]]
+# From so many files on, their sizes are asked for again only when their names have changed.
+_MANY_FILES = 1000
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,44 @@ class Record:
             return cls(outline)
         rest = dict(plan)
         decided = {each.name: rest.pop(each.name) for each in fields(Decisions) if each.name in rest}
-        lists = {name: tuple(decided.get(name, ())) for name in ("skips", "fused")}
-        return cls(outline, Decisions(**{"head": None, **decided, **lists}), **rest)
+        decided |= {name: tuple(decided.get(name, ())) for name in ("skips", "fused")}
+        return cls(outline, Decisions(decided.pop("head", None), **decided), **rest)
+
+
+class Identities:
+    """Takes the identities of one loader's sources, which ranks and saved states compare."""
+
+    def __init__(self) -> None:
+        self._of_files: dict[int, tuple[Any, Identity]] = {}  # by stage number, with the names then
+
+    def of(self, plan: Plan, with_epoch: bool) -> dict[str, Identity]:
+        """By stage number. Without `with_epoch`, sources that `set_epoch` may change are left out."""
+        listers = [stage for stage in plan.pipes if traits_of(stage).lists_files]
+        folders = {id(each) for stage in listers for each in walk(stage)}  # the lister checks what is in them
+        return {
+            str(plan_of(source).number): identity
+            for source in sources_of(plan.output)
+            if id(source) not in folders
+            and (with_epoch or not epoch_takers(source))
+            and (identity := self._identity(source))
+        }
+
+    def _identity(self, source: Pipe[Any]) -> Identity | None:
+        number, paths = plan_of(source).number, source._wrapped()
+
+        def names() -> Any:
+            return paths if isinstance(paths, list | tuple) else source._contents()
+
+        if number in self._of_files and self._of_files[number][0] == names():
+            return self._of_files[number][1]
+        identity = source._identity()
+        if (
+            identity
+            and "names" in identity
+            and identity.get("files", identity.get("length", 0)) >= _MANY_FILES
+        ):
+            self._of_files[number] = names()[:], identity
+        return identity
 
 
 def outlined_stages(pipe: IterPipe) -> list[IterPipe]:

@@ -124,10 +124,10 @@ def contents(root: IterPipe) -> list[list[Any]]:
 
 def disagreement(who: str, ours: list[list[Any]], theirs: list[list[Any]]) -> RuntimeError:
     """For two results of `contents` that differ."""
-    ours_, theirs_ = next(((a, b) for a, b in zip(ours, theirs) if a != b), (["a source", -1], ["", -1]))
-    same_length = ours_[1] == theirs_[1]
-    how = "other items, or another order" if same_length else f"{ours_[1]} items against {theirs_[1]}"
-    return other_data(who, ours_[0], how)
+    differing = ((*one[:2], other[1]) for one, other in zip(ours, theirs) if one != other)
+    name, length, other = next(differing, ("a source", 0, 0))
+    how = "other items, or another order" if length == other else f"{length} items against {other}"
+    return other_data(who, str(name), how)
 
 
 def other_data(who: str, source: str, how: str) -> RuntimeError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from datapipes._core.base import affects_data, is_stage, kind_of, plan_of, traits_of
 from datapipes._core.graph import clone, inputs, walk, walk_scope
@@ -12,7 +12,6 @@ from datapipes._core.partial_reads import partly_read_fields
 from datapipes._core.scheduled import named_inputs
 from datapipes._core.traits import UNPLANNED, Kind, StagePlan
 from datapipes._core.user_pipes import open_copy
-from datapipes._plan.decisions import Decisions
 from datapipes._random.seeds import derive
 from datapipes._torch_shim import IterPipe
 
@@ -21,6 +20,22 @@ from datapipes._torch_shim import IterPipe
 SEED_INTERVAL = 64
 # A named input's stages are numbered from a hash of its name. Saved states depend on these.
 _SCOPES, _SCOPE_SIZE = 1 << 47, 1 << 16
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """An epoch keeps these to its end, even if it is resumed with stages that would be planned otherwise.
+
+    Stages are given by their `StagePlan.number`.
+    """
+
+    head: int | None  # the last stage of an item pipeline's head; None for a lane pipeline
+    body: int  # the last stage of the body
+    skips: tuple[int, ...] = ()  # the stages whose skipped samples the plan allows for
+    fused: tuple[int, ...] = ()  # the item stages that share a position with the one before
+    # Where a point for ranks precedes one for workers, and the number of ranks has changed: its first value.
+    first_ranks: int = 0
+    old_defaults: bool = False  # the epoch began in format 1 or 2, before some defaults were corrected
 
 
 def set_plan(pipe: IterPipe, plan: StagePlan) -> None:

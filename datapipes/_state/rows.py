@@ -74,9 +74,8 @@ def _digest(value: Any, depth: int = 3) -> int:
     if type(value) is not float and depth and _is_array(value):
         value = _some_values(value)
     if isinstance(value, float | np.floating):
-        if not math.isfinite(value) or abs(value) < _SMALLEST:
-            return 0
-        return 4 * round(_STEPS * math.log(abs(value))) + 1 + int(value < 0)
+        size = abs(float(value))
+        return 4 * round(_STEPS * math.log(size)) + 1 + int(value < 0) if _SMALLEST <= size < math.inf else 0
     if depth and isinstance(value, dict):  # a sum, because the order of keys may differ between processes
         return sum(_digest(part, depth - 1) for part in islice(value.values(), _FIELDS**2))
     if depth and isinstance(value, list | tuple):

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import repeat
 from typing import Any
 
-from datapipes._core.base import batching_of, kind_of, label, traits_of
-from datapipes._core.context import ReadContext
-from datapipes._core.cursor import Cursor
+from datapipes._core.base import batching_of, kind_of, label, traits_of, wrapped_by
+from datapipes._core.context import Links, ReadContext, Reader
+from datapipes._core.cursor import END, Cursor
 from datapipes._core.graph import never_ends
 from datapipes._core.meters import unless_all_failed
-from datapipes._core.sharding import shard_size
+from datapipes._core.position import Position
 from datapipes._core.traits import Kind
-from datapipes._plan.lengths import outputs_of, rank_length
+from datapipes._plan.lengths import rank_length
 from datapipes._plan.partition import may_skip
 from datapipes._plan.plan import Plan
-from datapipes._plan.positions import items_at
 from datapipes._stages.order.stability import is_shuffled
 from datapipes._stages.shard.fullsync import FullSync
-from reading_service._engine.opening import BodySource, open_tail
-from reading_service._engine.padding import spare_batch
+from datapipes._threads.watchdog import NO_WATCHDOG, present_watchdog
+from reading_service._engine.body import open_here
+from reading_service._engine.steps import Steps
 from reading_service._protocol.messages import Job
-from reading_service._protocol.placement import RankInfo
 from reading_service._ranks.agreement import Terms
 from reading_service._ranks.consistency import ConsistencyCheck
-from reading_service._ranks.lockstep import Counted, Delivery, Lockstep, UnevenStats
+from reading_service._ranks.lockstep import Delivery, Lockstep, UnevenStats
 from reading_service._ranks.progress import Progress
-from reading_service._worker.rank_items import RankItems
 
 
 @dataclass
@@ -42,7 +43,8 @@ class EpochPass:
 
 
 def open_steps(
-    body: BodySource,
+    plan: Plan,
+    job: Job,
     ctx: ReadContext,
     terms: Terms,
     start: Progress,
@@ -50,34 +52,61 @@ def open_steps(
     uneven: UnevenStats,
 ) -> Iterator[Delivery]:
     """The rank's outputs from `start` on."""
-    plan, job, ranks = body.plan, body.job, terms.ranks
-    ctx = replace(ctx, links=replace(ctx.links, open_body=body.open, offloaded=body.offloaded))
-    at, fresh = start.positions[ranks.index], not any(start.positions) and not start.layouts
+    ranks, fresh = terms.ranks, not any(start.positions) and not start.layouts
+    spare = partial(_spare_batch, plan, job, ctx)
+    if terms.control is not None and not fresh and ranks.uneven == "pad" and _can_only_be_previewed(plan):
+        with suppress(Exception):  # it matters only if this rank comes to pad, and is then raised
+            spare = partial(next, repeat(spare()))
+    cursor = _open_tail(plan, ctx, start.positions[ranks.index])
+    if fresh:  # the rest of a pass may rightly be all bad samples, and a whole one not
+        items = unless_all_failed(cursor.items, plan.output, ctx.meters)
+        cursor = replace(cursor, items=_as_many_as_stated(items, plan, job))
     if terms.control is None:
-        steps = _alone(_whole(open_tail(plan, ctx, at), plan, ctx, fresh))
-        return _as_many_as_stated(plan, job, steps) if fresh else steps
-    spare = spare_batch(plan, job, ctx, now=not fresh and ranks.uneven == "pad")
-    cursor = _whole(open_tail(plan, ctx, at), plan, ctx, fresh)
+        return _alone(cursor)
     may_drop = ranks.uneven_given or _is_for_training(plan)
     if ranks.split and not may_drop:
         cursor = replace(cursor, items=_unless_split_drops(cursor.items, plan, ctx))
     lockstep = Lockstep(terms.control, ranks, cursor, uneven, consistency, spare, fresh, may_drop)
     if plan.arithmetic and ranks.shard:
-        return lockstep.counted(_counts(plan, job, ranks, start))
+        return lockstep.counted(Steps(plan, terms, start).counted)
     return lockstep.kept() if ranks.uneven == "keep" else lockstep.voted()
 
 
-def _whole(cursor: Cursor, plan: Plan, ctx: ReadContext, fresh: bool) -> Cursor:
-    """The rest of a pass may rightly be all bad samples, and a whole one not."""
-    return (
-        replace(cursor, items=unless_all_failed(cursor.items, plan.output, ctx.meters)) if fresh else cursor
-    )
+def _open_tail(plan: Plan, ctx: ReadContext, at: Position) -> Cursor:
+    """The rank's outputs, each read within the time-out."""
+    bare = plan.reader is plan.outlet
+    cursor = plan.outlet._cursor(ctx, at) if bare else ctx.open(plan.reader, at)  # spares it a layer
+    watchdog = present_watchdog()
+    if watchdog is NO_WATCHDOG or (bare and plan.setting.workers and plan.blocks_workers is None):
+        return cursor  # a scheduler watches each reply, which is cheaper than each output
+    return replace(cursor, items=map(watchdog.call, repeat(next), repeat(cursor.items)))
 
 
 def _alone(cursor: Cursor) -> Iterator[Delivery]:
     position = cursor.position
     for output in cursor.items:
         yield output, [position()].copy, False
+
+
+def _spare_batch(plan: Plan, job: Job, base: ReadContext) -> Any:
+    """The batch that `uneven="pad"` repeats: this rank's first of the epoch, or else another rank's."""
+    for rank in range(job.rank, job.rank + job.ranks):
+        open_body = partial(open_here, plan, replace(job, rank=rank % job.ranks, layouts=[]))
+        ctx = ReadContext(
+            base.seeds, Reader(previews=True), links=Links(base.links.allocate, None, open_body)
+        )
+        try:
+            if (batch := next(_open_tail(plan, ctx, None).items, END)) is not END:
+                return batch
+        finally:
+            ctx.close()
+    raise ValueError("uneven='pad' has no batch to repeat, because this rank has no data. Give it some.")
+
+
+def _can_only_be_previewed(plan: Plan) -> bool:
+    """Whether the first batch must be made before the pass changes a wrapped iterable, or uses it up."""
+    iterates = any(traits_of(stage).replayed and wrapped_by(stage) is not None for stage in plan.pipes)
+    return iterates and all(traits.replayed for traits in map(traits_of, plan.pipes) if traits.read_once)
 
 
 def _is_for_training(plan: Plan) -> bool:
@@ -98,35 +127,20 @@ def _unless_split_drops(items: Iterator[Any], plan: Plan, ctx: ReadContext) -> I
         )
 
 
-def _counts(plan: Plan, job: Job, ranks: RankInfo, start: Progress) -> Counted:
-    starts = [items_at(position).count for position in start.positions]
-    total = RankItems(plan.body, job, ReadContext()).total
-    if total is None:
-        return Counted(starts, None, None, plan.body.task_size)
-    lengths = [shard_size(total, rank, ranks.count) for rank in range(ranks.count)]
-    steps = [outputs_of(plan, length - had) for length, had in zip(lengths, starts)]
-    return Counted(starts, lengths, steps, plan.body.task_size)
-
-
-def _as_many_as_stated(plan: Plan, job: Job, steps: Iterator[Delivery]) -> Iterator[Delivery]:
+def _as_many_as_stated(items: Iterator[Any], plan: Plan, job: Job) -> Iterator[Any]:
     """Tasks pass a `set_length` by, so it cannot count its items itself."""
     between = plan.trunk[plan.start or plan.end : plan.end]
     stated = [stage for stage in between if traits_of(stage).states_length]
-    if not stated or may_skip(plan.output):
-        return steps
 
     def counted() -> Iterator[Any]:
         given = 0
-        for given, step in enumerate(steps, 1):  # noqa: B007
-            yield step
-        try:
-            expected = rank_length(plan, 0, 1, job.lanes)
-        except TypeError:
-            return
-        if given != expected:
-            raise ValueError(
-                f"By {label(stated[-1])} an epoch has {expected:,} batches, and this one had {given:,}. "
-                "Give set_length() the true number of items, or leave it out."
-            )
+        for given, item in enumerate(items, 1):  # noqa: B007
+            yield item
+        with suppress(TypeError):  # a later stage hides the length
+            if given != (expected := rank_length(plan, job.rank, job.ranks, job.lanes)):
+                raise ValueError(
+                    f"By {label(stated[-1])} an epoch has {expected:,} batches, and this one had {given:,}. "
+                    "Give set_length() the true number of items, or leave it out."
+                )
 
-    return counted()
+    return counted() if stated and not may_skip(plan.output) else items

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -20,14 +19,14 @@ from datapipes._plan.positions import LANES, body_tag, items_at
 from datapipes._plan.rank_layouts import RankLayouts
 from datapipes._random.rng_streams import GlobalRngOwner
 from datapipes._torch_shim import IterPipe
-from reading_service._engine.opening import BodyHere
+from reading_service._engine.body import open_here
 from reading_service._protocol.messages import Job
 from reading_service._ranks.progress import Progress
 
 _ONE_FOR_ONE = (Kind.ITEM, Kind.TRANSPARENT, Kind.COUNT)
 
 
-def items_given(seed: int, epoch: int, plan: Plan, saved: Progress) -> int | None:
+def items_given(job: Job, plan: Plan, saved: Progress) -> int | None:
     """For the first stage of the trunk: no later item has had any effect. None if any may have."""
     later = plan.trunk[1:]
     if not plan.flat_tail or plan.per_worker or not all(map(_reads_in_order, later)):
@@ -37,7 +36,7 @@ def items_given(seed: int, epoch: int, plan: Plan, saved: Progress) -> int | Non
         counts = [items_at(body).count for body in bodies]
         return _furthest([*saved.layouts, counts]) if plan.body.shared_head else int(max(counts))
     with suppress(Exception):  # the pipeline has changed so much that it cannot be read as it was
-        return _by_reading(seed, epoch, plan, saved, bodies)
+        return _by_reading(job, plan, saved, bodies)
     return None
 
 
@@ -58,7 +57,7 @@ def _furthest(layouts: list[list[int]]) -> int:
     return max(ends)
 
 
-def _by_reading(seed: int, epoch: int, plan: Plan, saved: Progress, bodies: list[Position]) -> int | None:
+def _by_reading(job: Job, plan: Plan, saved: Progress, bodies: list[Position]) -> int | None:
     """Have each lane or rank make its next output as the saved run would have, and see how far it reads."""
     number = plan_of(plan.trunk[0]).number
     schedule = saved.record.schedules[str(number)]
@@ -69,8 +68,8 @@ def _by_reading(seed: int, epoch: int, plan: Plan, saved: Progress, bodies: list
         return stage
 
     plan = Plan(clone(plan.output, as_it_was), plan.setting, False, plan.decisions)
-    readers = list(_readers(seed, epoch, saved, bodies))
-    reaches = [_reach(plan, job, at) for job, at in readers]
+    readers = list(_readers(job, saved, bodies))
+    reaches = [_reach(plan, *reader) for reader in readers]
     # A reader that has met the end may have given a short batch, or be gone from the state.
     if len(readers) < (saved.lanes or len(bodies)) or not all(reaches):
         return None
@@ -80,21 +79,20 @@ def _by_reading(seed: int, epoch: int, plan: Plan, saved: Progress, bodies: list
     return max(reaches)
 
 
-def _readers(seed: int, epoch: int, saved: Progress, bodies: list[Any]) -> Iterator[tuple[Job, Position]]:
+def _readers(job: Job, saved: Progress, bodies: list[Any]) -> Iterator[tuple[Job, Position]]:
     for rank, body in enumerate(bodies):
         if body is None:
             continue
         own, ranks, salt = (rank, len(bodies), ()) if saved.own_data is None else (0, 1, (rank,))
-        job = functools.partial(Job, seed, epoch, own, ranks, saved.lanes or ranks, salt)
         for at in [{LANES: [lane]} for lane in body[LANES]] if saved.lanes else [body]:
-            yield job(layouts=saved.layouts), at
+            yield Job(job.seed, job.epoch, own, ranks, saved.lanes or ranks, salt, layouts=saved.layouts), at
 
 
 def _reach(plan: Plan, job: Job, at: Position) -> int:
     owner = GlobalRngOwner()
     ctx = ReadContext(Seeds(job.seed, job.epoch, owner=owner), Reader(previews=True))
     try:
-        next(BodyHere(plan, job).open(ctx, at).items, None)
+        next(open_here(plan, job, ctx, at).items, None)
     finally:
         ctx.close()
         owner.release()

@@ -6,32 +6,61 @@ missing, so sending it to a new worker continues the stream. Whoever uses the po
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
+from datapipes._core.context import ReadContext
 from datapipes._errors.errors import add_note, warn
-from datapipes._threads.daemons import check_not_forked
 from datapipes._threads.watchdog import paused
 from reading_service._protocol.backend import WorkerBackend
-from reading_service._protocol.messages import Cancel, Died, HeadRequest, Ready, Reply, WorkRequest, go_on
+from reading_service._protocol.messages import (
+    Cancel,
+    Died,
+    HeadItems,
+    HeadRequest,
+    Job,
+    Ready,
+    Reply,
+    WorkRequest,
+    go_on,
+)
 from reading_service._protocol.placement import Workers
 from reading_service._protocol.remote_error import RemoteError
 
-if TYPE_CHECKING:
-    from reading_service._engine.schedulers import Scheduler
-
 T = TypeVar("T")
+_ids = itertools.count()
+
+
+class Client:
+    """One job, as the pool sees it. `schedulers.py` has the kinds."""
+
+    def __init__(self, job: Job, ctx: ReadContext) -> None:
+        self.id, self.job, self.ctx = next(_ids), job, ctx
+        self.closed = False
+
+    def fill(self) -> None:
+        """Give out more requests, if there is room."""
+
+    def received(self, ticket: Ticket, reply: Reply) -> None:
+        ticket.replies.append(reply)
+
+    def answer(self, head_request: HeadRequest) -> HeadItems:
+        raise NotImplementedError
+
+    def describe(self, request: WorkRequest) -> str:
+        return f"the start of epoch {self.job.epoch}"
 
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    scheduler: Scheduler
+    scheduler: Client
     request: WorkRequest
     worker: int
     replies: deque[Reply] = field(default_factory=deque)
@@ -65,9 +94,9 @@ class Pool:
         self.lock = threading.RLock()
         _pools.add(self)
         self.restarts = 0
-        self._pid = os.getpid()
+        self.pid = os.getpid()
         self.queues: list[deque[Ticket]] = [deque() for _ in range(settings.count)]
-        self._jobs: list[dict[int, Scheduler]] = [{} for _ in self.queues]  # that each worker knows
+        self._jobs: list[dict[int, Client]] = [{} for _ in self.queues]  # that each worker knows
         self._running: set[int] = set()
         self._ready: set[int] = set()
         self._false_starts = [0] * settings.count  # deaths in a row before `Ready`
@@ -77,17 +106,14 @@ class Pool:
         self._heard = [0.0] * settings.count  # on that clock
 
     def start(self) -> None:
-        if self._pid != os.getpid():  # the loader came here through a fork, and needs workers of its own
+        if self.pid != os.getpid():  # the loader came here through a fork, and needs workers of its own
             self.stop()
-            self._pid = os.getpid()
+            self.pid = os.getpid()
         for worker in range(len(self.queues)):
             if worker not in self._running:
                 with paused():  # joining a cluster has a limit of its own
                     self.backend.start(worker)
                 self._running.add(worker)
-
-    def check_process(self) -> None:
-        check_not_forked(self._pid)
 
     def stop(self) -> None:
         """End all workers and forget their work. `start` gives new ones."""
@@ -103,7 +129,7 @@ class Pool:
             jobs.clear()
         self.backend.kill(workers)
 
-    def submit(self, scheduler: Scheduler, request: WorkRequest, worker: int) -> Ticket:
+    def submit(self, scheduler: Client, request: WorkRequest, worker: int) -> Ticket:
         ticket = Ticket(scheduler, request, worker)
         self.queues[worker].append(ticket)
         self._send(ticket)
@@ -117,7 +143,8 @@ class Pool:
             request = request._replace(profiled=True)
         if request.job_id not in known:
             known[request.job_id] = ticket.scheduler
-            request = request._replace(job=ticket.scheduler.job_now())
+            job, scale = ticket.scheduler.job, self.settings.request_scale
+            request = request._replace(job=replace(job, positions=dict(job.positions), request_scale=scale))
         self.backend.send(ticket.worker, request)
 
     def cancel(self, job_id: int) -> None:
@@ -126,12 +153,12 @@ class Pool:
                 del known[job_id]
                 self.backend.send(worker, Cancel(job_id))
 
-    def unlocked(self, scheduler: Scheduler, work: Callable[[Any], T], argument: Any) -> T:
+    def unlocked(self, scheduler: Client, work: Callable[[], T]) -> T:
         """Run users' code without the lock, so that a pass can be closed while that code is stuck."""
         self.lock.release()
         try:
             with paused(False):
-                result = work(argument)
+                result = work()
         finally:
             self.lock.acquire()
         if scheduler.closed:
@@ -168,7 +195,7 @@ class Pool:
 
     def _answer(self, worker: int, head_request: HeadRequest) -> None:
         if (scheduler := self._jobs[worker].get(head_request.job_id)) is not None and not scheduler.closed:
-            self.backend.send(worker, self.unlocked(scheduler, scheduler.answer, head_request))
+            self.backend.send(worker, self.unlocked(scheduler, lambda: scheduler.answer(head_request)))
 
     def _receive(self, timeout: float | None) -> None:
         start = time.monotonic()

@@ -11,7 +11,6 @@ from datapipes._core.scheduled import named_inputs
 from datapipes._core.sharding import Mark
 from datapipes._core.traits import Level
 from datapipes._plan.comparing import check_record, check_stages
-from datapipes._plan.decisions import Decisions
 from datapipes._plan.plan import Plan
 from datapipes._plan.positions import (
     ITEMS,
@@ -24,36 +23,38 @@ from datapipes._plan.positions import (
     with_body,
 )
 from datapipes._plan.record import with_plan
+from datapipes._plan.stage_plans import Decisions
 from datapipes._plan.stored.format1 import decisions_behind
 from datapipes._state.refusal import StateRefused, inexact
 from reading_service._engine.given import items_given
-from reading_service._engine.planner import Planner
 from reading_service._protocol.placement import RankInfo
-from reading_service._ranks.agreement import Terms, epoch_seed
+from reading_service._ranks.agreement import Terms
 from reading_service._ranks.progress import Progress
 
 
-def resume(saved: Progress, planner: Planner, terms: Terms, per_worker: bool) -> tuple[Plan, Progress]:
-    """Raises `StateRefused` if there is no such plan. With `per_worker`, hooks may change the pipeline."""
+def resume(
+    saved: Progress, plan_with: Callable[[Decisions | None], Plan], terms: Terms
+) -> tuple[Plan, Progress]:
+    """Raises `StateRefused` if there is no such plan."""
     ranks = terms.ranks
     # An epoch is finished with the decisions that it began with, even if it would be planned otherwise now.
-    plan = planner.plan(ranks, per_worker=per_worker)
+    plan = plan_with(None)
     kept = _decisions_of(saved, plan)
     if kept is not None and kept != plan.decisions:
-        plan = planner.plan(ranks, kept, per_worker)
+        plan = plan_with(kept)
     translate = None if kept is None else translator(kept, plan)
     _check_shape(saved, plan, ranks)
     if kept is None or translate is None:
         raise inexact(
             "its position does not fit these stages", "Restore on_error, prefetch and to_device as they were"
         )
-    if saved.record.decisions is not None:
-        _check_record(saved, plan, terms, translate)
     saved = replace(saved, positions=list(map(translate, saved.positions)))
+    if saved.record.decisions is not None:
+        _check_record(saved, plan, terms)
     if len(saved.positions) == ranks.count:
         return plan, saved
     if plan.rank_point is not None and not kept.first_ranks and plan.flat_tail:
-        plan = planner.plan(ranks, replace(plan.decisions, first_ranks=len(saved.positions)), per_worker)
+        plan = plan_with(replace(plan.decisions, first_ranks=len(saved.positions)))
         saved = replace(saved, positions=list(map(_in_shared_head, saved.positions)))
     return plan, _on_other_ranks(saved, plan, ranks)
 
@@ -71,9 +72,7 @@ def _decisions_of(saved: Progress, regular: Plan) -> Decisions | None:
     return record.decisions if asked_alike or regular.body.lanes == (saved.lanes is not None) else None
 
 
-def _check_record(
-    saved: Progress, plan: Plan, terms: Terms, translate: Callable[[Position], Position]
-) -> None:
+def _check_record(saved: Progress, plan: Plan, terms: Terms) -> None:
     """A blend may change for the items still to come. To learn which those are may take reading."""
     now = with_plan(terms.record, plan)
     try:
@@ -81,18 +80,15 @@ def _check_record(
     except StateRefused:
         if not named_inputs(plan.trunk[0]):
             raise
-    there = replace(saved, positions=list(map(translate, saved.positions)))
-    given = items_given(epoch_seed(terms.seed, terms.epoch), terms.epoch, plan, there)
-    check_record(saved.record, now, plan, saved.lanes, given)
+    check_record(saved.record, now, plan, saved.lanes, items_given(terms.job(), plan, saved))
 
 
 def _check_shape(saved: Progress, plan: Plan, rank_info: RankInfo) -> None:
     was, ranks = len(saved.positions), rank_info.count
     if (saved.lanes is not None) != plan.body.lanes:
         raise StateRefused(
-            "The state was saved from "
-            + ("a lane" if saved.lanes else "an item")
-            + " pipeline, and this is not one. Restore lanes= and the worker hooks as they were"
+            f"The state was saved from {'a lane' if saved.lanes else 'an item'} pipeline, and this is not "
+            "one. Restore lanes= and the worker hooks as they were"
         )
     if saved.per_worker != plan.per_worker:
         raise inexact("each worker had a pipeline of its own, from its hooks", "Restore the hooks")
@@ -122,13 +118,8 @@ def _in_shared_head(position: Position) -> Position:
 
 def _on_other_ranks(saved: Progress, plan: Plan, rank_info: RankInfo) -> Progress:
     was, ranks, tag = len(saved.positions), rank_info.count, body_tag(plan)
-    divisible = plan.points and all(level_of(point) is Level.BOTH for point in plan.points)
-    if (
-        not (divisible or plan.body.shared_head)
-        or not plan.flat_tail
-        or not rank_info.shard
-        or plan.per_worker
-    ):
+    divisible = plan.body.shared_head or {level_of(point) for point in plan.points} == {Level.BOTH}
+    if not (divisible and plan.flat_tail and rank_info.shard) or plan.per_worker:
         raise StateRefused(
             f"The state was saved on {was} ranks, and this pipeline cannot move to {ranks} inside an epoch, "
             f"because each rank has a stream or a buffer of its own. Use {was} ranks"

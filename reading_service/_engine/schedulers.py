@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from datapipes._core.context import ReadContext
 from datapipes._core.position import Position
 from datapipes._plan.plan import Body
+from datapipes._threads.daemons import check_not_forked
 from datapipes._threads.watchdog import NO_WATCHDOG, paused, progress
 from reading_service._engine.dispatch import Dispatcher
-from reading_service._engine.pool import PassClosed, Pool, Ticket
+from reading_service._engine.pool import Client, PassClosed, Pool, Ticket
 from reading_service._protocol.messages import HeadItems, HeadRequest, Job, Reply, WorkRequest
 from reading_service._protocol.placement import Workers
 from reading_service._protocol.remote_error import RemoteError
@@ -28,7 +29,6 @@ _MOST_UNANSWERED = 3  # per worker; the rest goes to whoever is free first
 _NOTABLE_WAIT = 0.1  # of the time that the reply took to make
 _HABIT = 2.5  # waits. One or two may be for fresh memory or a slow disk
 _FORGOTTEN = 0.1  # of a wait, for each round of the workers without one
-_ids = itertools.count()
 
 
 class PrefetchBudget:
@@ -62,13 +62,12 @@ class PrefetchBudget:
         self.depth = depth
 
 
-class Scheduler:
+class Scheduler(Client):
     """One job on the pool. A subclass says which requests make it up."""
 
     def __init__(self, pool: Pool, budget: PrefetchBudget, job: Job, ctx: ReadContext) -> None:
-        self.id = next(_ids)
-        self.job, self.ctx = job, ctx
-        self.closed = False
+        super().__init__(job, ctx)
+        self._tickets: dict[int | None, deque[Ticket]] = defaultdict(deque)  # by lane, in the order of taking
         self.taken_room = 0  # requests of the epoch before, which count against the same bound
         self.when_issued: Callable[[], None] | None = None  # called while no request is left to give
         self.watchdog = NO_WATCHDOG  # for users' code that runs here while the loop waits for a reply
@@ -95,21 +94,15 @@ class Scheduler:
 
     def requests_ahead(self) -> int:
         """How many requests are given out and not yet taken, as far as they share one bound."""
-        return 0
+        return len(self._tickets[None])
 
-    def job_now(self) -> Job:
-        """The job for a worker that joins now."""
-        scale = self._pool.settings.request_scale
-        return dataclasses.replace(self.job, positions=dict(self.job.positions), request_scale=scale)
-
-    def describe(self, request: WorkRequest) -> str:
-        return f"the start of epoch {self.job.epoch}"
-
-    def answer(self, head_request: HeadRequest) -> HeadItems:
-        raise NotImplementedError
+    def request(self, lane: int | None, worker: int, size: int, items: Any = None, start: int = 0) -> None:
+        with self._pool.lock:
+            request = WorkRequest(self.id, lane, start, size, items)
+            self._tickets[lane].append(self._pool.submit(self, request, worker))
 
     def received(self, ticket: Ticket, reply: Reply) -> None:
-        ticket.replies.append(reply)
+        super().received(ticket, reply)
         if reply.size and ticket.request.size:
             self._budget.learn(reply)
             ticket.request, ticket.deaths = self._rest(ticket.request, reply), 0
@@ -128,6 +121,12 @@ class Scheduler:
 
     def _forget(self) -> None:
         """Let go of unread replies. Tickets point back at us, so they would linger."""
+        for tickets in self._tickets.values():
+            tickets.clear()
+
+    def lane(self, lane: int | None) -> Iterator[Any]:
+        """The records of a lane, or of the requests that have none. It ends when it finds no request left."""
+        return self._records(self._tickets[lane])
 
     def _records(self, tickets: deque[Ticket]) -> Iterator[Any]:
         while (reply := self.watchdog.call(self._take, tickets)) is not None:
@@ -145,7 +144,7 @@ class Scheduler:
             del reply  # frees its memory for reuse while we wait
 
     def _take(self, tickets: deque[Ticket]) -> Reply | None:
-        self._pool.check_process()
+        check_not_forked(self._pool.pid)
         with paused(), self._pool.lock:  # the pool times its workers, and can say more about them
             try:
                 if not tickets:
@@ -177,17 +176,15 @@ class ProbeScheduler(Scheduler):
     """Asks every worker for its `BodyReader.probe`."""
 
     def answers(self) -> list[Any]:
-        self._tickets: deque[Ticket] = deque()
         self._workers = iter(range(len(self._pool.queues)))
         try:
-            return list(self._records(self._tickets))
+            return list(self.lane(None))
         finally:
             self.close()
 
     def _issue(self) -> bool:
-        self._tickets.extend(
-            self._pool.submit(self, WorkRequest(self.id, None, 0, 0), w) for w in self._workers
-        )
+        for worker in self._workers:
+            self.request(None, worker, 0)
         return True
 
 
@@ -207,36 +204,30 @@ class TaskScheduler(Scheduler):
         super().__init__(pool, budget, job, ctx)
         self._body, self._next, self._freeze = body, start, freeze
         self._items = RankItems(body, job, ctx)
-        self._tickets: deque[Ticket] = deque()
         self._ended = False
         self._turn = 0
 
-    def requests_ahead(self) -> int:
-        return len(self._tickets)
-
     def results(self) -> Iterator[Any]:
-        for result in self._records(self._tickets):
+        for result in self.lane(None):
             self.job.mark = result.mark
             yield result
 
     def _issue(self) -> bool:
         queues, size, length = self._pool.queues, self._body.task_size, self._items.length
         while not self._ended and (length is None or self._next < length):
-            if len(self._tickets) + self.taken_room >= self._budget.depth * len(queues):
+            if self.requests_ahead() + self.taken_room >= self._budget.depth * len(queues):
                 return False
             loads = list(map(len, queues))
             least = min(loads)
-            if least >= _MOST_UNANSWERED and self._tickets:
+            if least >= _MOST_UNANSWERED and self.requests_ahead():
                 return False
             worker = self._choose(loads, least)
             count = self._budget.size
             if length is not None:  # near the end, smaller requests keep all workers busy
                 left = -(-(length - self._next) // size)
                 count = min(count, left, max(self._budget.fewest, -(-left // len(queues))))
-            supplied = self._pool.unlocked(self, self._read, count) if self._body.supplied else None
-            self._tickets.append(
-                self._pool.submit(self, WorkRequest(self.id, None, self._next, count, supplied), worker)
-            )
+            supplied = self._pool.unlocked(self, partial(self._read, count)) if self._body.supplied else None
+            self.request(None, worker, count, supplied, self._next)
             self._next += count * size
         return True
 
@@ -247,9 +238,6 @@ class TaskScheduler(Scheduler):
         worker = next((each for each in idlest if self._pool.backend.spare_buffers(each) > least), idlest[0])
         self._turn = (worker + 1) % len(loads)
         return worker
-
-    def _forget(self) -> None:
-        self._tickets.clear()
 
     def _read(self, count: int) -> list[Any]:
         size, supplied = self._body.task_size, []
@@ -289,17 +277,7 @@ class Lanes(Scheduler):
 
     def __init__(self, pool: Pool, budget: PrefetchBudget, job: Job, ctx: ReadContext) -> None:
         super().__init__(pool, budget, job, ctx)
-        self._tickets: dict[int, deque[Ticket]] = {lane: deque() for lane in job.positions}
-        self._made = dict.fromkeys(job.positions, 0)
-
-    def lane(self, lane: int) -> Iterator[Any]:
-        """The records of a lane. It ends when it finds no request left."""
-        return self._records(self._tickets[lane])
-
-    def request(self, lane: int, worker: int, size: int, items: list[Any] | None = None) -> None:
-        with self._pool.lock:
-            request = WorkRequest(self.id, lane, 0, size, items)
-            self._tickets[lane].append(self._pool.submit(self, request, worker))
+        self.starts, self._made = dict(job.positions), dict.fromkeys(job.positions, 0)
 
     def received(self, ticket: Ticket, reply: Reply) -> None:
         lane = ticket.request.lane
@@ -311,10 +289,6 @@ class Lanes(Scheduler):
 
     def _position_after(self, lane: int, reply: Reply) -> Position:
         return reply.position
-
-    def _forget(self) -> None:
-        for tickets in self._tickets.values():
-            tickets.clear()
 
     def describe(self, request: WorkRequest) -> str:
         assert request.lane is not None

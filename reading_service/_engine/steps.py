@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from datapipes._core.base import batching_of, kind_of, label, traits_of
+from datapipes._core.base import batching_of, kind_of, label
 from datapipes._core.context import ReadContext, Seeds, is_indexed
 from datapipes._core.index import Location
 from datapipes._core.sharding import shard_size
@@ -15,7 +15,7 @@ from datapipes._plan.partition import drops
 from datapipes._plan.plan import Plan
 from datapipes._plan.positions import after_steps, items_at
 from reading_service._ranks.agreement import Terms
-from reading_service._ranks.progress import Progress
+from reading_service._ranks.progress import Counted, Progress
 from reading_service._worker.rank_items import RankItems
 
 _ONE_FOR_ONE = (Kind.ITEM, Kind.TRANSPARENT, Kind.COUNT, Kind.DEVICE)
@@ -56,62 +56,49 @@ class Steps:
         return RankItems(self._plan.body, job, ReadContext(Seeds(job.seed)))
 
     @functools.cached_property
-    def _had(self) -> list[int]:
-        """Each rank's items before the first step."""
-        return [items_at(at).count for at in self._start.positions]
-
-    def _length(self, rank: int) -> int | None:
-        total = self._items.total
-        return (
-            self._items.length
-            if total is None or not self.knows_all_ranks
-            else shard_size(total, rank, self.ranks)
-        )
-
-    def _left(self, rank: int) -> int | None:
-        length = self._length(rank)
-        return None if length is None else outputs_of(self._plan, max(0, length - self._had[rank]))
+    def counted(self) -> Counted:
+        """Unless this rank `knows_all_ranks`, it takes the others to be as long as itself."""
+        starts, total = [items_at(at).count for at in self._start.positions], self._items.total
+        if total is None or self._items.length is None:
+            return Counted(starts, None, None, self._plan.body.task_size)
+        lengths = [shard_size(total, rank, self.ranks) for rank in range(self.ranks)]
+        lengths = lengths if self.knows_all_ranks else [self._items.length] * self.ranks
+        steps = [outputs_of(self._plan, max(0, length - had)) for length, had in zip(lengths, starts)]
+        return Counted(starts, lengths, steps, self._plan.body.task_size)
 
     def left(self, before: int) -> int | None:
         """How many steps this rank has, after `before` earlier ones. None is endless."""
-        uneven = self._rank_info.uneven if self.knows_all_ranks else "keep"
-        ranks = [self._rank_info.index] if uneven == "keep" else range(self.ranks)
-        known = [left for rank in ranks if (left := self._left(rank)) is not None]
-        limits = [(max if uneven == "pad" else min)(known)] if known else []
-        headers = [stage for stage in self._plan.tail if traits_of(stage).kind is Kind.COUNT]
-        limits += [
-            max(0, limit - before) for each in headers if (limit := getattr(each, "limit", None)) is not None
-        ]
-        return min(limits, default=None)
+        own = self.counted.limit(
+            self._rank_info.uneven if self.knows_all_ranks else "keep", self._rank_info.index
+        )
+        headers = [getattr(stage, "limit", None) for stage in self._plan.tail if kind_of(stage) is Kind.COUNT]
+        limits = [max(0, limit - before) for limit in headers if limit is not None]
+        return min(limits if own is None else [own, *limits], default=None)
 
     def as_from_the_beginning(self, before: int) -> bool:
         """Whether `before` steps of today's ranks and batch size would have given just the same items."""
-        layouts = [*self._start.layouts, self._had]
+        layouts = [*self._start.layouts, self.counted.starts]
         if not self.knows_all_ranks:
-            return self._had[self._rank_info.index] == before * self._plan.body.task_size
+            return self.counted.starts[self._rank_info.index] == before * self._plan.body.task_size
         whole = before * self._plan.body.task_size * self.ranks
         total = self._items.index and self._items.index.length
         return sum(map(sum, layouts)) in (whole, min(whole, total or whole))
 
     def progress(self, steps: int, before: int) -> Progress:
         """Where all ranks are after so many steps."""
-        positions = []
-        for rank, had in enumerate(self._had):
-            left, length = self._left(rank), self._length(rank)
-            own = steps if left is None else min(steps, left)
-            items = had + steps * self._plan.body.task_size
-            positions.append(
-                after_steps(self._plan, items if length is None else min(items, length), before + own)
-            )
-        return replace(self._start, positions=positions)
+        taken = [min(steps, left) for left in self.counted.steps or [steps] * self.ranks]
+        reached = zip(self.counted.items_after(steps), taken)
+        return replace(
+            self._start, positions=[after_steps(self._plan, items, before + own) for items, own in reached]
+        )
 
     def locate(self, step: int) -> list[list[Location]]:
         """The samples of this rank's step. One that only pads has none of its own."""
         body, rank, index = self._plan.body, self._rank_info.index, self._items.index
         assert index is not None
-        if (left := self._left(rank)) is not None and step >= left:
+        if (left := self.counted.limit("keep", rank)) is not None and step >= left:
             return []
-        first = self._had[rank] + step * body.task_size
+        first = self.counted.starts[rank] + step * body.task_size
         groups = [[place] for place in self._items.places(first, first + body.task_size).tolist()]
         for batching in [batching_of(stage) for stage in body.stages if kind_of(stage) is Kind.BATCH]:
             batches = [

@@ -88,18 +88,13 @@ class Channel:
                 self.closed = True
             else:
                 self.cancelled.add(message.job_id)
-                self._answers = {
-                    key: found for key, found in self._answers.items() if key[0] != message.job_id
-                }
+                self._answers = {key: at for key, at in self._answers.items() if key[0] != message.job_id}
             self._arrival.notify_all()
         if not isinstance(message, HeadItems):
             self.requests.put(message)
 
     def over(self, job_id: int) -> bool:
         return self.closed or job_id in self.cancelled
-
-    def collect(self, head_request: HeadRequest) -> HeadItems:
-        return self.wait_for(head_request.key)
 
     def wait_for(self, key: tuple[Any, ...]) -> HeadItems:
         with self._arrival:

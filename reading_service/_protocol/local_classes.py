@@ -1,37 +1,24 @@
 """Lets a class that cannot be imported by name come back from a worker as the very class it was.
 
 Pickled by value, a class defined in a function or a notebook would return as a look-alike, which
-`except` and `isinstance` do not match. So a worker sends only a reference: to a spawned worker such a class
-comes with a number, and in a forked one it has the same address as in the training process.
+`except` and `isinstance` do not match. So a worker sends only the address that the class has in the training
+process. A forked worker has it at that address too, and any other is told.
 """
 
 from __future__ import annotations
 
 import gc
-import itertools
 import sys
 import weakref
 from typing import Any
 
-_by_number: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-_numbered: dict[int, int] = {}  # by id; an entry counts only while `_by_number` agrees
-_counter = itertools.count()
-_trainers: dict[int, tuple[type, int]] = {}  # in a worker, by id
 _by_address: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()  # those asked for so far
-_inherited: dict[int, tuple[type, bool]] = {}  # in a forked worker, by id: those that it has sent
+_trainers: dict[int, tuple[type, int | None]] = {}  # in a worker, by id: a class, and its address there
 _made_after_fork: list[object] | None = None
 _HEAP_TYPE = 1 << 9
 
 
-def number_of(kind: type) -> int:
-    number = _numbered.get(id(kind), -1)
-    if _by_number.get(number) is not kind:
-        number = _numbered[id(kind)] = next(_counter)
-        _by_number[number] = kind
-    return number
-
-
-def is_local(kind: type) -> bool:
+def _is_local(kind: type) -> bool:
     """Whether a class may be pickled by value."""
     if not kind.__flags__ & _HEAP_TYPE:
         return False
@@ -45,33 +32,25 @@ def inherit() -> None:
     """In a forked worker, after `gc.freeze()`: the frozen classes are copies of the training process's."""
     global _made_after_fork
     _made_after_fork = []
-    _inherited.clear()
-
-
-def _is_inherited(kind: type) -> bool:
-    if _made_after_fork is None or not is_local(kind):
-        return False
-    if id(kind) not in _inherited:
-        recent = set(map(id, gc.get_objects()))  # leaves out what is frozen
-        # If users' code has frozen more, that tells nothing.
-        _inherited[id(kind)] = kind, id(_made_after_fork) in recent and id(kind) not in recent
-    return _inherited[id(kind)][1]
+    _trainers.clear()
 
 
 def adopt(classes: list[tuple[type, int]]) -> None:
-    """In a spawned worker: these are its copies of the training process's classes."""
-    _trainers.update({id(kind): (kind, number) for kind, number in classes})
+    """In a spawned worker: these are its copies of the training process's classes, with their addresses."""
+    _trainers.update({id(kind): (kind, address) for kind, address in classes})
 
 
 def reduce_adopted(kind: type) -> Any:
-    """How to pickle an adopted class, or None."""
-    if _is_inherited(kind):
-        return _class_at, (id(kind), kind.__module__, kind.__qualname__)
-    return (_numbered_class, (_trainers[id(kind)][1],)) if id(kind) in _trainers else None
-
-
-def _numbered_class(number: int) -> type:
-    return _by_number[number]
+    """How to pickle a class that came from the training process, or None."""
+    if id(kind) not in _trainers and _made_after_fork is not None and _is_local(kind):
+        recent = set(map(id, gc.get_objects()))  # leaves out what is frozen
+        # If users' code has frozen more, that tells nothing.
+        _trainers[id(kind)] = (
+            kind,
+            id(kind) if id(_made_after_fork) in recent and id(kind) not in recent else None,
+        )
+    _, address = _trainers.get(id(kind), (kind, None))
+    return None if address is None else (_class_at, (address, kind.__module__, kind.__qualname__))
 
 
 def _class_at(address: int, module: str, name: str) -> type:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from datapipes._core.base import plan_of
 from datapipes._core.graph import walk
@@ -21,9 +21,6 @@ from datapipes._threads.profiling import Line
 from datapipes._torch_shim import IterPipe
 from reading_service._protocol.remote_error import RemoteError
 
-if TYPE_CHECKING:
-    from reading_service._worker.lanes import BodyReader
-
 
 @dataclass
 class Setup:
@@ -32,7 +29,7 @@ class Setup:
     body: Body
     remote: bool  # workers have their own memory and their own global generators
     # Makes the `BodyReader` of worker i of n, where that is not the usual one.
-    make_reader: Callable[[Setup, int, int], BodyReader] | None = None
+    make_reader: Callable[[Setup, int, int], Any] | None = None
     whole: IterPipe | None = None  # a second pipeline, for that reader
     holdings: Holdings = field(default_factory=Holdings)  # a forked worker's walks are then short too
     timeout: float | None = None  # the service's, which bounds how long a worker waits out an outage
@@ -130,7 +127,6 @@ class Reply:
     reports: list[tuple[str, int]] = field(default_factory=list)
     paused: bool = False  # the request is far larger than planned, and the worker waits for `go_on`
     lines: dict[Line, float] | None = None  # the seconds on each, if the request was `profiled`
-    has_runs: bool = False
 
 
 def go_on(job_id: int) -> HeadItems:

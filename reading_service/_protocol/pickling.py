@@ -21,42 +21,42 @@ from datapipes._errors.masking import MaskedName
 from datapipes._samples.buffers import IMMUTABLE
 from datapipes._torch_shim import AnyPipe, IterPipe
 from reading_service._protocol import local_classes
-from reading_service._protocol.memory_maps import reduce_mapped
-from reading_service._protocol.tensor_subclasses import is_thin_subclass, reduce_subclass
+from reading_service._protocol.arrays import (
+    is_thin_subclass,
+    reduce_array,
+    reduce_mapped,
+    reduce_subclass,
+    reduce_tensor,
+)
 
 _LONG_CHAIN = 50  # stages
 Reducers = Mapping[type, Callable[[Any], Any]]
 
 
 class _ByValue(cloudpickle.Pickler):
-    def __init__(self, file: Any, reducers: Reducers) -> None:
+    def __init__(self, file: Any, reducers: Reducers, classes: list[tuple[type, int]]) -> None:
         self.dispatch_table = ChainMap(dict(reducers), cloudpickle.Pickler.dispatch_table)
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.classes: list[type] = []  # that went by value
+        self._classes = classes
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, _WithClasses):
-            return _adopt, (value.first, value.value, _ClassesSoFar())
-        if isinstance(value, _ClassesSoFar):
-            return list, ([(kind, local_classes.number_of(kind)) for kind in self.classes],)
         if not issubclass(type(value), type):
             return super().reducer_override(value)
         if (reduced := local_classes.reduce_adopted(value)) is not None:
             return reduced
         if (reduced := super().reducer_override(value)) is not NotImplemented:
-            self.classes.append(value)
+            self._classes.append((value, id(value)))
         return reduced
 
 
 class _WithClasses:
-    """Unpickles as `value`, and tells the worker which of its classes are copies of ours."""
+    """Unpickles as `value`. Its list of `classes` is pickled last, when it has been filled."""
 
-    def __init__(self, value: Any, first: list[AnyPipe]) -> None:
-        self.value, self.first = value, first
+    def __init__(self, first: list[AnyPipe], value: Any) -> None:
+        self._first, self._value, self.classes = first, value, list[tuple[type, int]]()
 
-
-class _ClassesSoFar:
-    pass
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _adopt, (self._first, self._value, self.classes)
 
 
 def _adopt(first: list[AnyPipe], value: Any, classes: list[tuple[type, int]]) -> Any:
@@ -67,7 +67,7 @@ def _adopt(first: list[AnyPipe], value: Any, classes: list[tuple[type, int]]) ->
 def dumps_by_value(value: Any, reducers: Reducers) -> bytes:
     """Pickle with cloudpickle, so that lambdas and local classes work."""
     buffer = io.BytesIO()
-    _ByValue(buffer, reducers).dump(value)
+    _ByValue(buffer, reducers, value.classes if type(value) is _WithClasses else []).dump(value)
     return buffer.getvalue()
 
 
@@ -97,42 +97,6 @@ class QuickPickler:
         return buffer.getvalue()
 
 
-def is_simple(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is nothing but a dtype, a shape and values in this process's memory."""
-    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.requires_grad or tensor.is_nested:
-        return False
-    return not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or vars(tensor))
-
-
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def reduce_as_integers(tensor: torch.Tensor) -> Any:
-    """For a simple tensor of a dtype that NumPy lacks, some of which torch cannot unpickle."""
-    return _viewed_as, (tensor.view(_SAME_SIZE[tensor.itemsize]), tensor.dtype)
-
-
-def _viewed_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.view(dtype)
-
-
-def reduce_tensor(tensor: torch.Tensor) -> Any:
-    # torch would write the whole storage for each view of it, and takes ten times as long as NumPy.
-    if not is_simple(tensor):
-        return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    try:
-        return torch.from_numpy, (tensor.numpy(),)
-    except TypeError:
-        return reduce_as_integers(tensor)
-
-
-def reduce_array(array: Any) -> Any:
-    if array.dtype.isnative or array.dtype.hasobject:
-        return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    # NumPy's own pickle would change the byte order.
-    return np.ndarray.view, (array.view(array.dtype.newbyteorder("=")), array.dtype)
-
-
 _items = QuickPickler({torch.Tensor: reduce_tensor, np.ndarray: reduce_array})
 
 
@@ -156,22 +120,22 @@ def dumps_pipeline(setup: Any, roots: list[IterPipe], spawning: bool) -> bytes:
     """Pickle `setup`. While `spawning` a process, shared memory and connections are passed on as such."""
     forking: Any = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
-    def share_tensor(tensor: torch.Tensor) -> Any:
-        return forking[torch.Tensor](tensor) if spawning and tensor.is_shared() else reduce_tensor(tensor)
-
-    reducers: dict[type, Any] = {}
+    reducers: dict[type, Any] = {torch.Tensor: reduce_tensor, np.ndarray: reduce_array}
     if spawning:
         # Without its reducers, a `multiprocessing.Value` would silently become a private copy.
         reducers = {kind: fn for kind, fn in forking.items() if _passes_a_handle(fn)}
         for storage in (torch.UntypedStorage, torch.storage.TypedStorage):
             reducers[storage] = lambda value: _reduce_storage(value, forking)
-    reducers.update({torch.Tensor: share_tensor, np.ndarray: reduce_array})
-    if spawning:
+        reducers[torch.Tensor] = lambda each: (forking[torch.Tensor] if each.is_shared() else reduce_tensor)(
+            each
+        )
         reducers[np.ndarray] = reducers[np.memmap] = lambda array: reduce_mapped(array) or reduce_array(array)
+    pipes = [pipe for root in roots for pipe in walk_all(root)]
     try:
-        return dumps_by_value(_WithClasses(setup, _inputs_first(roots)), reducers)
+        # If the stages of a long chain go first, each finds its input done, and nothing recurses.
+        return dumps_by_value(_WithClasses(pipes if len(pipes) > _LONG_CHAIN else [], setup), reducers)
     except Exception as error:
-        for pipe in (pipe for root in roots for pipe in walk_all(root)):
+        for pipe in pipes:
             for name, value in vars(pipe).items():
                 try:
                     if name not in input_fields(pipe):
@@ -183,12 +147,6 @@ def dumps_pipeline(setup: Any, roots: list[IterPipe], spawning: bool) -> bytes:
                         "or use multiprocessing_context='fork' or ThreadedReadingService."
                     ) from error
         raise
-
-
-def _inputs_first(roots: list[IterPipe]) -> list[AnyPipe]:
-    """The stages of long chains. Pickled in this order, each finds its input done, and nothing recurses."""
-    pipes = [pipe for root in roots for pipe in walk_all(root)]
-    return pipes if len(pipes) > _LONG_CHAIN else []
 
 
 def _passes_a_handle(reducer: Any) -> bool:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from datapipes._core.stage import TransparentStage
 from datapipes._core.traits import Kind, Traits
+from datapipes._errors.checks import at_least
 from datapipes._torch_shim import IterPipe
-
-if TYPE_CHECKING:
-    from reading_service._protocol.backend import WorkerBackend
-    from reading_service._protocol.messages import Setup
+from reading_service._protocol.backend import WorkerBackend
+from reading_service._protocol.messages import Setup
+from reading_service._worker_count import check_timeout
+from reading_service.interface import ReadingServiceInterface
 
 
 @dataclass(frozen=True)
@@ -96,3 +97,21 @@ class RankPlacement(TransparentStage[Any]):
 
     def rank_info(self) -> RankInfo:
         return self._find_rank.value()
+
+
+class WorkerService(ReadingServiceInterface):
+    """The arguments that the services with workers share."""
+
+    def __init__(
+        self, count: int, timeout: float | None, nbytes: int, next_epoch: bool | None, persistent: bool
+    ) -> None:
+        self.num_workers, self.timeout = count, check_timeout(timeout)
+        self.prefetch_bytes = at_least(1, "prefetch_bytes", nbytes)
+        self.prefetch_next_epoch, self.persistent_workers = next_epoch, persistent
+
+    def _placed(self, datapipe: Any, make_backend: Callable[[Setup, int], WorkerBackend], **more: Any) -> Any:
+        more |= {"persistent": self.persistent_workers, "next_epoch": self.prefetch_next_epoch}
+        workers = Workers(
+            self.num_workers, make_backend, timeout=self.timeout, prefetch_bytes=self.prefetch_bytes, **more
+        )
+        return WorkerPlacement(datapipe, workers) if self.num_workers else datapipe

@@ -1,19 +1,22 @@
-"""The start of a pass on several ranks: they take one seed, and are refused if they differ otherwise."""
+"""The start of a pass on several ranks: one seed for all, or a refusal if they would repeat or lose data."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from zlib import crc32
 
-from datapipes._core.base import affects_data, is_stage, kind_of, label, plan_of
+import torch.distributed as dist
+
+from datapipes._core.base import affects_data, is_stage, kind_of, label, plan_of, traits_of
 from datapipes._core.scheduled import Scheduled
-from datapipes._core.traits import Kind
+from datapipes._core.traits import Kind, Level
+from datapipes._errors.errors import warn
 from datapipes._plan.plan import Plan
 from datapipes._plan.record import Record, name_and_settings
-from datapipes._plan.sources import contents, disagreement, other_data
+from datapipes._plan.sources import contents, disagreement, divided_by_sampler, other_data
 from datapipes._random.seeds import derive
 from datapipes._ranks.voting import OtherRankFailed, failure_text
 from datapipes._state.identity import difference
@@ -62,26 +65,55 @@ def epoch_seed(seed: int, epoch: int) -> int:
     return derive(seed, epoch)
 
 
-def decline(control: Control, error: BaseException) -> None:
-    """In place of `agree`: tell the other ranks that this one cannot start."""
-    control.open({"error": failure_text(error)})
-    control.announce(control.serial, 0, failure_text(error))
+def check_dividable(plan: Plan, ranks: int) -> None:
+    """For a pipeline that a service divides among so many ranks."""
+    if (source := divided_by_sampler(plan.output, ranks)) is not None:
+        raise ValueError(
+            f"{label(source)} has a DistributedSampler, which already gives each rank its share. Pass "
+            "DistributedReadingService(shard=False), or replace the sampler with "
+            "IterableWrapper(dataset).shuffle().sharding_filter()."
+        )
+    if Level.RANKS not in plan.level:
+        raise ValueError(
+            "DistributedReadingService needs a sharding point, and never splits ranks by guess. Add "
+            "sharding_filter() after shuffle(), or pass shard=False if each rank has its own data."
+        )
+
+
+def check_undivided(plan: Plan, first_pass: bool) -> None:
+    """For a loader that has no service for ranks, and was not told that it is `local`."""
+    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    by_hand = any(traits_of(point).applied_shard[1] > 1 for point in plan.points)
+    if ranks == 1 or by_hand or divided_by_sampler(plan.output, ranks) is not None:
+        return
+    fix = (
+        "Pass reading_service=DistributedReadingService() to give each its share, or "
+        "DataLoader2(..., local=True) to read everything on this rank."
+    )
+    if plan.points:
+        raise RuntimeError(
+            f"There are {ranks} ranks, and no reading service divides {label(plan.points[0])} among them, so "
+            f"each would get the same samples. {fix}"
+        )
+    if first_pass:
+        warn(f"There are {ranks} ranks, and each reads all of this pipeline. Add sharding_filter(). {fix}")
 
 
 def agree(
-    control: Control, own: Terms, seed_given: bool, plan: Plan, workers: int, saved: Progress | None
+    control: Control,
+    own_terms: Callable[[], Terms],
+    seed_given: bool,
+    plan: Plan,
+    workers: int,
+    saved: Progress | None,
 ) -> Terms:
-    """Open a pass together, from each rank's `own` terms."""
-    ranks = own.ranks
+    """Open a pass together, from each rank's own terms."""
     try:
-        mine = {
-            "seed": own.seed,
-            "epoch": own.epoch,
-            "held": own.held_keys,
-            **_describe(own, plan, workers, saved),
-        }
-    except (Exception, Stuck) as error:
-        decline(control, error)
+        own = own_terms()
+        ranks, mine = own.ranks, _describe(own, plan, workers, saved)
+    except (Exception, Stuck) as error:  # the others must hear that this rank cannot start
+        control.open({"error": failure_text(error)})
+        control.announce(control.serial, 0, failure_text(error))
         raise
     records = control.open(mine)
     for record in records:
@@ -106,22 +138,23 @@ def agree(
 
 
 def _describe(own: Terms, plan: Plan, workers: int, saved: Progress | None) -> dict[str, Any]:
-    rank_info, stages = own.ranks, list(filter(affects_data, plan.pipes))
+    ranks, stages = own.ranks, list(filter(affects_data, plan.pipes))
     labels = {str(plan_of(stage).number): label(stage) for stage in stages}
     restored: Any = saved and [saved.positions, saved.lanes, saved.layouts, saved.own_data]
-    if saved and (
-        saved.only is not None or (rank_info.uneven == "keep" and len(saved.positions) == rank_info.count)
-    ):
+    if saved and (saved.only is not None or (ranks.uneven == "keep" and len(saved.positions) == ranks.count)):
         restored = saved.layouts  # each rank reads only its own position, and may have saved it at any step
-    lanes = (saved and saved.lanes) or plan.fixed_lanes or rank_info.ranks * max(1, workers)
+    lanes = (saved and saved.lanes) or plan.fixed_lanes or ranks.ranks * max(1, workers)
     return {
+        "seed": own.seed,
+        "epoch": own.epoch,
+        "held": own.held_keys,
         "contents": contents(plan.output),
         "data": [[labels[number], identity] for number, identity in own.record.data.items()],
         "proposals": [stage._proposal() if is_stage(stage) else None for stage in stages],
         "restored position": "none" if saved is None else f"{crc32(json.dumps(restored).encode()):08x}",
-        "pipeline": " -> ".join(map(_spell, stages)) if rank_info.shard else None,
+        "pipeline": " -> ".join(map(_spell, stages)) if ranks.shard else None,
         "number of lanes": lanes if plan.body.lanes else None,
-        "distributed settings": [rank_info.uneven, rank_info.shard, rank_info.peers, rank_info.split],
+        "distributed settings": [ranks.uneven, ranks.shard, ranks.peers, ranks.split],
     }
 
 
@@ -134,10 +167,10 @@ def _spell(stage: IterPipe) -> str:
     return f"{name}({', '.join(map(str, settings))})"
 
 
-def _first_of_replicas(control: Control, rank_info: RankInfo, records: list[Any], seed_given: bool) -> Any:
+def _first_of_replicas(control: Control, ranks: RankInfo, records: list[Any], seed_given: bool) -> Any:
     # With a seed given, no peer waits for another: a middle pipeline stage may never fetch.
-    ours = records[:1] if rank_info.shard else records
-    agreed = control.agree(str(control.serial), ours, leads=seed_given or rank_info.peer == 0)
+    ours = records[:1] if ranks.shard else records
+    agreed = control.agree(str(control.serial), ours, leads=seed_given or ranks.peer == 0)
     for theirs, record in zip(agreed, ours):
         _compare("The ranks of one replica", theirs, record, True)
     if seed_given and agreed[0]["seed"] != ours[0]["seed"]:

@@ -27,9 +27,12 @@ class ConsistencyCheck:
         self.compare(key, value, "Two workers or lanes")
 
     def compare(self, key: str, value: int, who: str) -> None:
+        """A key says what was seen, with its place in brackets. One without is the whole message."""
         if len(self._seen) > _REMEMBERED:
             self._seen = {}
         if self._seen.setdefault(key, value) != value:
+            if not key.endswith("]"):
+                raise ValueError(key)
             raise RuntimeError(
                 f"{who} disagree about {key.rpartition(' [')[0]}, so dividing it would repeat some samples "
                 "and lose others. Give it one order everywhere, for instance with sorted(...) and a pipe's "

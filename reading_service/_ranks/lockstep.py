@@ -22,6 +22,7 @@ from datapipes._samples.copying import copy_item
 from reading_service._protocol.placement import RankInfo
 from reading_service._ranks.consistency import ConsistencyCheck
 from reading_service._ranks.control import CHECK_SECONDS, Control
+from reading_service._ranks.progress import Counted
 
 # An output, a function that returns every rank's position after it, and whether it is padding.
 Delivery = tuple[Any, Callable[[], list[Position]], bool]
@@ -33,22 +34,6 @@ class UnevenStats:
 
     dropped: int = 0  # samples; a lower bound where lengths are unknown
     padded: int = 0  # steps
-
-
-@dataclass
-class Counted:
-    """What is known in advance of every rank, when positions are arithmetic. None is endless."""
-
-    starts: list[int]
-    lengths: list[int] | None
-    steps: list[int] | None
-    task_size: int
-
-    def positions(self, step: int) -> list[Position]:
-        reached = [start + step * self.task_size for start in self.starts]
-        return [
-            item_position(count) for count in (map(min, reached, self.lengths) if self.lengths else reached)
-        ]
 
 
 def withdraw(control: Control, error: BaseException) -> None:
@@ -64,7 +49,7 @@ class Lockstep:
     def __init__(
         self,
         control: Control,
-        rank_info: RankInfo,
+        ranks: RankInfo,
         cursor: Cursor,
         uneven: UnevenStats,
         consistency: ConsistencyCheck,
@@ -72,7 +57,7 @@ class Lockstep:
         fresh: bool,
         may_drop: bool,
     ) -> None:
-        self._control, self._serial, self._rank_info = control, control.serial, rank_info
+        self._control, self._serial, self._ranks = control, control.serial, ranks
         self._cursor, self._uneven, self._consistency = cursor, uneven, consistency
         self._spare, self._fresh, self._may_drop = spare, fresh, may_drop
         self._filler: Any = END
@@ -82,10 +67,7 @@ class Lockstep:
 
     def kept(self) -> Iterator[Delivery]:
         """Every output of this rank, whatever the others have."""
-        before, after = (
-            [None] * self._rank_info.index,
-            [None] * (self._rank_info.count - self._rank_info.index - 1),
-        )
+        before, after = [None] * self._ranks.index, [None] * (self._ranks.count - self._ranks.index - 1)
         output = self._read()
         self._count(self._offer(output))
         while output is not END:
@@ -95,8 +77,8 @@ class Lockstep:
 
     def counted(self, known: Counted) -> Iterator[Delivery]:
         """Steps whose number every rank knows. The one vote after the first is at the end, for failures."""
-        keeps, limit = self._rank_info.uneven == "keep", self._limit(known)
-        own = known.steps and known.steps[self._rank_info.index]
+        keeps, limit = self._ranks.uneven == "keep", self._limit(known)
+        own = known.steps and known.steps[self._ranks.index]
 
         def read() -> Any:  # at this rank's own end it reaches, and counts, what drop_last drops
             return END if self._taken == limit != own else self._read()
@@ -104,7 +86,7 @@ class Lockstep:
         output = read()
         self._count(self._offer(output))
         while self._taken != limit:
-            step = self._step(output, functools.partial(known.positions, self._taken + 1))
+            step = self._step(output, functools.partial(_positions_after, known, self._taken + 1))
             if keeps:
                 yield step
                 output = read()
@@ -121,27 +103,27 @@ class Lockstep:
         """Steps that the ranks agree on. The vote on the next runs while the caller trains on this one."""
         ballot = self._offer(output := self._read())
         while MORE in (statuses := self._count(ballot)):
-            if self._rank_info.peers > 1:  # peers do not vote together
+            if self._ranks.peers > 1:  # peers do not vote together
                 self._raise_failure()
-            if DONE in statuses and self._rank_info.uneven == "drop":
+            if DONE in statuses and self._ranks.uneven == "drop":
                 if self._fresh and not self._taken:
                     self._refuse_empty([rank for rank, status in enumerate(statuses) if status == DONE])
                 self._drop(output is not END, f"at least {statuses.count(MORE)} of the batches")
                 return
             step = self._step(output, functools.partial(_positions, ballot))
             ballot = self._offer(output := self._read())
-            if self._rank_info.peers > 1:
+            if self._ranks.peers > 1:
                 self._let_others_hear()
             yield step
             del step
 
     def _limit(self, known: Counted) -> int | None:
         """How many steps this rank takes."""
-        steps, index = known.steps, self._rank_info.index
-        if steps is None or known.lengths is None:
+        steps, index = known.steps, self._ranks.index
+        if (limit := known.limit(self._ranks.uneven, index)) is None:
             return None
-        limit = {"drop": min(steps), "pad": max(steps), "keep": steps[index]}[self._rank_info.uneven]
-        if self._rank_info.uneven == "drop" and limit < max(steps):
+        assert steps is not None and known.lengths is not None
+        if self._ranks.uneven == "drop" and limit < max(steps):
             if limit == 0 and self._fresh:
                 self._refuse_empty([rank for rank, count in enumerate(steps) if not count])
             lost = [
@@ -162,7 +144,7 @@ class Lockstep:
 
     def _refuse_empty(self, empty: list[int]) -> NoReturn:
         raise ValueError(
-            f"{len(empty)} of {self._rank_info.count} ranks get no batch, such as rank "
+            f"{len(empty)} of {self._ranks.count} ranks get no batch, such as rank "
             f"{self._control.members[empty[0]]}, so the whole epoch would be dropped. There are fewer files, "
             "samples or full batches than ranks: split the data further, use fewer ranks, or pass "
             "uneven='pad' or 'keep'."
@@ -175,7 +157,7 @@ class Lockstep:
         except Exception as error:
             self._fail(error)
             return END
-        if self._filler is END and output is not END and self._rank_info.uneven == "pad":
+        if self._filler is END and output is not END and self._ranks.uneven == "pad":
             self._filler, self._has_first = copy_item(output), self._fresh
         return output
 
@@ -205,7 +187,7 @@ class Lockstep:
         """Raise this rank's error, or one that another has announced, if its step has come."""
         if self._failure is None and (note := self._control.failure(self._serial)) is not None:
             self._failure = note[0], OtherRankFailed(note[1])
-        keeps = self._rank_info.uneven == "keep"
+        keeps = self._ranks.uneven == "keep"
         if self._failure is not None and (keeps or self._failure[0] <= self._taken):
             if not keeps:  # pairs with the next vote of the ranks that have not heard
                 self._vote(FAILED, failure_text(self._failure[1]))
@@ -220,18 +202,16 @@ class Lockstep:
     def _offer(self, output: Any) -> Ballot:
         """Vote on the next step, with the position after it and what this rank has seen of the source."""
         news = self._consistency.news()
-        if self._rank_info.peers > 1 and not self._taken and not self._failure:
+        if self._ranks.peers > 1 and not self._taken and not self._failure:
             self._compare_with_peers(news)
         if (error := self._due()) is not None:
             return self._vote(FAILED, failure_text(error))
-        news = news if self._rank_info.shard else []
+        news = news if self._ranks.shard else []
         return self._vote(DONE if output is END else MORE, (self._cursor.position(), news), bool(news))
 
     def _compare_with_peers(self, news: list[tuple[str, int]]) -> None:
         try:
-            for key, value in self._control.agree(
-                f"{self._serial}/{self._rank_info.index}", news, leads=True
-            ):
+            for key, value in self._control.agree(f"{self._serial}/{self._ranks.index}", news, leads=True):
                 self._consistency.compare(key, value, "The ranks of one replica")
         except RuntimeError as error:
             self._fail(error)
@@ -261,3 +241,7 @@ class Lockstep:
 
 def _positions(ballot: Ballot) -> list[Position]:
     return [position for position, _ in ballot.payloads()]
+
+
+def _positions_after(known: Counted, steps: int) -> list[Position]:
+    return list(map(item_position, known.items_after(steps)))

@@ -20,3 +20,23 @@ class Progress:
     only: int | None = None  # the one rank whose position is known, if the others' are not
     own_data: list[list[int]] | None = None  # each rank's source lengths, with shard=False
     per_worker: bool = False  # each worker had a pipeline of its own
+
+
+@dataclass(frozen=True)
+class Counted:
+    """By arithmetic, each rank's items so far, its items in all and its steps to come. None is endless."""
+
+    starts: list[int]
+    lengths: list[int] | None
+    steps: list[int] | None
+    task_size: int
+
+    def items_after(self, steps: int) -> list[int]:
+        reached = [start + steps * self.task_size for start in self.starts]
+        return list(map(min, reached, self.lengths)) if self.lengths else reached
+
+    def limit(self, uneven: str, rank: int) -> int | None:
+        """How many steps that rank takes."""
+        if self.steps is None:
+            return None
+        return self.steps[rank] if uneven == "keep" else (max if uneven == "pad" else min)(self.steps)

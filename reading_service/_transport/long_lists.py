@@ -11,7 +11,7 @@ import pickle
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
-from multiprocessing.reduction import DupFd
+from multiprocessing import reduction
 from pathlib import PurePath
 from typing import Any
 
@@ -78,7 +78,7 @@ class PackedList(View, Sequence[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         handle = self.segment.handle
-        passed = DupFd(handle) if isinstance(handle, int) else handle
+        passed = reduction.DupFd(handle) if isinstance(handle, int) else handle  # Windows has no `DupFd`
         return _attach, (self.segment.size, passed, self._length, self._name, self._digest)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
+import functools
 import multiprocessing
 import os
 import pickle
@@ -24,9 +26,8 @@ from typing import Any
 from reading_service._protocol.backend import WorkerBackend
 from reading_service._protocol.messages import Died, Setup
 from reading_service._protocol.pickling import dumps_pipeline
-from reading_service._transport import pidfd, segments, worker_process
-from reading_service._transport.after_fork import between_draws
-from reading_service._transport.file_positions import own_file_positions
+from reading_service._transport import segments, worker_process
+from reading_service._transport.forking import forking_a_worker
 from reading_service._transport.long_lists import LongLists
 from reading_service._transport.segments import Segment
 from reading_service._transport.slots import SlotReader
@@ -43,6 +44,12 @@ _starting = threading.RLock()
 # A worker that ends by one of these has crashed, and was not killed from outside.
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, any signal ends a process at once
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # Linux 5.3's, the same on x86, Arm, POWER and RISC-V
+
+
+def _system_call(*arguments: int) -> int:
+    """Negative if it fails. conda's Pythons lack `os.pidfd_open` and `signal.pidfd_send_signal`."""
+    return int(ctypes.CDLL(None).syscall(*map(ctypes.c_long, arguments)))
 
 
 def _disown_workers() -> None:
@@ -96,10 +103,12 @@ class _Child:
     slot_reader: SlotReader = dataclasses.field(default_factory=SlotReader)
 
     def signal(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            if self.own_descriptor:
-                pidfd.send_signal(self.ended, number)
-            elif self.process.exitcode is None:
+        if self.own_descriptor:
+            _system_call(_PIDFD_SEND_SIGNAL, self.ended, number, 0, 0)
+        elif self.process.exitcode is None:
+            with suppress(
+                ProcessLookupError, PermissionError
+            ):  # it has just ended; Windows raises the second
                 os.kill(self.process.pid, number)
 
     def end_group(self) -> None:
@@ -185,22 +194,26 @@ class ProcessBackend(WorkerBackend):
             resource_tracker.ensure_running()  # starting it lifts the mask
         before = signal.pthread_sigmask(signal.SIG_BLOCK, TRAINERS_SIGNALS) if masks else None
         try:
-            with own_file_positions(), between_draws():
+            with forking_a_worker():
                 process.start()
         finally:
             if before is not None:
                 signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        ended, own = process.sentinel, False
-        if self._linux:  # a fork server's sentinel also fires when the server is ended
-            with suppress(OSError):
-                ended, own = pidfd.open_process(process.pid), True
+        # A fork server's sentinel also fires when the server is ended.
+        own = _system_call(_PIDFD_OPEN, process.pid, 0) if self._linux else -1
         if self._timeout is not None and sys.platform != "win32":
             with as_socket(connection) as link:  # for a worker that stops in the middle of a message
                 limit = struct.pack("ll", int(self._timeout) + 30, 0)
                 link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
                 link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
         self._children[worker] = _Child(
-            process, connection, lifeline, ended, own, getattr(setup, "data", None), prefix
+            process,
+            connection,
+            lifeline,
+            process.sentinel if own < 0 else own,
+            own >= 0,
+            getattr(setup, "data", None),
+            prefix,
         )
         self._wait = None
 
@@ -208,35 +221,30 @@ class ProcessBackend(WorkerBackend):
         child = self._children[worker]
         data = pickle.dumps((message, child.slot_reader.returned()), pickle.HIGHEST_PROTOCOL)
         try:
-            self._send_setup(child)
+            if child.unsent is not None:  # not in `start`, so that all workers import their modules at once
+                setup, child.unsent = child.unsent, None
+                child.connection.send_bytes(setup)
             child.connection.send_bytes(data)
         except BlockingIOError:
             child.signal(_KILL)
         except OSError:
             pass
 
-    def _send_setup(self, child: _Child) -> None:
-        """Not in `start`, so that all workers import their modules at the same time."""
-        if child.unsent is not None:
-            data, child.unsent = child.unsent, None
-            child.connection.send_bytes(data)
-
     def _waiter(self) -> Callable[[float | None], list[Any]]:
-        things = [self._woken.fileno()]
-        for child in self._children.values():
-            things += [child.connection.fileno(), child.ended]
-        if not self._linux:
-            connections = [self._woken, *(child.connection for child in self._children.values())]
-            waited: list[Any] = [*connections, *(child.ended for child in self._children.values())]
-            return lambda timeout: [
-                x if isinstance(x, int) else x.fileno() for x in wait_for_any(waited, timeout)
-            ]
-        poller = select.poll()  # `wait` would build a selector for every call
-        for thing in things:
-            poller.register(thing, select.POLLIN)
-        return lambda timeout: [
-            thing for thing, _ in poller.poll(None if timeout is None else min(timeout, 1e6) * 1000)
+        """A function that waits, and returns those of the links and `ended`s that are ready."""
+        children = self._children.values()
+        things: list[Any] = [
+            self._woken,
+            *(child.connection for child in children),
+            *(child.ended for child in children),
         ]
+        if not self._linux:
+            return functools.partial(wait_for_any, things)
+        by_number = {thing if isinstance(thing, int) else thing.fileno(): thing for thing in things}
+        poller = select.poll()  # `wait` would build a selector for every call
+        for number in by_number:
+            poller.register(number, select.POLLIN)
+        return lambda timeout: [by_number[n] for n, _ in poller.poll(timeout and min(timeout, 1e6) * 1000)]
 
     def receive(self, timeout: float | None) -> list[tuple[int, Any]]:
         for worker, child in self._children.items():
@@ -244,14 +252,12 @@ class ProcessBackend(WorkerBackend):
                 self.send(worker, None)
         self._wait = self._wait or self._waiter()
         ready = self._wait(timeout)
-        if not ready:
-            return []
-        if self._woken.fileno() in ready:
+        if self._woken in ready:
             self._woken.recv_bytes()
             self._wake_sent = False
         messages = []
         for worker, child in self._children.items():
-            if child.connection.fileno() in ready:
+            if child.connection in ready:
                 messages.append((worker, self._read(child)))
             elif child.ended in ready and not child.connection.poll(0):
                 messages.append((worker, self._death(child)))
@@ -333,9 +339,8 @@ class ProcessBackend(WorkerBackend):
         child.signal(STACK_SIGNAL)
         text = b""
         with suppress(OSError):
-            while child.lifeline.poll(0.2 if text else 2) and (
-                part := os.read(child.lifeline.fileno(), 65536)
-            ):
+            lifeline = child.lifeline
+            while lifeline.poll(0.2 if text else 2) and (part := os.read(lifeline.fileno(), 65536)):
                 text += part
         return text.decode(errors="replace") or "none; it had not finished starting"
 

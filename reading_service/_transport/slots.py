@@ -19,14 +19,9 @@ import numpy as np
 import torch
 
 from datapipes._errors.errors import add_note
+from reading_service._protocol.arrays import is_simple, reduce_array, reduce_as_integers, reduce_tensor
 from reading_service._protocol.backend import Channel
-from reading_service._protocol.pickling import (
-    QuickPickler,
-    is_simple,
-    reduce_array,
-    reduce_as_integers,
-    reduce_tensor,
-)
+from reading_service._protocol.pickling import QuickPickler
 from reading_service._transport.recycling import ALIGNMENT, Bytes, keep_heap_for, lease
 from reading_service._transport.segments import Segment
 

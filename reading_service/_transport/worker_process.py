@@ -20,7 +20,7 @@ import torch
 from reading_service._protocol import local_classes
 from reading_service._protocol.messages import HeadRequest, Ready, Reply, Setup
 from reading_service._protocol.remote_error import RemoteError
-from reading_service._transport.after_fork import free_generator_locks
+from reading_service._transport.forking import free_generator_locks
 from reading_service._transport.segments import Segment
 from reading_service._transport.slots import PackingChannel, SlotWriter
 from reading_service._worker.serve import serve

@@ -58,6 +58,11 @@ class BodyReader:
         raise NotImplementedError
 
 
+def unchanged(value: Any) -> Any:
+    """In place of freezing and thawing, for items that stay in their process."""
+    return value
+
+
 def head_opener(
     job_id: int,
     post: Callable[[HeadRequest], None],

@@ -12,17 +12,10 @@ from datapipes._random import cuda_rng
 from datapipes._random.rng_streams import GlobalRngOwner
 from datapipes._threads.watchdog import work_within
 from reading_service._protocol.backend import Channel
-from reading_service._protocol.messages import (
-    Cancel,
-    Job,
-    Reply,
-    Setup,
-    WorkRequest,
-    go_on,
-)
+from reading_service._protocol.messages import Cancel, Job, Reply, Setup, WorkRequest, go_on
 from reading_service._protocol.pickling import thaw
 from reading_service._protocol.remote_error import RemoteError
-from reading_service._worker.lanes import BodyReader, head_opener
+from reading_service._worker.lanes import BodyReader, head_opener, unchanged
 from reading_service._worker.rank_items import TaskItems
 from reading_service._worker.results import Run
 from reading_service._worker.tasks import Tasks
@@ -40,11 +33,13 @@ class _Reading:
     ) -> None:
         reports: list[tuple[str, int]] = []
         self.reports = reports
-        self._thaw = thaw if body.setup.remote else lambda item: item
+        self._thaw = thaw if body.setup.remote else unchanged
         links = Links(
             allocate=channel.allocate,
             report=lambda key, value: reports.append((key, value)),
-            open_head=head_opener(job_id, channel.send, channel.collect, self._thaw),
+            open_head=head_opener(
+                job_id, channel.send, lambda asked: channel.wait_for(asked.key), self._thaw
+            ),
         )
         self.ctx = ReadContext(Seeds(owner=owner), links=links)
         self.tally = self.ctx.meters.tally
@@ -115,17 +110,15 @@ def serve(setup: Setup, index: int, count: int, channel: Channel) -> None:
                 continue
             if message.job is not None:
                 readings[message.job_id] = _Reading(body, message.job_id, message.job, owner, channel)
-            _work(readings[message.job_id], message, channel)
+            if message.profiled:
+                readings[message.job_id].tally.profile.call(
+                    _answer, readings[message.job_id], message, channel
+                )
+            else:
+                _answer(readings[message.job_id], message, channel)
     finally:
         for reading in readings.values():
             reading.close()
-
-
-def _work(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
-    if request.profiled:
-        reading.tally.profile.call(_answer, reading, request, channel)
-    else:
-        _answer(reading, request, channel)
 
 
 def _answer(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
@@ -135,26 +128,12 @@ def _answer(reading: _Reading, request: WorkRequest, channel: Channel) -> None:
     def reply(final: bool, paused: bool = False) -> None:
         if channel.closed:  # a request that was cut short must not pass for the end of the data
             return
-        reports = [reading.reports.pop(0) for _ in range(len(reading.reports))]
-        ended = final and error is None and made < request.size
-        seconds, counts = perf_counter() - start, reading.tally.drain()
-        channel.send(
-            Reply(
-                records,
-                made - told,
-                final,
-                ended,
-                error,
-                position,
-                seconds,
-                channel.nbytes,
-                counts,
-                reports,
-                paused,
-                reading.tally.profile.read(clear=True) if request.profiled else None,
-                has_runs=made - told > len(records),
-            )
-        )
+        message = Reply(records, made - told, final, final and error is None and made < request.size, error)
+        message.position, message.paused, message.nbytes = position, paused, channel.nbytes
+        message.seconds, message.counts = perf_counter() - start, reading.tally.drain()
+        message.reports = [reading.reports.pop(0) for _ in range(len(reading.reports))]
+        message.lines = reading.tally.profile.read(clear=True) if request.profiled else None
+        channel.send(message)
         channel.nbytes = 0
 
     try:

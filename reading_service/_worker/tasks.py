@@ -310,11 +310,9 @@ class Tasks:
 
 def _fetched(fetch: Fetch, first: int, count: int, step: int) -> Iterator[Any]:
     """The items one at a time. A fetch that gives only lists is asked for `step` at once."""
-    return (
-        samples_of(fetch, first, first + count)
-        if type(fetch) is LazyFetch
-        else _in_steps(fetch, first, first + count, step)
-    )
+    if type(fetch) is LazyFetch:
+        return samples_of(fetch, first, first + count)
+    return _in_steps(fetch, first, first + count, step)
 
 
 def _in_steps(fetch: Fetch, first: int, last: int, step: int) -> Iterator[Any]:

@@ -18,9 +18,9 @@ from datapipes._core.graph import clone, inputs
 from datapipes._core.position import Position
 from datapipes._core.stage import FallibleStage
 from datapipes._core.traits import Kind
-from datapipes._plan.decisions import Decisions
 from datapipes._plan.plan import Plan
 from datapipes._plan.positions import ITEMS, LANES
+from datapipes._plan.stage_plans import Decisions
 from datapipes._torch_shim import IterPipe
 
 # With more stages that could have skipped, only all of them or one at a time are tried.
