@@ -68,7 +68,7 @@ def failing_on(bad, **options):
 
 
 @formats
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", CRASHING)
 def test_a_run_that_died_on_a_bad_sample_resumes_with_on_error(name, workers, version):
     make = CRASHING[name]
@@ -157,6 +157,7 @@ def test_a_stage_that_leaves_the_data_alone_may_come_and_go_before_a_last_map(st
         assert flat(resume(make(second), in_format(version, state), workers=2)) == flat(rest)
 
 
+@pytest.mark.slow
 def test_on_error_is_added_on_two_ranks():
     def train(rank):
         def loader(bad, **options):
@@ -288,6 +289,7 @@ def cached():
     return IterableWrapper(Drawn()).sharding_filter(lanes=2).in_memory_cache()
 
 
+@pytest.mark.slow
 def test_a_cache_in_lanes_is_the_same_on_threads():
     for first, second in (Threads(2), None), (None, Threads(2)):
         before, state, rest = save(cached(), 5, first)
@@ -319,6 +321,7 @@ def dispatched(source):
 SOURCES = [range(36), Stream(range(36))]
 
 
+@pytest.mark.slow
 def test_a_dispatched_epoch_moves_to_other_ranks_with_its_draws():
     def service(workers):
         return SequentialReadingService(
@@ -347,6 +350,7 @@ def test_a_dispatched_epoch_moves_to_other_ranks_with_its_draws():
         assert sorted(flat(parts)) == wanted
 
 
+@pytest.mark.slow
 def test_a_rank_pads_after_a_resume_of_a_generator():
     def noisy():
         return ((n, random.random()) for n in range(7))

@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import Phase, assume, given, settings
+from generated import generated
+from hypothesis import assume
 from hypothesis import strategies as st
 from saved_states import flat, in_format, loader_of, save
 
@@ -129,8 +130,7 @@ def continue_with(changed, spec, step, version=3):
             return flat(before), flat(rest), flat(first + list(batches))
 
 
-@settings(max_examples=400, phases=[Phase.generate])
-@given(specs, st.integers(1, 4), st.data())
+@generated(60, 400, specs, st.integers(1, 4), st.data())
 def test_any_change_gives_the_exact_rest_or_no_batch(spec, step, data):
     kinds = ["data", "batch size", "add", "remove", "wiring", "argument", "on_error"]
     changed = data.draw(changes(spec, kinds))
@@ -141,8 +141,7 @@ def test_any_change_gives_the_exact_rest_or_no_batch(spec, step, data):
             assert sorted(before + got) == sorted(flat(save(build(changed, Path(name)), 0)[2]))
 
 
-@settings(max_examples=150, phases=[Phase.generate])
-@given(specs, st.integers(1, 4), st.sampled_from([1, 2]), st.data())
+@generated(30, 150, specs, st.integers(1, 4), st.sampled_from([1, 2]), st.data())
 def test_on_error_after_the_sharding_point_may_change(spec, step, version, data):
     spec["point"] = "items" if spec["point"] == "none" else spec["point"]
     spec["body"] = [stage for stage in spec["body"] if stage[0] != "rebatch"]  # a permutation of batches

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from conformance import SERVICES, WITHOUT_THREADS, check_promises
+from generated import generated
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ill_behaved import FUNCTIONS, HOLDERS, LONGEST, READERS, cell, column, value
@@ -108,9 +109,9 @@ def compare(epochs, expected, stages):
             assert batches == expected
 
 
-@pytest.mark.slow
-@settings(max_examples=40)
-@given(
+@generated(
+    6,
+    40,
     st.sampled_from(list(SOURCES)),
     st.integers(0, 11),
     names(ITEM, STREAM, HEAD, most=3),
@@ -129,9 +130,9 @@ def test_item_pipelines(source, length, head, point, body, size):
     assert [len(batch) for batch in epochs[0]] == [len(batch) for batch in chunks(items, size)]
 
 
-@pytest.mark.slow
-@settings(max_examples=40)
-@given(
+@generated(
+    6,
+    40,
     st.sampled_from(list(SOURCES)),
     st.integers(0, 9),
     names(ITEM, STREAM, HEAD, most=2),
@@ -152,7 +153,11 @@ def test_lane_pipelines(source, length, head, lanes, body, size):
     compare(check_promises(make, epochs=1), expected, head + body + ["shuffle"] * ("skip" in head))
 
 
-@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "reader",
+    [next(iter(READERS)), *(pytest.param(name, marks=pytest.mark.full) for name in list(READERS)[1:])],
+)
 @settings(max_examples=4)
 @given(
     st.sampled_from(list(HOLDERS)),
@@ -173,7 +178,7 @@ def test_ill_behaved_code_gives_the_values_of_a_plain_loop(
                 sample = step(sample)
             expected.append(value(sample))
 
-        # One thread, since several would share the buffers and the file, and get a warning.
+        # One thread, since several would share the buffers and the file.
         for service in (None, ThreadedReadingService(1), MultiProcessingReadingService(2, "fork")):
             pipe = IterableWrapper(HOLDERS[holder](length, READERS[reader](file)))
             pipe = pipe.sharding_filter(lanes=lanes)
@@ -222,18 +227,26 @@ DRAWING = {
 }
 
 
+HERE = {"in process": SERVICES["in process"]}
+HERE_OR_EVERYWHERE = pytest.mark.parametrize(
+    "services", [HERE, pytest.param(WITHOUT_THREADS, marks=pytest.mark.full)]
+)
+
+
+@HERE_OR_EVERYWHERE
 @pytest.mark.parametrize("name", DRAWING)
-def test_global_draws_repeat_and_resume(name):
-    first, second = check_promises(DRAWING[name], WITHOUT_THREADS)
+def test_global_draws_repeat_and_resume(name, services):
+    first, second = check_promises(DRAWING[name], services)
     assert len(first) > 2 and str(first) != str(second)
 
 
+@pytest.mark.slow
 def test_threads_read_a_head_that_draws_once():
     for lanes in (None, 3):
         check_promises(lambda: IterableWrapper(Reshuffled()).sharding_filter(lanes=lanes).batch(4), SERVICES)  # noqa: B023
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_other_start_methods(method):
     def make():
@@ -246,7 +259,8 @@ def test_other_start_methods(method):
 
 
 @pytest.mark.parametrize("consumer", [lambda p: p, lambda p: p.shuffle(buffer_size=50)])
-def test_lines_taken_in_bulk_equal_lines_taken_one_by_one(tmp_path, consumer):
+@HERE_OR_EVERYWHERE
+def test_lines_taken_in_bulk_equal_lines_taken_one_by_one(tmp_path, consumer, services):
     paths = [tmp_path / "a", tmp_path / "b"]
     for path in paths:
         path.write_text("".join(f"{n}\n" for n in range(150)))
@@ -255,7 +269,7 @@ def test_lines_taken_in_bulk_equal_lines_taken_one_by_one(tmp_path, consumer):
         lines = IterableWrapper(paths).sharding_filter(lanes=1).open_files().readlines(return_path=False)
         return last(consumer(lines.map(noisy).filter(coin).map(noisy)))
 
-    (batches,) = check_promises(make, WITHOUT_THREADS, epochs=1)
+    (batches,) = check_promises(make, services, epochs=1)
     one_by_one = DataLoader2(make(lambda pipe: pipe), seed=7)
     assert list(chain(*batches)) == list(one_by_one)
     loader = DataLoader2(make(), seed=7)

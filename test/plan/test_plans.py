@@ -8,8 +8,14 @@ import pytest
 import torch
 from conformance import check_promises
 from expecttest import assert_expected_inline
+from ranks import run_ranks
 
-from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
+from dataloader2 import (
+    DataLoader2,
+    DistributedReadingService,
+    MultiProcessingReadingService,
+    ThreadedReadingService,
+)
 from datapipes.iter import IterableWrapper
 from datapipes.utils import to_graph
 
@@ -119,9 +125,20 @@ def test_advice_is_given_once():
     assert_expected_inline(
         "\n".join(found),
         """\
-shuffle() comes only after sharding_filter(), so each rank and worker gets the same samples in every epoch. Put a shuffle() before sharding_filter() too.
 map(str) runs in the training process, not in the workers, because it comes after header(4). Move it before that stage.""",
     )
+
+
+@pytest.mark.slow
+def test_each_rank_holds_a_stated_length_against_its_own_share():
+    def rank(_):
+        share = IterableWrapper(range(9)).sharding_filter().set_length(5).map(str)
+        try:
+            return list(DataLoader2(share, reading_service=DistributedReadingService(uneven="keep")))
+        except (ValueError, RuntimeError) as error:
+            return str(error)
+
+    assert "an epoch has 5 batches, and this one had 4" in run_ranks(rank, 2)[1]
 
 
 def test_wrong_sharding_is_refused():

@@ -72,12 +72,14 @@ def epoch_and_rests(make, service):
 
 
 @pytest.mark.parametrize("name", ["later filter", "fixed lanes"])
+@pytest.mark.slow
 def test_the_promises_hold(name):
     services = {key: SERVICES[key] for key in ("in process", "2 threads", "3 processes")}
     assert sorted(check_promises(GRAPHS[name], services, epochs=1)[0]) == list(range(SIZE))
 
 
 @pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.slow
 def test_each_item_comes_once_on_any_workers(name):
     for service in (None, ThreadedReadingService(3), MultiProcessingReadingService(2, "fork")):
         assert sorted(epoch_and_rests(GRAPHS[name], service)) == list(range(SIZE))

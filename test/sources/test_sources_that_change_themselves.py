@@ -28,6 +28,7 @@ class Reordered:
         return self.items[index]
 
 
+@pytest.mark.slow
 def test_draws_in_set_epoch_are_equal_in_all_workers():
     first, second = check_promises(lambda: IterableWrapper(Reordered()).sharding_filter(), SERVICES)
     assert first != second and sorted(second) == list(range(8))

@@ -100,6 +100,7 @@ class Bookmarked:
 
 
 @pytest.mark.parametrize("service", [ThreadedReadingService, MultiProcessingReadingService])
+@pytest.mark.slow
 def test_a_source_that_keeps_its_place_loses_nothing_when_each_epoch_is_seeded(service):
     pipe = IterableWrapper(Bookmarked(), sharded=True)
     with DataLoader2(pipe, reading_service=service(1, prefetch_next_epoch=True)) as loader:
@@ -119,6 +120,7 @@ PIPES = {
 
 
 @pytest.mark.parametrize("shape", PIPES)
+@pytest.mark.slow
 def test_eager_threads_keep_the_promises(shape):
     def make():
         return PIPES[shape](IterableWrapper(range(10)).shuffle())

@@ -36,7 +36,7 @@ def long_requests(monkeypatch):
     monkeypatch.setattr(schedulers, "_REQUEST_SECONDS", 10.0)
 
 
-@pytest.fixture(params=["2 threads", "1 process"])
+@pytest.fixture(params=["2 threads", pytest.param("1 process", marks=pytest.mark.slow)])
 def load(request):
     return lambda pipe: DataLoader2(pipe, reading_service=SERVICES[request.param](), seed=0)
 

@@ -45,6 +45,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.full
 def test_a_local_cluster_is_started_on_loopback_and_leaves_nothing_behind():
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT], cwd=Path(__file__).parents[3], capture_output=True, text=True

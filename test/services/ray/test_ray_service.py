@@ -44,7 +44,8 @@ def assert_ended(pids):
     assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_an_item_pipeline_keeps_the_promises():
+@pytest.mark.parametrize("actors", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_an_item_pipeline_keeps_the_promises(actors):
     def sample(number):
         draws = [random.random(), np.random.rand(), torch.rand(()).item()]
         # Large enough for a batch to go through the object store.
@@ -53,10 +54,11 @@ def test_an_item_pipeline_keeps_the_promises():
     def make():
         return IterableWrapper(range(22)).shuffle().sharding_filter().map(sample).batch(4).collate()
 
-    first, _ = check_promises(make, {"2 actors": lambda: on_ray(2)})
+    first, _ = check_promises(make, {"actors": lambda: on_ray(actors)})
     assert sorted(torch.cat([batch["id"] for batch in first]).tolist()) == list(range(22))
 
 
+@pytest.mark.full
 def test_a_profile_finds_the_lines_of_the_actors():
     def sample(number):
         time.sleep(0.03)
@@ -70,6 +72,7 @@ def test_a_profile_finds_the_lines_of_the_actors():
     assert (top.file, top.line, top.function) == (__file__, sample.__code__.co_firstlineno + 1, "sample")
 
 
+@pytest.mark.full
 def test_lanes_that_are_fed_by_the_trainer_keep_the_promises():
     def make():
         head = IterableWrapper(range(7)).shuffle().sharding_round_robin_dispatch()
@@ -79,6 +82,7 @@ def test_lanes_that_are_fed_by_the_trainer_keep_the_promises():
     assert sorted(row[:2] for batch in first for row in batch) == [(n, k) for n in range(7) for k in range(3)]
 
 
+@pytest.mark.full
 def test_batches_are_the_callers_and_states_move_between_services():
     def sample(number):
         return torch.full((500, 500), float(number)), np.full(9000, number), torch.tensor(number).bfloat16()
@@ -102,6 +106,7 @@ def test_batches_are_the_callers_and_states_move_between_services():
     assert_same(kept, expected, "batches that were kept")
 
 
+@pytest.mark.full
 def test_prefetch_is_bounded_and_shutdown_ends_the_actor(tmp_path):
     def sample(number):
         (tmp_path / str(number)).touch()
@@ -117,6 +122,7 @@ def test_prefetch_is_bounded_and_shutdown_ends_the_actor(tmp_path):
     assert_ended([pid])
 
 
+@pytest.mark.full
 def test_an_actor_gets_the_pipeline_again_in_each_epoch():
     labels = [0, 1, 2]
     pipe = IterableWrapper(range(3)).sharding_filter().map(labels.__getitem__)
@@ -142,6 +148,7 @@ def test_a_killed_actor_is_replaced_and_the_stream_is_unchanged():
     assert_same([batch for batch, _ in got], [batch for batch, _ in DataLoader2(make(), seed=2)], "stream")
 
 
+@pytest.mark.full
 def test_the_loss_of_a_node_leaves_the_stream_unchanged(cluster):
     def make():
         pipe = IterableWrapper(range(300)).shuffle().sharding_filter()
@@ -161,6 +168,7 @@ def test_the_loss_of_a_node_leaves_the_stream_unchanged(cluster):
     assert_same([batch[0] for batch in got], [batch[0] for batch in DataLoader2(make(), seed=3)], "stream")
 
 
+@pytest.mark.full
 def test_it_follows_the_distributed_service(cluster):
     def rank(_, address):
         def read(*services):
@@ -176,6 +184,7 @@ def test_it_follows_the_distributed_service(cluster):
     assert sorted(n for got, _ in results for batch in got for n in batch) == list(range(0, 48, 2))
 
 
+@pytest.mark.full
 def test_errors_time_outs_and_crashes_reach_the_caller(tmp_path):
     def sample(number):
         if number == 1 and (tmp_path / "raise").exists():
@@ -198,6 +207,7 @@ def test_errors_time_outs_and_crashes_reach_the_caller(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Worker 0 was lost")
+@pytest.mark.full
 def test_a_sample_that_keeps_killing_its_actor_is_named():
     pipe = IterableWrapper(range(3)).sharding_filter().map(lambda n: os._exit(1) if n == 1 else n)
     with DataLoader2(pipe, reading_service=on_ray(1, max_restarts=1)) as loader:
@@ -219,6 +229,7 @@ def test_a_forked_process_is_refused():
     assert process.exitcode == 0
 
 
+@pytest.mark.full
 def test_a_pipeline_that_cannot_be_loaded_raises_its_own_error():
     class Broken:
         def __call__(self, item):
@@ -244,6 +255,7 @@ NO_SUCH_NODE = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy("ab
         ({"actor_options": {"scheduling_strategy": NO_SUCH_NODE}}, RuntimeError, "could not start on Ray"),
     ],
 )
+@pytest.mark.full
 def test_an_actor_that_cannot_be_placed_gives_an_error(options, error, text):
     pipe = IterableWrapper(range(3)).sharding_filter().map(str)
     with DataLoader2(pipe, reading_service=on_ray(1, **options)) as loader, pytest.raises(error, match=text):
@@ -257,6 +269,7 @@ def test_another_address_than_the_joined_one_is_refused():
             list(DataLoader2(IterableWrapper(range(3)).map(str), reading_service=service))
 
 
+@pytest.mark.full
 def test_actors_die_with_a_killed_trainer(cluster):
     script = f"""
 import os, sys
@@ -278,6 +291,7 @@ sys.stdin.read()
     assert_ended([pid])
 
 
+@pytest.mark.full
 def test_a_head_that_sticks_in_the_training_process_times_out():
     def rows():
         yield threading.Event().wait(60)

@@ -56,10 +56,11 @@ class Disturbed:
 
     def new_loader(self):
         count, timeout = self.rng.randint(1, 3), SHORT_TIMEOUT if self.impatient else 60
+        options = self.rng.choice([{}, {}, {"persistent_workers": True}, {"prefetch_next_epoch": True}])
         if self.made.threads_too and self.rng.random() < 0.1:
-            return on_threads(self.made.pipe, count, timeout)
+            return on_threads(self.made.pipe, count, timeout, **options)
         # Faults come so thick that several may hit one position.
-        return on_processes(self.made.pipe, count, timeout, max_restarts=50)
+        return on_processes(self.made.pipe, count, timeout, max_restarts=50, **options)
 
     def end_loader(self):
         self.counts["workers replaced"] += self.loader.stats().restarts

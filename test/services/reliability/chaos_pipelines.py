@@ -47,6 +47,30 @@ class OpenFile:
         return int(self.file.read(8))
 
 
+class Noisy:
+    """Draws from a generator of its own."""
+
+    def __init__(self, count, tidy):
+        self.count, self.rng = count, np.random.default_rng(5)
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return 4 * index + int(self.rng.integers(4))
+
+
+class CountsPasses:
+    """An iterable with another order in each pass."""
+
+    def __init__(self, count, tidy):
+        self.count, self.passes = count, 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(random.Random(self.passes).sample(range(self.count), self.count))
+
+
 class Pairs(IterDataPipe):
     """A user's own pipe, which a resume must replay."""
 
@@ -83,7 +107,13 @@ LANE_STAGES = {
 }
 
 
-SOURCES = ("list", "list", "stream", "stream", "stream", "scratch buffer", "open file", "download")
+UNTIDY = {
+    "scratch buffer": Scratch,
+    "open file": OpenFile,
+    "own generator": Noisy,
+    "counts passes": CountsPasses,
+}
+SOURCES = ("list", "list", "stream", "stream", "download", *UNTIDY)
 
 
 @dataclass
@@ -100,7 +130,7 @@ def generate(seed, traps, server, tidy=False, on_error="raise"):
     lanes = rng.choice([1, 2, 3] if source == "download" else [None, None, 1, 2, 3, 5])
     pipe = IterableWrapper(_data(source, count, server, tidy))
     if rng.random() < 0.7:
-        pipe = pipe.shuffle(buffer_size=16 if source == "stream" else None)
+        pipe = pipe.shuffle(buffer_size=16 if source in ("stream", "counts passes") else None)
     if rng.random() < 0.35:
         ranks_only = pipe.sharding_filter(SHARDING_PRIORITIES.DISTRIBUTED, lanes=lanes)
         pipe = ranks_only.sharding_round_robin_dispatch()
@@ -114,6 +144,9 @@ def generate(seed, traps, server, tidy=False, on_error="raise"):
     names = rng.sample(sorted(stages), rng.randint(0, 3))
     if "prefetch" in names:  # on its thread, global draws do not repeat
         names = [name for name in names if name != "global draws"]
+    # Nor do those of a held generator. And a state has the start of each lap that was read, ahead or not.
+    unfit = {"own generator": "prefetch", "counts passes": "cycle"}.get(source)
+    names = [name for name in names if name != unfit]
     for name in names:
         pipe = stages[name](pipe, rng)
     width = rng.choice([1, 500, 5000, 40_000])
@@ -126,12 +159,16 @@ def generate(seed, traps, server, tidy=False, on_error="raise"):
     if rng.random() < 0.8:
         pipe = pipe.batch(rng.randint(1, 6), drop_last=rng.random() < 0.3).collate()
     tail = rng.choice([None, None, "enumerate", "prefetch"])
-    if tail == "prefetch" and "global draws" not in names:
+    if tail == "prefetch" and "global draws" not in names and source != "own generator":
         pipe = pipe.prefetch(2)
     elif tail == "enumerate":
         pipe = pipe.enumerate().map(lambda pair: traps.may_stick(STUCK_TAIL) or pair)
     # Threads share the global generators and the dataset.
-    threads_too = "global draws" not in names and source not in ("scratch buffer", "open file")
+    threads_too = "global draws" not in names and source not in (
+        "scratch buffer",
+        "open file",
+        "own generator",
+    )
     return Generated(pipe, source, threads_too)
 
 
@@ -140,4 +177,4 @@ def _data(source, count, server, tidy):
         return [f"{server}/{first}-{first + 13}" for first in range(0, count // 2, 13)]
     if source in ("list", "stream"):
         return list(range(count)) if source == "list" else Stream(count)
-    return (Scratch if source == "scratch buffer" else OpenFile)(count, tidy)
+    return UNTIDY[source](count, tidy)

@@ -88,7 +88,9 @@ def start(server, tmp_path):
     started[0].end()
 
 
-@pytest.mark.parametrize("kind", ["processes", "threads", "stuck-head", "stuck-lane-head"])
+@pytest.mark.parametrize(
+    "kind", ["processes", "threads", "stuck-head", pytest.param("stuck-lane-head", marks=pytest.mark.full)]
+)
 def test_a_script_without_shutdown_exits(start, kind):
     trainer = start("forgets_shutdown", kind)
     assert trainer.exit_code() == 0 and "Traceback" not in trainer.output
@@ -192,17 +194,19 @@ def test_a_forked_copy_of_a_loader_gets_workers_of_its_own(start, kind):
     assert "before a fork" in error and full_pass
 
 
-@pytest.mark.parametrize("memory", ["anonymous", "named"])
+@pytest.mark.parametrize("memory", ["anonymous", pytest.param("named", marks=pytest.mark.full)])
 def test_thousands_of_kept_batches_need_few_descriptors(start, memory):
     """Anonymous memory maps nothing in /dev/shm, so the size of that cannot matter."""
     assert start("keeps_thousands", memory).result() == [True, 3000, memory == "named"]
 
 
+@pytest.mark.full
 def test_workers_do_not_copy_five_million_paths(start):
     seen, private_megabytes = start("five_million_paths").result()
     assert seen == 200_000 and private_megabytes < 60  # the list takes 400
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("kind", "epochs"), [("items", 200), ("lanes", 50), ("items-on-threads", 50)])
 def test_resources_stay_flat_with_five_abandoned_iterators_for_each_epoch(start, kind, epochs):
     early, late = start("runs_long", kind, epochs).result()

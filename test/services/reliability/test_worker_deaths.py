@@ -27,9 +27,7 @@ from datapipes.iter import IterableWrapper
 from datapipes.testing import same
 from reading_service._transport import worker_process
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Worker .* A new one takes over", "ignore:shuffle.. comes only"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:Worker .* A new one takes over")
 WITHOUT_PREFETCH = [name for name in SHAPES if "prefetch" not in name]
 
 
@@ -54,11 +52,12 @@ def test_neighbouring_deaths_are_counted_apart(shape):
 
 
 def test_workers_killed_between_epochs_are_replaced():
-    with on_processes(SHAPES["items"](50, abs)) as loader:
+    with on_processes(SHAPES["items"](50, abs), persistent_workers=True) as loader:
         for _ in range(5):
             assert list(loader) == list(range(50))
             for worker in workers():
                 worker.kill()
+        assert loader.stats().restarts >= 4
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ with dataloader2.DataLoader2(pipe, reading_service=eval('dataloader2.' + sys.arg
 """
 
 
+@pytest.mark.full
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc's allocator")
 @pytest.mark.parametrize("service", ["ThreadedReadingService(1)", "MultiProcessingReadingService(1, 'fork')"])
 def test_samples_do_not_land_on_fresh_pages(service):
