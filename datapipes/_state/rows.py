@@ -65,7 +65,9 @@ def _some_values(array: Any, *rows: list[int]) -> list[Any]:
         return []
     parts = [array[(*rows, *(size // part for size in shape))] for part in (2, 3)[: len(shape) + 1]]
     values = [part.tolist() if hasattr(part, "tolist") else part for part in parts]
-    return list(zip(*values)) if rows else values
+    if not rows:
+        return values
+    return list(zip(*values)) if shape else values[0]  # numbers, as in a list of them
 
 
 def _digest(value: Any, depth: int = 3) -> int:

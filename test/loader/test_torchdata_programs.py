@@ -5,7 +5,6 @@ import csv
 import io
 import pickle
 import random
-import warnings
 from itertools import islice
 
 import numpy as np
@@ -220,18 +219,14 @@ def seeding(pipe, info, seeds=None):
     ],
 )
 @pytest.mark.parametrize("shuffler", [IterableWrapper.shuffle, torch_pipes.iter.Shuffler])
-def test_seeding_a_shuffle_in_a_hook_warns(service, shuffler):
+def test_the_loader_overrules_a_hook_that_seeds_a_shuffle(service, shuffler):
     def read(hook):
-        with DataLoader2(
-            shuffler(IterableWrapper(range(8))).sharding_filter(), None, service(hook)
-        ) as loader:
-            assert sorted(loader) == list(range(8))
+        pipe = shuffler(IterableWrapper(range(8))).sharding_filter()
+        with DataLoader2(pipe, None, service(hook), seed=0) as loader:
+            return list(loader)
 
-    with pytest.warns(UserWarning, match=r"seeds [sS]huffle.*no effect.*loader\.seed"):
-        read(seeding)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*no effect")
-        read(lambda pipe, *_: pipe)
+    assert sorted(got := read(seeding)) == list(range(8))
+    assert got == read(lambda pipe, *_: pipe)
 
 
 def test_a_hook_that_adds_a_second_sharding_point_loses_nothing():

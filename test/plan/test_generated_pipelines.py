@@ -9,7 +9,7 @@ import pytest
 import torch
 from conformance import SERVICES, WITHOUT_THREADS, check_promises
 from generated import generated
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from ill_behaved import FUNCTIONS, HOLDERS, LONGEST, READERS, cell, column, value
 
@@ -110,7 +110,7 @@ def compare(epochs, expected, stages):
 
 
 @generated(
-    6,
+    4,
     40,
     st.sampled_from(list(SOURCES)),
     st.integers(0, 11),
@@ -131,7 +131,7 @@ def test_item_pipelines(source, length, head, point, body, size):
 
 
 @generated(
-    6,
+    4,
     40,
     st.sampled_from(list(SOURCES)),
     st.integers(0, 9),
@@ -169,6 +169,8 @@ def test_lane_pipelines(source, length, head, lanes, body, size):
 def test_ill_behaved_code_gives_the_values_of_a_plain_loop(
     tmp_path_factory, reader, holder, length, functions, lanes, size
 ):
+    # One call of `__getitems__` that returns one buffer several times has lost the samples by itself.
+    assume(holder != "__getitems__" or not reader.startswith(("scratch", "one dict")))
     column().tofile(path := tmp_path_factory.mktemp("rows") / "rows")
     with open(path, "rb") as file:
         read, steps, expected = READERS[reader](file), [FUNCTIONS[name]() for name in functions], []

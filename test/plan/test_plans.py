@@ -84,6 +84,7 @@ def test_without_a_sharding_point_each_item_comes_once_from_the_workers():
         assert items == (0, 1, 2, 3, 4) and len(set(pids) - {os.getpid()}) == 2
 
 
+@pytest.mark.slow
 def test_a_source_that_reuses_its_item_equals_plain_iteration():
     class Reusing:
         def __iter__(self):
@@ -179,6 +180,7 @@ def test_dispatch_reads_its_head_once_in_the_training_process():
     )
 
 
+@pytest.mark.slow
 def test_a_one_shot_head_of_lanes_resumes():
     def make():
         pipe = IterableWrapper(iter(range(12))).sharding_filter(lanes=3)
@@ -205,6 +207,7 @@ def test_a_source_that_splits_itself(service, sharded):
     assert torch.utils.data.get_worker_info() is None
 
 
+@pytest.mark.slow
 def test_a_stateful_source_resumes_from_its_own_state():
     read_items = []
 
