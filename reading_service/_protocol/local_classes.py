@@ -12,8 +12,10 @@ import sys
 import weakref
 from typing import Any
 
+Reference = tuple[int, str, str]  # a class's address, module and name. A copy may have another name
+
 _by_address: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()  # those asked for so far
-_trainers: dict[int, tuple[type, int | None]] = {}  # in a worker, by id: a class, and its address there
+_trainers: dict[int, tuple[type, Reference | None]] = {}  # in a worker, by id
 _made_after_fork: list[object] | None = None
 _HEAP_TYPE = 1 << 9
 
@@ -35,9 +37,13 @@ def inherit() -> None:
     _trainers.clear()
 
 
-def adopt(classes: list[tuple[type, int]]) -> None:
-    """In a spawned worker: these are its copies of the training process's classes, with their addresses."""
-    _trainers.update({id(kind): (kind, address) for kind, address in classes})
+def reference_to(kind: type) -> Reference:
+    return id(kind), kind.__module__, kind.__qualname__
+
+
+def adopt(classes: list[tuple[type, Reference]]) -> None:
+    """In a spawned worker: these are its copies of the training process's classes."""
+    _trainers.update({id(kind): (kind, reference) for kind, reference in classes})
 
 
 def reduce_adopted(kind: type) -> Any:
@@ -45,12 +51,10 @@ def reduce_adopted(kind: type) -> Any:
     if id(kind) not in _trainers and _made_after_fork is not None and _is_local(kind):
         recent = set(map(id, gc.get_objects()))  # leaves out what is frozen
         # If users' code has frozen more, that tells nothing.
-        _trainers[id(kind)] = (
-            kind,
-            id(kind) if id(_made_after_fork) in recent and id(kind) not in recent else None,
-        )
-    _, address = _trainers.get(id(kind), (kind, None))
-    return None if address is None else (_class_at, (address, kind.__module__, kind.__qualname__))
+        inherited = id(_made_after_fork) in recent and id(kind) not in recent
+        _trainers[id(kind)] = kind, reference_to(kind) if inherited else None
+    _, reference = _trainers.get(id(kind), (kind, None))
+    return reference and (_class_at, reference)
 
 
 def _class_at(address: int, module: str, name: str) -> type:

@@ -30,11 +30,12 @@ from reading_service._protocol.arrays import (
 )
 
 _LONG_CHAIN = 50  # stages
+Classes = list[tuple[type, local_classes.Reference]]  # that went by value
 Reducers = Mapping[type, Callable[[Any], Any]]
 
 
 class _ByValue(cloudpickle.Pickler):
-    def __init__(self, file: Any, reducers: Reducers, classes: list[tuple[type, int]]) -> None:
+    def __init__(self, file: Any, reducers: Reducers, classes: Classes) -> None:
         self.dispatch_table = ChainMap(dict(reducers), cloudpickle.Pickler.dispatch_table)
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._classes = classes
@@ -45,7 +46,7 @@ class _ByValue(cloudpickle.Pickler):
         if (reduced := local_classes.reduce_adopted(value)) is not None:
             return reduced
         if (reduced := super().reducer_override(value)) is not NotImplemented:
-            self._classes.append((value, id(value)))
+            self._classes.append((value, local_classes.reference_to(value)))
         return reduced
 
 
@@ -53,13 +54,13 @@ class _WithClasses:
     """Unpickles as `value`. Its list of `classes` is pickled last, when it has been filled."""
 
     def __init__(self, first: list[AnyPipe], value: Any) -> None:
-        self._first, self._value, self.classes = first, value, list[tuple[type, int]]()
+        self._first, self._value, self.classes = first, value, Classes()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _adopt, (self._first, self._value, self.classes)
 
 
-def _adopt(first: list[AnyPipe], value: Any, classes: list[tuple[type, int]]) -> Any:
+def _adopt(first: list[AnyPipe], value: Any, classes: Classes) -> Any:
     local_classes.adopt(classes)
     return value
 

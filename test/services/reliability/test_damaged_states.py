@@ -56,7 +56,9 @@ def damage(state, others, rng):
     return state
 
 
-@pytest.mark.parametrize("name", PIPES)
+@pytest.mark.parametrize(
+    "name", ["items", *(pytest.param(name, marks=pytest.mark.full) for name in PIPES if name != "items")]
+)
 def test_a_damaged_state_is_refused_and_changes_nothing(name):
     rng, known = random.Random(name), saved_states(PIPES[name]())
     others = [state for make in PIPES.values() for state, _ in saved_states(make())]
