@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -43,7 +43,10 @@ class Arguments:
         self.sampler, self.generator = loader._index_sampler, loader.generator
         self.samplers = samplers_of(loader)
         # What decides the order.
-        self.roots = {"generator": self.generator, "source": self.dataset if self.iterable else self.sampler}
+        self.roots = {
+            "generator": self.generator,
+            **roots_of(self.dataset if self.iterable else self.sampler),
+        }
         self.num_workers, self.persistent = loader.num_workers, loader.persistent_workers
         self.context, self.timeout = loader.multiprocessing_context, loader.timeout or None
         # Threads would share the generators that each batch must have alone, so they count as no workers.
@@ -52,6 +55,18 @@ class Arguments:
         self.processes = 0 if threads else self.num_workers
         self.prefetch_factor, self.in_order = loader.prefetch_factor, loader.in_order
         self.snapshot_every: int = getattr(loader, "snapshot_every_n_steps", 1) or 0
+
+
+class Wrapper:
+    """A sampler or dataset of this package's around the user's, which is in the attribute named `wraps`."""
+
+    wraps: ClassVar[str]
+
+
+def roots_of(source: Any) -> dict[str, Any]:
+    """For a `Memory`, which does not look into this package's objects."""
+    inner = {f"source.{source.wraps}": getattr(source, source.wraps)} if isinstance(source, Wrapper) else {}
+    return {"source": source, **inner}
 
 
 def samplers_of(loader: DataLoader[Any]) -> tuple[Any, ...]:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, default_convert
 
-from dataloader2._drop_in.arguments import Recipe
+from dataloader2._drop_in.arguments import Recipe, unwrapped
 from dataloader2._drop_in.draws import NAMES
 from datapipes._random.global_rng import state_access
 from datapipes._random.held_generators import GENERATORS, HeldGenerators, is_own_generator, state_key
@@ -59,7 +59,7 @@ def users_code(recipe: Recipe) -> list[Any]:
     stock = recipe.collate_fn is default_convert or (
         recipe.collate_fn is default_collate and has_stock_rules()
     )
-    return [recipe.dataset] * _runs_code(recipe.dataset) + [recipe.collate_fn] * (not stock)
+    return [unwrapped(recipe.dataset)] * _runs_code(recipe.dataset) + [recipe.collate_fn] * (not stock)
 
 
 def _runs_code(dataset: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
-from dataloader2._drop_in.arguments import Recipe
+from dataloader2._drop_in.arguments import Recipe, roots_of
 from dataloader2._drop_in.draws import GlobalGenerators
 from dataloader2._drop_in.fetching import Fetcher
 from dataloader2._drop_in.seeds import BatchSeeds, Keys, Seeding, UsersGenerators
@@ -92,7 +92,7 @@ class TorchWorker(BodyReader):
             self._chosen = dict(self._users.find(recipe).real_keys().items() - before.items())
         self._generators = GlobalGenerators(private=True)
         if recipe.iterable:
-            self._stream = SampleStream(recipe, Memory({"source": dataset}), self._generators)
+            self._stream = SampleStream(recipe, Memory(roots_of(dataset)), self._generators)
         if (rest := (job.positions[self._index] or {}).get("rest")) is None:
             self._told = job.told  # its copy was told before it was made
         elif self._stream is None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from dataloader2._drop_in.arguments import Wrapper
 from dataloader2._drop_in.source import tell_epoch
 from dataloader2._drop_in.stream import samples_digest
 
@@ -55,8 +56,10 @@ class Deal:
         return full + (not self.drop_last and rest > (0 if self.even else self.rank))
 
 
-class DealtSampler:
+class DealtSampler(Wrapper):
     """This rank's share of a sampler of batches, filled up from the first round as Accelerate does it."""
+
+    wraps = "batches"
 
     def __init__(self, batches: Any, deal: Deal) -> None:
         self.batches, self.deal = batches, deal
@@ -86,8 +89,10 @@ class Hand(NamedTuple):
     digest: int | None  # of a stream's first round, for the ranks to compare
 
 
-class DealtDataset(IterableDataset[Hand]):
+class DealtDataset(Wrapper, IterableDataset[Hand]):
     """This rank's batches of an iterable dataset that every rank reads whole."""
+
+    wraps = "dataset"
 
     def __init__(self, dataset: Any, batch_size: int | None, deal: Deal) -> None:
         self.dataset, self.batch_size, self.deal = dataset, batch_size, deal

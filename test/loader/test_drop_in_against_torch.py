@@ -145,10 +145,9 @@ def test_without_workers_it_does_what_torch_does(program):
 
 
 @pytest.mark.slow
-@settings(EXAMPLES, max_examples=30 * SCALE)
-@given(programs(st.integers(1, 3)))
-def test_with_workers_it_does_what_torch_does(program):
-    agree(program)
+@pytest.mark.parametrize("count", [15, pytest.param(100, marks=pytest.mark.full)])
+def test_with_workers_it_does_what_torch_does(count):
+    settings(EXAMPLES, max_examples=count * SCALE)(given(programs(st.integers(1, 3)))(agree))()
 
 
 def test_it_has_the_arguments_of_torchs_loader():

@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from dataloader2 import DataLoader
 from datapipes.iter import IterableWrapper, JsonlSource
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 
 
@@ -185,6 +185,16 @@ def test_an_indexed_source_is_a_map_style_dataset(numbers):
 
     assert run(DataLoader, JsonlSource(numbers)) == run(torch.utils.data.DataLoader, range(20))
     assert_resumes(lambda: DataLoader(JsonlSource(numbers), 6, True), epochs=2)
+
+
+def test_a_generator_that_a_source_holds_is_seeded_like_a_datasets(numbers):
+    class Noisy(JsonlSource):
+        rng = random.Random(0)
+
+        def __getitems__(self, indices):
+            return [self.rng.random() for _ in indices]
+
+    assert len(set(torch.cat(list(DataLoader(Noisy(numbers), 5, num_workers=2))).tolist())) == 20
 
 
 @pytest.mark.parametrize("stage", ["shuffle", "enumerate", "sharding_round_robin_dispatch"])

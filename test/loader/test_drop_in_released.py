@@ -99,8 +99,15 @@ def test_the_format_that_is_written_has_a_fixture():
     assert DataLoader([]).state_dict()["format_version"] == max(BY_FORMAT)
 
 
-@pytest.mark.parametrize("name", SETUPS | OTHER_DRAWS)
-@pytest.mark.parametrize("version", BY_FORMAT)
+def cases():
+    """Each set-up with workers runs by default for one format, in turn."""
+    for number, name in enumerate(SETUPS | OTHER_DRAWS):
+        for version in BY_FORMAT:
+            spared = ("workers" in name or "persistent" in name) and (number + version) % len(BY_FORMAT)
+            yield pytest.param(version, name, marks=pytest.mark.full if spared else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("version", "name"), list(cases()))
 def test_it_gives_what_it_gave_and_continues_what_it_saved(version, name):
     case = stored(version)[name]
     compared = samples if name in OTHER_DRAWS and version == 1 else list

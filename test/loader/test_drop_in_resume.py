@@ -32,7 +32,10 @@ from torchdata.stateful_dataloader import sampler as torchdatas
 from dataloader2 import DataLoader, DataLoader2
 from datapipes.iter import IterableWrapper
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.set_vital")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.set_vital"),
+]
 FIXTURE = Path(__file__).parent / "fixtures" / "drop_in_format_1.json"
 END = "end of an epoch"
 
@@ -104,7 +107,6 @@ def test_it_resumes_at_every_step(order):
         ("weighted", {}, {"num_workers": 2, "persistent_workers": True}),
     ],
 )
-@pytest.mark.slow
 def test_it_resumes_on_another_number_of_workers(order, saved, resumed):
     assert_resumes(map_style(order, 24, **saved), map_style(order, 24, **resumed), stride=5 if resumed else 2)
 
@@ -189,7 +191,6 @@ def test_a_resume_loads_no_skipped_sample_and_says_its_step():
     [{}, {"batch_size": None}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}],
     ids=str,
 )
-@pytest.mark.slow
 def test_an_iterable_dataset_resumes(arguments):
     stride = 4 if "num_workers" in arguments else 1
     assert_resumes(
@@ -328,7 +329,6 @@ def test_they_are_asked_and_not_replayed_as_under_torchdata(arguments):
     assert results[0][1] == 6
 
 
-@pytest.mark.slow
 def test_a_hugging_face_stream_resumes_and_its_later_epochs_are_whole():
     import datasets
 

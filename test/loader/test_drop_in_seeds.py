@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 
 from dataloader2 import DataLoader
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
 
 class Noise:

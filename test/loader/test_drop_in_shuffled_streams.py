@@ -6,6 +6,7 @@ from dataloader2 import DataLoader
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_the_samples_in_the_buffer_are_not_lost(workers):
     datasets = pytest.importorskip("datasets")
 

@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 
 from dataloader2 import DataLoader
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
 
 def workers_now():
@@ -140,7 +140,6 @@ def test_a_sampler_that_computes_as_it_goes_is_read_when_torch_reads_it(factor):
     assert run(DataLoader) == run(torch.utils.data.DataLoader)
 
 
-@pytest.mark.slow
 def test_spawned_workers_take_a_lambda_and_give_the_same_batches():
     def run(context):
         torch.manual_seed(0)

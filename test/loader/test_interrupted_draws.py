@@ -35,6 +35,7 @@ def interrupt_at(count):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.slow
 def test_an_interrupt_at_any_line_gives_the_generators_back():
     before, tracer = random.getstate(), sys.gettrace()
     for count in itertools.count():

@@ -173,6 +173,7 @@ def test_graph_functions():
         graph.remove_dp(found, pipe)
 
 
+@pytest.mark.slow
 def test_a_node_is_a_source_with_its_state():
     def make():
         return (

@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.slow
 def test_a_missing_name_is_an_error_before_training(monkeypatch):
     lightning = pytest.importorskip("lightning")
     from dataloader2.lightning import ExactResume

@@ -86,6 +86,7 @@ LOADERS = {
         ("drop-in workers", "holds", "releases"),
     ],
 )
+@pytest.mark.slow
 def test_lines_are_ranked_by_their_time(name, first, second):
     # The cheaper line sleeps or computes, so only a wide margin holds on a busy machine.
     # Beside a sleep, the computing must outlast a time slice, or the sampler gets a core only in the sleep.
@@ -119,6 +120,7 @@ def test_the_batches_and_the_loops_generators_stay_the_same(name):
 
 
 @pytest.mark.parametrize("name", ["in process", "threads", "drop-in workers"])
+@pytest.mark.slow
 def test_idle_workers_and_the_loop_are_not_counted(name):
     loader = LOADERS[name](Split(12, sleeps=15))
     loader.profile()
@@ -155,6 +157,7 @@ def test_a_dataset_from_an_installed_package_shows_its_own_lines():
     assert "%  photos/folder.py:5 in read\n" in str(loader.stats())
 
 
+@pytest.mark.slow
 def test_switching_it_off_ends_the_thread_and_restores_the_switch_interval():
     def wait_for_the_sampler():
         for thread in threading.enumerate():

@@ -42,8 +42,14 @@ def make(name, data=None, service=None):
     return DataLoader2(pipe, reading_service=service, seed=2)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("name", INDEXED | REPLAYED)
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [(name, 0) for name in INDEXED | REPLAYED]
+    + [
+        pytest.param(name, 2, marks=pytest.mark.slow if name in ("batches", "lanes") else pytest.mark.full)
+        for name in INDEXED | REPLAYED
+    ],
+)
 def test_seek_goes_to_any_step_forwards_and_backwards(name, workers):
     reference = make(name)
     _, wanted, following = list(reference), list(reference), list(reference)

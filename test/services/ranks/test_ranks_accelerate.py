@@ -11,7 +11,7 @@ from rank_helpers import error_of, heard, load
 from ranks import run_ranks
 from torch.utils.data import BatchSampler, DistributedSampler, SubsetRandomSampler
 from torch.utils.data import DataLoader as TorchLoader
-from trainer_data import Counting, Drawing, Remembering, join_as_under_torchrun, shuffled_pipe
+from trainer_data import Counting, CountingPasses, Drawing, Remembering, join_as_under_torchrun, shuffled_pipe
 
 from dataloader2 import DataLoader, DataLoader2
 from dataloader2.training import ShardedOptimizer
@@ -67,6 +67,7 @@ def check_resumes(ranks, folder):
         "seedable": (lambda: DataLoader(range(count), 2, shuffle=True), {"use_seedable_sampler": True}),
         "workers": (lambda: DataLoader(range(count), 2, shuffle=True, num_workers=1), {}),
         "stream": (lambda: DataLoader(Counting(count), 2), {}),
+        "stream that counts": (lambda: DataLoader(CountingPasses(count), 2), {}),
         "stateful stream": (lambda: DataLoader(Remembering(count), 2), {}),
         "sharded optimizer": (
             lambda: DataLoader(range(count), 2, shuffle=True),
@@ -84,7 +85,7 @@ def check_resumes(ranks, folder):
             assert train(make, resume=folder / name / saved, **options) == (rest, weights), (name, saved)
     assert runs["sharded optimizer"] == runs["dataset"]
     assert json.loads((folder / "pipe/step-2/dataloader2_0_rank_0.json").read_text())["length"] == 5
-    for name in ("pipe", "dataset", "seedable", "stream"):
+    for name in ("pipe", "dataset", "seedable", "stream", "stream that counts"):
         orders = {str([batch for e, batch, _ in runs[name][0] if e == epoch]) for epoch in range(3)}
         assert len(orders) == 3, name
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from elastic_job import build
 from rank_helpers import load, samples, steps
@@ -30,6 +31,7 @@ def torchrun(ranks, *program):
     return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=100)
 
 
+@pytest.mark.full
 def test_a_job_loses_a_rank_and_is_restarted_smaller(tmp_path):
     killed = torchrun(3, HERE / "elastic_job.py", tmp_path, 2)
     assert killed.returncode != 0 and "SIGKILL" in killed.stderr, killed.stderr
@@ -46,7 +48,7 @@ import sys, torch.distributed as dist
 from dataloader2 import DataLoader2, DistributedReadingService
 from datapipes.iter import IterableWrapper
 dist.init_process_group("gloo", sys.argv[1], rank=int(sys.argv[2]), world_size=2)
-pipe = IterableWrapper(range(99)).sharding_filter().map(lambda number: 1 / (number - 5))
+pipe = IterableWrapper(range(100)).sharding_filter().map(lambda number: 1 / (number - 5))
 for step, _ in enumerate(DataLoader2(pipe, reading_service=DistributedReadingService())):
     if step == 9:
         dist.barrier()

@@ -141,8 +141,10 @@ def check_resumes(rank, ranks, folder, saves):
 @pytest.mark.parametrize(
     "saves",
     [
-        ["batch-4", "epoch-4", "batch-6"],
-        pytest.param(["batch-1", "batch-3", "batch-7", "epoch-8"], marks=pytest.mark.full),
+        ["batch-4"],
+        pytest.param(
+            ["batch-1", "batch-3", "epoch-4", "batch-6", "batch-7", "epoch-8"], marks=pytest.mark.full
+        ),
     ],
 )
 def test_resumes_on_one_rank(tmp_path, saves):
@@ -223,6 +225,7 @@ def fork_ranks(_, folder):
     return run(folder=folder), {step: run(checkpoint=folder / f"batch-{step}") for step in (2, 4, 7)}
 
 
+@pytest.mark.full
 def test_forked_ranks(tmp_path):
     [(whole, resumed)] = run_ranks(fork_ranks, 1, tmp_path, timeout=110)
     assert sorted(number for steps in whole for step in steps[:4] for number in step[2][0]) == list(range(16))

@@ -29,8 +29,8 @@ def recorded(loader, epochs=2):
     return taken + [steps(loader) for _ in range(1, epochs)], states
 
 
-@pytest.mark.parametrize("uneven", ["drop", "pad"])
-@pytest.mark.parametrize("workers_every", [5, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.parametrize("uneven", [pytest.param("drop", marks=pytest.mark.full), "pad"])
+@pytest.mark.parametrize("workers_every", [10, pytest.param(1, marks=pytest.mark.full)])
 def test_rank_0s_state_continues_every_rank_from_every_step(uneven, workers_every):
     def job(rank):
         own = IterableWrapper(range(100 * rank, 103 * rank + 7)).shuffle().batch(2)
@@ -102,6 +102,7 @@ def test_two_ranks_then_three_with_another_batch_size_then_one():
         assert on_one[name][0]
 
 
+@pytest.mark.full
 def test_any_walk_through_rank_counts_gives_each_sample_once():
     """Groups of the first few ranks stand for the jobs, so one launch makes many moves."""
 

@@ -111,6 +111,7 @@ def test_lightning_on_one_rank(tmp_path):
     check_epochs([check_resumes(0, 1, tmp_path, cases)])
 
 
+@pytest.mark.full
 def test_lightning_on_two_ranks(tmp_path):
     pytest.importorskip("lightning")
     cases = [(True, False, ["batch-6", "epoch-4"], {}), (False, True, ["batch-6", "epoch-4"], {})]

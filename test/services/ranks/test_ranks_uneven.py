@@ -152,7 +152,9 @@ def test_fewer_files_than_ranks():
     assert empty == ([],) * 4
 
 
-@pytest.mark.parametrize("uneven", ["drop", "pad", "keep"])
+@pytest.mark.parametrize(
+    "uneven", ["pad", *(pytest.param(each, marks=pytest.mark.full) for each in ("drop", "keep"))]
+)
 def test_each_sample_once_and_the_same_under_every_service(uneven):
     def job(rank):
         found = {}

@@ -41,6 +41,16 @@ class Counting(IterableDataset):
         return (self.shape((number + self.epoch) % self.count) for number in own)
 
 
+class CountingPasses(Counting):
+    """Starts one further on in each pass, without being told."""
+
+    set_epoch = None
+
+    def __iter__(self):
+        self.epoch += 1
+        return super().__iter__()
+
+
 class Remembering(IterableDataset):
     """Saves its own place, which is back at the start once it has ended."""
 
