@@ -113,9 +113,9 @@ class DrawLog:
         """`digest` is that of the reads so far."""
         if not self._replaying:
             return self._generators.call(self._logged, number, function, digest)
-        for entry in (*self.entries, *self.tail):
-            if entry[0] == number:
-                _set(entry[1])
+        for logged, states in (*self.entries, *(entry[:2] for entry in self.tail)):
+            if logged == number:
+                _set(states)
         return function()
 
     def _logged(self, number: int, function: Callable[[], T], digest: int) -> T:

@@ -20,7 +20,7 @@ from dataloader2._drop_in.keys import KeyStream
 from dataloader2._drop_in.passes import KeysHere, SamplesHere, TorchPass
 from dataloader2._drop_in.saved import Place, Saved, decode, encode, identity, present_rank
 from dataloader2._drop_in.seeds import BatchSeeds, Seeding, UsersGenerators
-from dataloader2._drop_in.source import OrderSource, load_own_state, own_state, tell_epoch
+from dataloader2._drop_in.source import OrderSource, Rest, load_own_state, own_state, tell_epoch
 from dataloader2._drop_in.stream import SampleStream, Stream
 from dataloader2._drop_in.torch_worker import LanePlace, TorchJob
 from dataloader2._drop_in.worker_passes import KeysOnWorkers, SamplesOnWorkers
@@ -245,6 +245,7 @@ class TorchDriver(Driver[TorchPass, Saved]):
     def _save(self) -> Saved:
         given, source, this = self.given, self._stream().source, self.current
         place, lanes = None, None
+        rest: Rest | None
         if this is None:
             rest, lanes = source.at_rest(), self._lanes
             if self._persistent is not None and not self._persistent.closed:  # `set_epoch` has left it

@@ -125,7 +125,8 @@ class TorchLanes(Lanes):
         try:
             if self._any is None:
                 return lane, next(self._lanes[lane])
-            oldest = next(iter(max(self._pool.queues, key=len)), self._any)  # to blame for a time-out
+            busiest = max(self._pool.queues, key=len)
+            oldest = busiest[0] if busiest else self._any  # to blame for a time-out
             self._any.worker, self._any.request = oldest.worker, oldest.request
             record = next(self._records(deque([self._any])))
             return self._arrivals.popleft(), record
