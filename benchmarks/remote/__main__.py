@@ -1,30 +1,26 @@
 """A first epoch with an empty cache: python -m benchmarks.remote [WORKLOAD ...]
 
-Each loader runs twice, in new processes: in a loop whose steps take 20 ms, for the time to the first batch
-and the share of waiting after it, and in a loop without steps, for the samples a second, start included.
+Each run is a new process. A `paced` run has steps of 20 ms, and gives the time to the first batch and the
+share of waiting after it. A `resumed` run gives the first batch from the middle of that, on a new machine.
+A `free` run has no steps, and gives the samples a second, start included, the bytes fetched for each that
+was needed, and the most that all its processes had in memory and in the cache.
 """
 
 from __future__ import annotations
 
-import os
-
-# The clients get dummy keys, and ask nobody but the stand-in.
-os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", AWS_DEFAULT_REGION="us-east-1")
-os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull, OMP_NUM_THREADS="1")
-os.environ.update(AWS_EC2_METADATA_DISABLED="true", LITDATA_DISABLE_VERSION_CHECK="1", no_proxy="127.0.0.1")
-os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
-
 import argparse
 import dataclasses
 import importlib
+import os
 import signal
 import tempfile
 import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import psutil
 import torch
 
 from benchmarks.remote import loaders
@@ -32,64 +28,100 @@ from benchmarks.remote.bucket import FORK, Bucket, serving
 from benchmarks.remote.workloads import WORKLOADS, Workload
 
 STEP = 0.02
+RUNS = ("paced", "resumed", "free")
+COLUMNS = ("First batch", "Waiting", "Resumed", "Samples a second", "Bytes", "Memory", "Cache")
 
 
-class Run(NamedTuple):
-    first: float  # seconds to the first batch
-    waiting: float
-    rate: float
-    share: float  # of the epoch, which a slow loader does not finish
-    sent: int
+@dataclasses.dataclass
+class Trial:
+    """One loader on one workload."""
+
+    way: str
+    work: Workload
+    bucket: Bucket
+    limit: float
+    state: Any = None
+
+    @property
+    def size(self) -> int:
+        name = f"litdata-{self.work.name}" if self.way == "litdata" else self.work.name
+        return sum(path.stat().st_size for path in (self.bucket.folder / name).glob("[!.]*"))
+
+    def _epoch(self, run: str, cache: str, results: Any) -> None:
+        os.setsid()
+        os.environ["DATAPIPES_CACHE_DIR"], size = cache, self.size
+        if "tenth" in self.way:
+            os.environ["DATAPIPES_CACHE_SIZE"] = str(size // 10)
+        total, numbers, waits, state = self.work.files * self.work.per_file, [], [], None
+        sent, began = self.bucket.sent.value, time.monotonic()
+        loader, asked = loaders.make(self.way, self.work, self.bucket, cache), began
+        if run == "resumed":
+            loader.load_state_dict(self.state)
+        for batch in (_kept := iter(loader)):  # some loaders take seconds to end an iterator
+            waits.append(time.monotonic() - asked)
+            numbers.append(batch[0].clone())
+            if self.way not in self.work.peers and len(numbers) == total // self.work.batch // 2:
+                state = loader.state_dict()
+            time.sleep(STEP * (run == "paced"))
+            if (asked := time.monotonic()) - began > self.limit or run == "resumed":
+                break
+        else:
+            assert sum(map(len, numbers)) == total, f"{self.way} has lost samples."
+        seen, seconds = torch.cat(numbers), asked - began
+        assert len(seen.unique()) == len(seen), f"{self.way} has repeated samples."
+        cut = "" if len(seen) == total else f" (of {len(seen) / total:.0%})"
+        fetched = (self.bucket.sent.value - sent) / (size * len(seen) / total)
+        figures = {
+            "paced": {
+                "First batch": f"{waits[0]:.2f} s",
+                "Waiting": f"{sum(waits[1:]) / (seconds - waits[0]):.1%}{cut}",
+            },
+            "resumed": {"Resumed": f"{waits[0]:.2f} s"},
+            "free": {"Samples a second": f"{len(seen) / seconds:,.0f}{cut}", "Bytes": f"{fetched:.2f}"},
+        }
+        results.send((figures[run], state))
+        signal.pause()
+
+    def measure(self, run: str) -> dict[str, str]:
+        if run == "resumed" and self.state is None:
+            return {}
+        ours, theirs = FORK.Pipe(duplex=False)
+        peaks, deadline = (0, 0), time.monotonic() + self.limit + 30
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+            (process := FORK.Process(target=self._epoch, args=(run, cache, theirs))).start()
+            try:
+                while not ours.poll(0.25):
+                    if not process.is_alive() or time.monotonic() > deadline:
+                        return {"Waiting" if run == "paced" else "Samples a second": "failed"}
+                    with suppress(psutil.Error, OSError):
+                        peaks = tuple(map(max, peaks, _in_use(process.pid, cache) if run == "free" else peaks))
+                figures, self.state = ours.recv()
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.join()
+        return figures | {name: f"{peak / 1e6:,.0f} MB" for name, peak in zip(COLUMNS[-2:], peaks) if peak}
 
 
-def _epoch(
-    way: str, work: Workload, bucket: Bucket, step: float, limit: float, cache: str, results: Any
-) -> None:
-    os.setsid()
-    os.environ["DATAPIPES_CACHE_DIR"] = cache
-    numbers, waits, sent = [], [], bucket.sent.value
-    began = asked = time.monotonic()
-    batches, ended = iter(loaders.make(way, work, bucket, cache)), True
-    for batch in batches:
-        waits.append(time.monotonic() - asked)
-        numbers.append(batch[0].clone())
-        time.sleep(step)
-        if (asked := time.monotonic()) - began > limit:
-            ended = False
-            break
-    seen, total = torch.cat(numbers), work.files * work.per_file
-    if len(seen.unique()) != len(seen) or (ended and len(seen) != total):
-        raise AssertionError(
-            f"{way} gave {len(seen):,} samples of {total:,}, {len(seen.unique()):,} distinct."
-        )
-    waiting = sum(waits[1:]) / max(asked - began - waits[0], 1e-9)
-    results.send(
-        Run(waits[0], waiting, len(seen) / (asked - began), len(seen) / total, bucket.sent.value - sent)
-    )
-    signal.pause()  # some loaders take seconds to end
+def _in_use(pid: int, cache: str) -> tuple[int, int]:
+    """The memory that a run's processes have taken since their fork, apart from mapped files, and its disk."""
 
+    def own(process: psutil.Process) -> int:
+        return int((memory := process.memory_info()).rss - memory.shared)
 
-def measure(way: str, work: Workload, bucket: Bucket, step: float, limit: float) -> Run:
-    ours, theirs = FORK.Pipe(duplex=False)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        process = FORK.Process(target=_epoch, args=(way, work, bucket, step, limit, cache, theirs))
-        process.start()
-        try:
-            deadline = time.monotonic() + limit + 60
-            while not ours.poll(0.05):
-                if not process.is_alive() or time.monotonic() > deadline:
-                    raise SystemExit(f"{way} has failed on {work.name}.")
-            return ours.recv()
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.join()
+    run, inherited = psutil.Process(pid), own(psutil.Process())
+    files = [os.path.join(folder, name) for folder, _, names in os.walk(cache) for name in names]
+    disk = 0
+    for path in files:
+        with suppress(OSError):
+            disk += os.path.getsize(path)
+    return sum(own(each) - inherited for each in [run, *run.children()]), disk
 
 
 def _prepared(work: Workload, way: str, folder: Path) -> bool:
     """Write the data in another process, and import what `way` needs, so that neither is timed."""
     try:
-        importlib.import_module({"s3": "s3fs"}.get(way, way if way in work.peers else "dataloader2"))
+        importlib.import_module(way if way in work.peers else "s3fs" if "s3" in way else "dataloader2")
     except ImportError:
         return False
     for name, write in [(work.name, work.write), (f"litdata-{work.name}", work.write_for_litdata)]:
@@ -103,18 +135,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=", ".join(work.name for work in WORKLOADS))
     parser.add_argument("--only", nargs="+", help="some of the loaders, as the table names them")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--folder", type=Path, help="keeps the data for later runs of the same --scale")
     parser.add_argument("--scale", type=float, default=1, help="of the data, which takes 2.3 GB")
     parser.add_argument("--latency", type=float, default=0.03, help="seconds before each answer")
     parser.add_argument("--rate", type=float, default=40e6, help="bytes a second on each connection")
-    parser.add_argument("--limit", type=float, default=20, help="seconds after which a run is cut")
+    parser.add_argument("--limit", type=float, default=15, help="seconds after which a run is cut")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
-    print(
-        "| Workload | Loader | First batch | Waiting | Samples a second | Bytes fetched |\n"
-        + "| --- " * 6
-        + "|"
-    )
+    print("| Workload | Loader |", " | ".join(COLUMNS), "|\n" + "| --- " * (2 + len(COLUMNS)) + "|")
     with (
         tempfile.TemporaryDirectory() as own,
         serving(given.folder or Path(own), given.latency, given.rate) as bucket,
@@ -124,16 +153,11 @@ def main() -> None:
             field = "files" if work.per_file == 1 else "per_file"
             work = dataclasses.replace(work, **{field: max(2, int(getattr(work, field) * given.scale))})
             for way in [way for way in loaders.ways(work) if way in (given.only or [way])]:
-                if not _prepared(work, way, bucket.folder):
-                    print(f"| {work.name} | {way} | not installed | | | |")
-                    continue
-                paced, free = (measure(way, work, bucket, step, given.limit) for step in (STEP, 0))
-                stored = bucket.folder / (f"litdata-{work.name}" if way == "litdata" else work.name)
-                needed = free.share * sum(path.stat().st_size for path in stored.glob("[!.]*"))
-                figures = (
-                    f"{paced.first:.2f} s | {paced.waiting:.0%} | {free.rate:,.0f} | {free.sent / needed:.2f}"
-                )
-                print(f"| {work.name} | {way} | {figures} |", flush=True)
+                trial, figures = Trial(way, work, bucket, given.limit), {COLUMNS[0]: "not installed"}
+                if _prepared(work, way, bucket.folder):
+                    figures = {name: each for run in given.runs for name, each in trial.measure(run).items()}
+                cells = [work.name, way, *(figures.get(name, "") for name in COLUMNS)]
+                print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

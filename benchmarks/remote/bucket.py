@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import multiprocessing
+import os
 import socket
 import time
 from collections.abc import Iterator
@@ -12,16 +13,20 @@ from dataclasses import dataclass
 from email.utils import formatdate
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 FORK = multiprocessing.get_context("fork")
 NAME = "bucket"
+_HIDDEN = {NAME: (), "counted": (".datapipes",), "bare": (".datapipes", "sizes.json")}
 _SLICE = 1 << 19
 
 
 @dataclass
 class Bucket:
-    """Serves a folder as `URL/bucket/...`, which is also how S3 spells it. It cannot list."""
+    """Serves a folder as `URL/bucket/...`, which is also how S3 spells it.
+
+    The buckets `counted` and `bare` have the same files, but no stored index, and the second no sidecar.
+    """
 
     folder: Path
     latency: float
@@ -32,17 +37,39 @@ class Bucket:
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(ConnectionError, asyncio.IncompleteReadError):
             while True:
-                first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().lower().splitlines()
+                first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().splitlines()
                 await asyncio.sleep(self.latency)
                 method, target, _ = first.split()
-                asked = next((line.partition("=")[2] for line in lines if line.startswith("range:")), None)
-                key = unquote(target.partition("?")[0]).removeprefix(f"/{NAME}/")
-                await self._answer(writer, self.folder / key.replace("..", ""), asked, method == "get")
+                ranges = [line.partition("=")[2] for line in lines if line.lower().startswith("range:")]
+                place, _, query = target.partition("?")
+                bucket, _, key = unquote(place)[1:].replace("..", "").partition("/")
+                if not key:
+                    writer.write(self._listing(dict(parse_qsl(query))))
+                elif any(part in key for part in _HIDDEN[bucket]) or not (self.folder / key).is_file():
+                    writer.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
+                else:
+                    await self._answer(writer, self.folder / key, "".join(ranges), method == "GET")
         writer.close()
 
-    async def _answer(self, writer: asyncio.StreamWriter, path: Path, asked: str | None, body: bool) -> None:
-        if not path.is_file():
-            return writer.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
+    def _listing(self, query: dict[str, str]) -> bytes:
+        """A page of the keys with a prefix, at any depth."""
+        prefix, after = query.get("prefix", ""), query.get("continuation-token", "")
+        start = len(str(self.folder)) + 1
+        found = os.walk(self.folder / prefix.rpartition("/")[0])
+        keys = sorted(f"{folder}/{name}"[start:] for folder, _, names in found for name in names)
+        keys = [key for key in keys if key.startswith(prefix) and key > after]
+        page, text = keys[: int(query.get("max-keys", 1000))], ""
+        for key in page:
+            status = (self.folder / key).stat()
+            date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(status.st_mtime))
+            text += f"<Contents><Key>{key}</Key><Size>{status.st_size}</Size><LastModified>{date}"
+            text += f'</LastModified><ETag>"{status.st_mtime_ns}"</ETag></Contents>'
+        if len(page) < len(keys):
+            text += f"<IsTruncated>true</IsTruncated><NextContinuationToken>{page[-1]}</NextContinuationToken>"
+        body = f"<ListBucketResult><KeyCount>{len(page)}</KeyCount>{text}</ListBucketResult>".encode()
+        return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+
+    async def _answer(self, writer: asyncio.StreamWriter, path: Path, asked: str, body: bool) -> None:
         status = path.stat()
         low, _, high = (asked or "0-").partition("-")
         start = int(low) if low else max(0, status.st_size - int(high))
@@ -60,7 +87,10 @@ class Bucket:
                 due = time.monotonic() + count / self.rate
                 if writer.is_closing():
                     return
-                await asyncio.get_running_loop().sendfile(writer.transport, file, offset, count)
+                if count < _SLICE // 8:  # for these, `sendfile` would take the clients' processor time
+                    writer.write(os.pread(file.fileno(), count, offset))
+                else:
+                    await asyncio.get_running_loop().sendfile(writer.transport, file, offset, count)
                 self.sent.value += count
                 await asyncio.sleep(due - time.monotonic())
 

@@ -31,10 +31,9 @@ class Workload:
     def keys(self) -> list[str]:
         return [f"{self.name}/{number:05}{self.suffix}" for number in range(self.files)]
 
-    def source(self, paths: list[str], options: dict[str, Any]) -> Any:
-        if self.name == "tokens":
-            return dp.TokenSource(paths, "int16", WINDOW, storage_options=options)
+    def source(self, paths: Any, options: dict[str, Any]) -> Any:
         kind = {
+            "tokens": dp.TokenSource,
             "tar": dp.TarSource,
             "jsonl": dp.JsonlSource,
             "parquet": dp.ParquetSource,
@@ -57,10 +56,15 @@ class Workload:
     def write(self, folder: Path) -> None:
         (folder / self.name).mkdir()
         paths = [str(folder / key) for key in self.keys]
+        samples = (sample for file in range(self.files) for sample in self.samples(file))
+        pattern = str(folder / self.name / f"%05d{self.suffix}")
         if self.name == "tar":
-            samples = (sample for file in range(self.files) for sample in self.samples(file))
-            dp.write_tar_shards(samples, str(folder / "tar/%05d.tar"), max_samples=self.per_file)
-        for file, path in enumerate(paths if self.name != "tar" else ()):
+            dp.write_tar_shards(samples, pattern, max_samples=self.per_file)
+            counts = {Path(path).name: self.per_file for path in paths}
+            (folder / "tar/sizes.json").write_text(json.dumps(counts))
+        elif self.name == "tokens":
+            dp.write_tokens(samples, pattern, "int16", max_bytes=2 * WINDOW * self.per_file)
+        for file, path in enumerate(paths if self.name not in ("tar", "tokens") else ()):
             rows = list(self.samples(file))
             if self.name == "parquet":
                 pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=100)
@@ -68,9 +72,8 @@ class Workload:
                 with pyarrow.output_stream(path, compression="zstd") as stream:
                     stream.write("\n".join(map(json.dumps, rows)).encode())
             else:
-                Path(path).write_bytes(np.stack(rows).tobytes() if self.name == "tokens" else rows[0]["data"])
-        if self.name != "files":
-            self.source(paths, {}).build_index()
+                Path(path).write_bytes(rows[0]["data"])
+        self.source(folder / self.name, {}).build_index()
 
     def write_for_litdata(self, folder: Path) -> None:
         from litdata import TokensLoader
@@ -99,11 +102,14 @@ WORKLOADS = [
 ]
 
 
+def numbered(tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return tokens[:, 0] * 2**15 + tokens[:, 1], tokens
+
+
 def collate(samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
     """The samples' numbers, and all their contents. Each loader has its own name for the one field."""
     if isinstance(samples[0], torch.Tensor):
-        tokens = torch.stack(samples).long()
-        return tokens[:, 0] * 2**15 + tokens[:, 1], tokens
+        return numbered(torch.stack(samples).long())
     field = next(name for name in ("text", "data", ".data", "bytes") if name in samples[0])
     values = [sample[field].encode() if field == "text" else sample[field] for sample in samples]
     contents = torch.frombuffer(bytearray().join(values), dtype=torch.uint8)

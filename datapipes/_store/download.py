@@ -42,9 +42,7 @@ class Download(io.RawIOBase):
         self._response: Any = None
         self.name = masked(url)
         self._url, self._client, self._persistently = url, client, persistently
-        self.ranged_headers: Any = (
-            None  # those of the file, if any part of just this version can be asked for
-        )
+        self.ranged_headers: Any = None  # the file's, if any part of just this version can be asked for
         self._part = Part(0, None, None)  # what the open response holds
         self._version: Version | None = None
         self._validator: str | None = None  # None if the rest cannot be asked for by itself

@@ -102,29 +102,18 @@ class RemoteFile(Portable):
         with masking_errors():
             super().__init__(self._filesystem.open(path, mode, **open_options), name=masked(url))
 
-    def read(self, *args: Any, **kwargs: Any) -> Any:
-        with masking_errors():
-            return super().read(*args, **kwargs)
+    read = masking_errors()(Portable.read)
+    readline = masking_errors()(Portable.readline)
+    readlines = masking_errors()(Portable.readlines)
+    __next__ = masking_errors()(Portable.__next__)
 
+    @masking_errors()
     def readinto(self, buffer: Any) -> Any:
-        with masking_errors():
-            return self.file_obj.readinto(buffer)
-
-    def readline(self, *args: Any) -> Any:
-        with masking_errors():
-            return super().readline(*args)
-
-    def readlines(self, *args: Any) -> Any:
-        with masking_errors():
-            return super().readlines(*args)
+        return self.file_obj.readinto(buffer)
 
     def __iter__(self) -> Iterator[Any]:
         with masking_errors():
             yield from super().__iter__()
-
-    def __next__(self) -> Any:
-        with masking_errors():
-            return super().__next__()
 
 
 def write(

@@ -7,21 +7,15 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from datapipes._errors.masking import mask
-from datapipes._store.filesystems import RemoteFile, locate, url_maker
+from datapipes._store.filesystems import locate, url_maker
 from datapipes._store.outages import persistently
-from datapipes._store.store import Listing, Options, Status, Store, changed, nanoseconds
+from datapipes._store.store import Listing, Status, Store, changed, nanoseconds
 
 T = TypeVar("T")
-
-_BLOCK_SIZE = 16 << 20  # of one request of a file system's own streams
 
 
 class FileSystem(Store):
     """`options` are those of the file system. It is looked up for each use: none survives a fork."""
-
-    def __init__(self, options: Options, retries: int | None = None) -> None:
-        super().__init__(options)
-        self._retries = retries
 
     def _locate(self, url: str) -> tuple[Any, str]:
         return locate(url, self.options)
@@ -80,9 +74,6 @@ class FileSystem(Store):
         except FileNotFoundError as error:
             raise changed(url, "been removed") from error
 
-    def open(self, url: str) -> Any:
-        return self._call(url, lambda *_: RemoteFile(url, "rb", {"block_size": _BLOCK_SIZE}, self.options))
-
     def write(self, url: str, data: bytes) -> None:
         def put(filesystem: Any, path: str) -> None:
             if not filesystem.async_impl:  # object stores have no folders
@@ -96,7 +87,8 @@ def _status(info: dict[str, Any]) -> Status:
     """File systems agree only on the name of the size. Google's `etag` also changes with the metadata."""
     etag = next(filter(None, map(info.get, ("generation", "ETag", "etag", "blob_id"))), None)
     names = ("LastModified", "last_modified", "mtime", "created")
-    modified = next(
+    modified: Any = next(
         (info[name] for name in names if isinstance(info.get(name), datetime | int | float)), None
     )
-    return Status(int(info["size"]), None if modified is None else nanoseconds(modified), etag and str(etag))
+    digest = (info.get("lfs") or {}).get("sha256", "")  # of a large file on the Hugging Face Hub
+    return Status(int(info["size"]), modified and nanoseconds(modified), etag and str(etag), digest)

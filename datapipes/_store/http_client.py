@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
-import time
 from contextlib import suppress
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
@@ -24,50 +22,6 @@ _MOST_HOSTS = 32  # with open connections
 _DRAINED = 1 << 16
 
 
-class _Host:
-    def __init__(self) -> None:
-        self.quickest = 0.25  # seconds that connecting has taken
-        self.queue = threading.Lock()  # held by the thread that is trying again
-
-
-@functools.lru_cache(32 * _MOST_HOSTS)
-def _host(name: str, port: int, process: int) -> _Host:
-    return _Host()
-
-
-def _knocking(connection: Any) -> type:
-    """A server with a full queue drops a new connection, and the system waits seconds to try again.
-
-    So an attempt gets a few times as long as the quickest took. After that, the threads try one by one.
-    """
-    timed_out = require("urllib3", "http").exceptions.ConnectTimeoutError
-
-    def attempt(self: Any, host: _Host, seconds: float) -> Any:
-        whole, self.timeout, began = self.timeout, seconds, time.monotonic()
-        try:
-            socket = connection._new_conn(self)
-        finally:
-            self.timeout = whole
-        socket.settimeout(whole)
-        host.quickest = min(host.quickest, time.monotonic() - began)
-        return socket
-
-    def connect(self: Any) -> Any:
-        host = _host(self.host, self.port, os.getpid())
-        seconds, deadline = 4 * host.quickest + 0.003, time.monotonic() + (self.timeout or float("inf"))
-        if not host.queue.locked():
-            with suppress(timed_out):
-                return attempt(self, host, seconds)
-        with host.queue:
-            while time.monotonic() + seconds < deadline:
-                with suppress(timed_out):
-                    return attempt(self, host, seconds)
-                seconds *= 1.5
-        return connection._new_conn(self)
-
-    return type(connection.__name__, (connection,), {"_new_conn": connect})
-
-
 @functools.cache
 def _session() -> Any:
     requests = require("requests", "http")
@@ -80,15 +34,12 @@ def _session() -> Any:
                 with suppress(KeyError):
                     request._cookies.clear("")  # those of cookies=, which belong to every domain
                 request.prepare_cookies(request._cookies)
+                request.hooks = {}  # by which an `auth=` answers challenges
             super().rebuild_auth(request, response)
 
     session = Session()
     session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))  # it serves all stores
     adapter = requests.adapters.HTTPAdapter(_MOST_HOSTS, 2 * MOST_REQUESTS)
-    adapter.poolmanager.pool_classes_by_scheme = {
-        scheme: type(pool.__name__, (pool,), {"ConnectionCls": _knocking(pool.ConnectionCls)})
-        for scheme, pool in adapter.poolmanager.pool_classes_by_scheme.items()
-    }
     session.mount("http://", adapter)
     session.mount("https://", adapter)
     return session
@@ -136,9 +87,8 @@ class Client:
         try:
             return send()
         except OSError as error:  # a server may close an idle connection at the moment of its next use
-            if not (
-                error.args and isinstance(error.args[0], require("urllib3", "http").exceptions.ProtocolError)
-            ):
+            was_closed = require("urllib3", "http").exceptions.ProtocolError
+            if not (error.args and isinstance(error.args[0], was_closed)):
                 raise
         return send()
 

@@ -13,7 +13,7 @@ from datapipes._store.http_client import Client, is_broken, release
 from datapipes._store.http_headers import Part
 from datapipes._store.outages import check_wanted, persistently
 from datapipes._store.reading import CHUNK
-from datapipes._store.store import SMALL_FILE, Head, Listing, Options, Status, Store, changed, nanoseconds
+from datapipes._store.store import SMALL_FILE, Head, Options, Status, Store, changed, nanoseconds
 
 # So much of a body is held at a time, and between two such pieces a fetch can be called off.
 _PIECE = 1 << 20
@@ -23,8 +23,8 @@ class Http(Store):
     """`options` are those of `requests.get`. `retries` and `trusts` are as for `persistently`."""
 
     def __init__(self, options: Options, retries: int | None = None, trusts: bool = True) -> None:
-        super().__init__(options)
-        self.client, self._retries, self._trusts = Client(options), retries, trusts
+        super().__init__(options, retries)
+        self.client, self._trusts = Client(options), trusts
 
     def _persistently(self, action: Callable[[], Any], url: str) -> Any:
         return persistently(action, url, self._retries, is_broken, self._trusts)
@@ -53,12 +53,6 @@ class Http(Store):
         if not size.isdecimal():
             raise OSError(f"The server does not give the size of {mask(url)}. Stream it with HttpReader.")
         return _status(headers, int(size))._replace(has_ranges=has_ranges)
-
-    def below(self, url: str) -> Listing:
-        raise ValueError(
-            f"HTTP cannot list the files of {mask(url)}. Pass a list of URLs, or a range such as "
-            "'https://host/part-{000..127}.jsonl'."
-        )
 
     def pieces(
         self, url: str, start: int, stop: int, status: Status, is_same: Callable[[Any], bool] | None = None
@@ -114,15 +108,21 @@ class Http(Store):
             if response is not None:
                 response.close()
 
-    def download(self, url: str) -> Download:
+    def _download(self, url: str) -> Download:
         return Download(url, self.client, lambda action: self._persistently(action, url))
 
-    def head(self, url: str) -> Head | None:
-        with self.download(url) as download:
-            return head_of(download, SMALL_FILE)
+    def head(self, url: str) -> Head:
+        with self._download(url) as download:
+            return _head_of(download, SMALL_FILE)
 
-    def open(self, url: str) -> IO[bytes]:
-        return io.BufferedReader(self.download(url), CHUNK)
+    def open(self, url: str, head: Head | None = None, most: int = SMALL_FILE) -> IO[bytes]:
+        """A file that has more than `most` bytes and does not come in parts is read on one connection."""
+        if head is None or not head.status.has_ranges:
+            download = self._download(url)
+            if not (head := _head_of(download, most)).status.has_ranges:
+                return io.BufferedReader(download)
+            download.close()
+        return super().open(url, head)
 
     def write(self, url: str, data: bytes) -> None:
         raise ValueError(
@@ -130,16 +130,14 @@ class Http(Store):
         )
 
 
-def head_of(download: Download, most: int) -> Head | None:
-    """Start a download. None if it must go on by itself, because more than `most` bytes come in one piece."""
+def _head_of(download: Download, most: int) -> Head:
+    """Start a download. It lacks `has_ranges` if more than `most` bytes come in one piece."""
     download.fetch_up_to(CHUNK)
-    size = download.size
-    if size is not None and size > SMALL_FILE:
-        headers = download.ranged_headers
-        return None if headers is None else Head(download.fetched(), _status(headers, size))
-    if not download.fetch_up_to(most):
-        return None
-    return Head(data := download.fetched(), Status(len(data)))
+    if (size := download.size or 0) <= SMALL_FILE and download.fetch_up_to(most):
+        return Head(data := download.fetched(), Status(len(data)))
+    if size > SMALL_FILE and download.ranged_headers is not None:
+        return Head(download.fetched(), _status(download.ranged_headers, size))
+    return Head(b"", Status(size, has_ranges=False))
 
 
 def _status(headers: Any, size: int) -> Status:

@@ -18,7 +18,6 @@ from datapipes._store.filesystems import locate
 from datapipes._store.fsspec_store import FileSystem
 from datapipes._store.http_store import Http
 from datapipes._store.outages import is_outage
-from datapipes._store.range_stream import stream_of
 from datapipes._store.store import Head, Options, Status, changed
 
 T = TypeVar("T")
@@ -58,14 +57,11 @@ class S3(FileSystem):
         names = {*options, *nested} - {"client_kwargs", "config_kwargs"}
         bundle = os.environ.get("AWS_CA_BUNDLE")
         self._http = Http({"verify": bundle} if bundle else {}, retries) if names <= _SIGNABLE else None
-        self._addresses = _Addresses()
+        self._addresses, self._has_worked = _Addresses(), False
 
     def _identity(self, options: Options) -> str:
         """Keys change by the hour, and choose no file."""
         return super()._identity({name: value for name, value in options.items() if name not in _LOGIN})
-
-    def is_object_store(self, url: str) -> bool:
-        return True
 
     def _locate(self, url: str) -> tuple[Any, str]:
         # botocore would sign addresses by a retired method, and add retries of its own to ours.
@@ -76,19 +72,23 @@ class S3(FileSystem):
         """What a signed address refuses, s3fs explains or can do, as for a bucket in another region."""
         if (http := self._http) is None or not url.partition("://")[2].partition("/")[2].rpartition("/")[2]:
             return by_s3fs()
-        address = self._addresses.get(url) or self._addresses.put(
-            url, self._call(url, lambda filesystem, path: filesystem.sign(path, _SIGNED_SECONDS))
-        )
         try:
-            return direct(http, address)
+            result = direct(http, self._addresses.get(url) or self._addresses.put(url, self._sign(url)))
         except ChangedDataError as error:
             raise changed(url, "changed or been removed") from error
-        except OSError as error:
+        except Exception as error:
             if is_outage(error):
                 raise
+        else:
+            self._has_worked = True
+            return result
         result = by_s3fs()
-        self._http = None
+        self._http = http if self._has_worked else None
         return result
+
+    def _sign(self, url: str) -> str:
+        filesystem, path = self._locate(url)
+        return str(filesystem.sign(path, _SIGNED_SECONDS))
 
     def status(self, url: str) -> Status:
         status = super().status(url)
@@ -105,14 +105,10 @@ class S3(FileSystem):
             lambda: b"".join(by_s3fs(url, start, stop, status)),
         )
 
-    def head(self, url: str) -> Head | None:
+    def head(self, url: str) -> Head:
         by_s3fs = super().head
-        return self._signed(url, lambda http, address: http.head(address), lambda: by_s3fs(url))
-
-    def open(self, url: str) -> Any:
-        if (head := self.head(url)) is None:
-            return super().open(url)
-        return stream_of(self, url, head, seekable=True)
+        head = self._signed(url, lambda http, address: http.head(address), lambda: by_s3fs(url))
+        return head if head.status.has_ranges else by_s3fs(url)
 
 
 class Hub(FileSystem):
@@ -121,7 +117,6 @@ class Hub(FileSystem):
     def __init__(self, options: Options, retries: int | None = None) -> None:
         super().__init__(options, retries)
         self._addresses = _Addresses()  # at the network that delivers large files, where they never change
-        self._tags: dict[str, str] = {}  # the ETags that are known to stand for the listed versions
         self._anonymous = Http({}, retries)
 
     def is_object_store(self, url: str) -> bool:
@@ -132,13 +127,11 @@ class Hub(FileSystem):
 
     def pieces(self, url: str, start: int, stop: int, status: Status) -> Iterator[bytes]:
         def is_same(response: Any) -> bool:
-            """A large file's ETag is not the id that a listing gives, so the API is asked once."""
+            """The API is asked only if the ETag is none of the file's digests in its listing."""
             headers = (response.history or [response])[0].headers
-            tag = headers.get("X-Linked-Etag") or response.headers.get("ETag") or ""
-            if tag.removeprefix("W/").strip('"') not in ("", status.etag) and self._tags.get(version) != tag:
-                if not status.is_still(self.status(url)):
-                    return False
-                self._tags[version] = tag
+            tag = (headers.get("X-Linked-Etag") or response.headers.get("ETag", "")).removeprefix("W/")
+            if tag.strip('"') not in ("", status.etag, status.salt) and not status.is_still(self.status(url)):
+                return False
             if response.history and "Authorization" not in response.request.headers and "?" in response.url:
                 self._addresses.put(version, response.url)
             return True

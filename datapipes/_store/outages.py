@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 import math
+import tarfile
 import threading
 import time
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from datapipes._errors import retry
 from datapipes._errors.errors import NEVER_SKIPPED, ChangedDataError, add_note, never_skipped
@@ -33,6 +35,7 @@ _LOGGED_AFTER = 2.0  # seconds of failures
 _FINAL = (
     *(FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ChangedDataError),
     *(ValueError, TypeError, AttributeError, ImportError, NotImplementedError, MemoryError),
+    *(FileExistsError, LookupError, tarfile.TarError, zipfile.BadZipFile),
 )
 _log = logging.getLogger("datapipes")
 
@@ -126,6 +129,12 @@ def _answer_in(error: BaseException | None) -> tuple[int | None, Any]:
     return None, {}
 
 
+def _is_local(url: str) -> bool:
+    """Whether no link of a URL, which may be one of fsspec's chains, leaves this machine."""
+    protocols = [link.partition("://")[0] for link in url.split("::") if "://" in link]
+    return set(protocols) <= {"file", "local", "memory", "zip", "tar"}
+
+
 def is_outage(error: Exception) -> bool:
     return NEVER_SKIPPED in vars(error)
 
@@ -142,6 +151,8 @@ def persistently(
     `is_broken` tells whether an error without a status may pass. Unless it `trusts` the server, only a
     success counts as an answer: some hosts in a list from the web fail for ever.
     """
+    if retries is None and _is_local(url):
+        retries = 0
     server, errand, began, failures = server_of(url), present_errand(), time.monotonic(), 0
 
     def wait_after(error: Exception) -> float | None:
@@ -153,7 +164,7 @@ def persistently(
         asked, now, failures = retry_after(headers), time.monotonic(), failures + 1
         if asked > LONGEST_RETRY_AFTER:
             limit = f"a download waits at most {LONGEST_RETRY_AFTER}"
-            return give_up(error, f"Its Retry-After asks for {asked:,.0f} seconds, and {limit}.")
+            give_up(error, f"Its Retry-After asks for {asked:,.0f} seconds, and {limit}.")
         lasted = now - min(began, server.failed(now))
         if retries is not None:
             spent = failures > retries
@@ -162,15 +173,15 @@ def persistently(
         else:
             spent = failures > _FEW_RETRIES or now - began > _FEW_SECONDS
         if spent:
-            return give_up(error, f"{url} was tried {failures} times in {now - began:.0f} s.")
+            give_up(error, f"{url} was tried {failures} times in {now - began:.0f} s.")
         if lasted + asked > _LOGGED_AFTER and server.has_answered and not server.logged:
             server.logged = True
             _log.warning(mask(f"{url} fails ({error!r:.200}). Trying for up to {errand.patience:.0f} s."))
         return asked
 
-    def give_up(error: Exception, note: str) -> None:
+    def give_up(error: Exception, note: str) -> NoReturn:
         add_note(error, note)
-        if not isinstance(error, OSError):
+        if not isinstance(error, OSError) and not _is_local(url):
             cause, error = error, ConnectionError(f"Cannot reach {url}: {error!r}. {note}")
             error.__cause__ = cause
         # With retries=, the user has said when a file counts as lost.

@@ -9,14 +9,11 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Event
-from typing import IO, Any
+from typing import Any
 
-from datapipes._errors.errors import ChangedDataError
-from datapipes._errors.masking import mask
-from datapipes._store.outages import present_errand
+from datapipes._store.outages import check_wanted, present_errand
 from datapipes._store.reading import CHUNK
 from datapipes._store.side_by_side import REQUESTS
-from datapipes._store.store import Head, Store
 
 _LARGEST_PART = 4 << 20
 # The most bytes that one stream, and all the streams of a process, have fetched or asked for ahead.
@@ -33,17 +30,11 @@ class RangeStream(io.RawIOBase):
     """
 
     def __init__(
-        self,
-        read: Callable[[int, int], bytes],
-        size: int,
-        head: bytes = b"",
-        *,
-        seekable: bool = True,
-        eager: bool = False,
+        self, read: Callable[[int, int], bytes], size: int, head: bytes = b"", eager: bool = False
     ) -> None:
         self._parts: deque[tuple[int, int, Future[bytes]]] = deque()  # those that follow `_part`, end to end
         self._closing = Event()
-        self._read, self.size, self._seekable = read, size, seekable
+        self._read, self.size = read, size
         self._part, self._part_start = memoryview(head), 0
         self._offset = self._run_start = 0  # the second is where the present run of reads began
         self._pid, self._least = os.getpid(), MOST_AHEAD // 2 if eager else CHUNK
@@ -52,32 +43,30 @@ class RangeStream(io.RawIOBase):
         return True
 
     def seekable(self) -> bool:
-        return self._seekable
+        return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._offset = max(0, offset + (0, self._offset, self.size)[whence])
         return self._offset
 
     def readinto(self, buffer: Any) -> int:
-        if self._offset >= self.size or not len(buffer):
-            return 0
-        if not 0 <= self._offset - self._part_start < len(self._part):
-            self._advance(len(buffer))
-        data = self._part[self._offset - self._part_start :][: len(buffer)]
+        data = self._take(len(buffer))
         buffer[: len(data)] = data
-        self._offset += len(data)
         return len(data)
 
     def readall(self) -> bytes:
-        whole = io.BytesIO()
-        while self._offset < self.size:
-            if not 0 <= self._offset - self._part_start < len(self._part):
-                self._advance(self.size)
-            self._offset += whole.write(self._part[self._offset - self._part_start :])
-        return whole.getvalue()
+        return b"".join(iter(lambda: self._take(self.size), b""))
+
+    def _take(self, most: int) -> memoryview:
+        if most and self._offset < self.size and not 0 <= self._offset - self._part_start < len(self._part):
+            self._advance(most)
+        data = self._part[max(0, self._offset - self._part_start) :][:most]
+        self._offset += len(data)
+        return data
 
     def _advance(self, wanted: int) -> None:
         """Make `_part` the one that holds the offset."""
+        check_wanted()
         parts, offset = self._parts, self._offset
         if self._pid != os.getpid():  # the threads that were to fetch them are gone
             self._pid, self._closing = os.getpid(), Event()
@@ -110,19 +99,3 @@ class RangeStream(io.RawIOBase):
         self._part = memoryview(b"")
         _reading.discard(self)
         super().close()
-
-
-def stream_of(store: Store, url: str, head: Head, seekable: bool) -> IO[bytes]:
-    """The file that begins with `head`."""
-    if len(head.data) == head.status.size:
-        return io.BytesIO(head.data)
-
-    def read(start: int, stop: int) -> bytes:
-        try:
-            return store.read(url, start, stop, head.status)
-        except ChangedDataError:
-            raise OSError(
-                f"{mask(url)!r} has changed on the server while it was read. Start it again."
-            ) from None
-
-    return io.BufferedReader(RangeStream(read, head.status.size, head.data, seekable=seekable), CHUNK)

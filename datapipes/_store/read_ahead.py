@@ -27,7 +27,7 @@ from datapipes._errors.errors import warn
 from datapipes._random.permutation import Places
 from datapipes._store.chunk_cache import SIZE_VARIABLE, ChunkCache, Pieces
 from datapipes._store.outages import present_errand
-from datapipes._store.side_by_side import REQUESTS, Crew
+from datapipes._store.side_by_side import Crew
 from datapipes._threads.daemons import GRACE_SECONDS
 
 # A reader has so many bytes ahead, or twice those that it reads from at a time, if the cache has the room.
@@ -163,8 +163,6 @@ class Filler:
         wait([call for call in self._calls if not call.cancel()], GRACE_SECONDS)
         for name in list(self._passing):
             self.drop(name)
-        _FILLS.dismiss()
-        REQUESTS.dismiss()
 
 
 class Follower:

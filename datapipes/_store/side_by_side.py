@@ -6,12 +6,12 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from itertools import islice
 from typing import Any, TypeVar
 
 from datapipes._store.outages import present_errand
-from datapipes._threads.daemons import join_briefly, start_daemon
+from datapipes._threads.daemons import GRACE_SECONDS, start_daemon
 from datapipes._threads.watchdog import progress
 
 T = TypeVar("T")
@@ -19,11 +19,10 @@ U = TypeVar("U")
 
 # With 30 ms for each, so many requests in flight are more than one core can handle.
 MOST_REQUESTS = 64
-_IDLE_SECONDS = 0.25
 
 
 class Crew:
-    """Threads that start when there is work, and end when there is none. Any thread may submit."""
+    """Up to `most` threads, which start when there is work and end when there is none."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -31,52 +30,33 @@ class Crew:
 
     def forget(self) -> None:
         """A fork copies no thread."""
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
         self._needed: deque[Any] = deque()
         self._foreseen: deque[Any] = deque()
-        self._threads: dict[object, threading.Thread] = {}
-        self._idle, self._lingers = 0, True
+        self._threads = 0
 
     def submit(self, work: Callable[..., U], *arguments: Any) -> Future[U]:
         """Work that somebody waits for goes before work that is done ahead."""
         future: Future[U] = Future()
         errand = present_errand()
-        with self._changed:
+        with self._lock:
             queue = self._needed if errand.cancelled is None else self._foreseen
             queue.append((future, errand, work, arguments))
-            self._lingers = True
-            self._changed.notify()
-            if len(self._needed) + len(self._foreseen) > self._idle and len(self._threads) < self._most:
-                token = object()
-                self._threads[token] = start_daemon("datapipes-fetch", lambda: self._serve(token), self._wake)
+            if self._threads == self._most:
+                return future
+            self._threads += 1
+        start_daemon("datapipes-fetch", self._serve, lambda: None)
         return future
 
-    def _serve(self, token: object) -> None:
+    def _serve(self) -> None:
         while True:
-            with self._changed:
-                self._idle += 1
-                self._changed.wait_for(
-                    lambda: self._needed or self._foreseen or not self._lingers, _IDLE_SECONDS
-                )
-                self._idle -= 1
+            with self._lock:
                 if not (queue := self._needed or self._foreseen):
-                    del self._threads[token]
+                    self._threads -= 1
                     return
                 call = queue.popleft()
             _complete(*call)
             del call  # its result may be large
-
-    def _wake(self) -> None:
-        with self._changed:
-            self._lingers = False
-            self._changed.notify_all()
-
-    def dismiss(self, wait: bool = False) -> None:
-        """End the threads as they run out of work. Unless told to `wait`, it waits only if all are idle."""
-        with self._changed:
-            threads = list(self._threads.values()) if wait or self._idle == len(self._threads) else []
-        self._wake()
-        join_briefly(threads)
 
 
 def _complete(future: Future[Any], errand: Any, work: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
@@ -104,8 +84,7 @@ def in_order(crew: Crew, function: Callable[[T], U], items: Iterable[T], ahead: 
             begun.extend(islice(calls, 1))
             yield result
     finally:
-        for call in begun:
-            call.cancel()
+        wait([call for call in begun if not call.cancel()], GRACE_SECONDS)
 
 
 def on_threads(
@@ -117,8 +96,4 @@ def on_threads(
             progress()
             yield function(item)
         return
-    crew = Crew(threads)
-    try:
-        yield from in_order(crew, function, items, 4 * threads)
-    finally:
-        crew.dismiss(wait=True)
+    yield from in_order(Crew(threads), function, items, 4 * threads)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import secrets
 from collections.abc import Iterator
 from datetime import datetime
@@ -12,6 +13,8 @@ import cloudpickle
 
 from datapipes._errors.errors import ChangedDataError
 from datapipes._errors.masking import mask
+from datapipes._store.range_stream import RangeStream
+from datapipes._store.reading import CHUNK
 
 Options = dict[str, Any]
 
@@ -33,7 +36,7 @@ class Status(NamedTuple):
 
 
 class Head(NamedTuple):
-    """The first bytes of a file, or all of them. The rest can be read by range."""
+    """The first bytes of a file, or all of them."""
 
     data: bytes
     status: Status
@@ -47,11 +50,11 @@ class Listing(NamedTuple):
 class Store:
     """The files behind one kind of URL, as some options give them. All threads may share it, and it pickles.
 
-    Each call is tried again by the policy in `outages`, and its errors show no secret.
+    Each call is tried again by the policy in `outages`, or else `retries` times. Errors show no secret.
     """
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, retries: int | None = None) -> None:
+        self.options, self._retries = options, retries
         self.identity = self._identity(options)
 
     def _identity(self, options: Options) -> str:
@@ -80,14 +83,24 @@ class Store:
     def read(self, url: str, start: int, stop: int, status: Status) -> bytes:
         return b"".join(self.pieces(url, start, stop, status))
 
-    def head(self, url: str) -> Head | None:
-        """The start of the present version. None for a large file that comes only whole."""
+    def head(self, url: str) -> Head:
+        """The start of the present version."""
         status = self.status(url)
         return Head(self.read(url, 0, status.size, status) if 0 < status.size <= SMALL_FILE else b"", status)
 
-    def open(self, url: str) -> IO[bytes]:
-        """The present version from start to end, on one connection."""
-        raise NotImplementedError
+    def open(self, url: str, head: Head | None = None) -> IO[bytes]:
+        """The present version, or the one that begins with `head`."""
+        data, status = head or self.head(url)
+        if len(data) == status.size:
+            return io.BytesIO(data)
+
+        def read(start: int, stop: int) -> bytes:
+            try:
+                return self.read(url, start, stop, status)
+            except ChangedDataError:
+                raise OSError(f"{mask(url)!r} has changed while it was read. Start it again.") from None
+
+        return io.BufferedReader(RangeStream(read, status.size, data), CHUNK)
 
     def write(self, url: str, data: bytes) -> None:
         raise NotImplementedError

@@ -21,7 +21,7 @@ from datapipes._core.partial_reads import partly_read
 from datapipes._core.pipe import IterDataPipe
 from datapipes._core.skips import OnError, check_on_error
 from datapipes._core.traits import Traits
-from datapipes._errors.errors import Failure, Origin, warn
+from datapipes._errors.errors import Failure, Origin
 from datapipes._formats.index_file import Arrays
 from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import Catalog
@@ -67,6 +67,7 @@ class _Known:
 class ChunkedSource(IterDataPipe[T_co]):
     """Reads all the items of some files by index."""
 
+    _paths: list[str]
     _unit = "item"  # what error notes call one
     _holds_descriptors = True  # whether an open chunk keeps a file descriptor
     _decodes_at_once = False  # whether making an entry of the cache takes its size in memory
@@ -134,8 +135,11 @@ class ChunkedSource(IterDataPipe[T_co]):
             arrays = indexer.joined(files)
             known.arrays = None if indexer.name is not None and indexer.cached else arrays
         catalog = Catalog(files, arrays, known.cache)
-        if not catalog.length:
-            warn(f"{label(self)} finds no item in its {len(files):,} files, such as {files[0].name!r}.")
+        if not catalog.length and any(file.size for file in files):
+            raise ValueError(
+                f"{label(self)} finds no item in its {len(files):,} files, such as {files[0].name!r}. "
+                "Check that they have this source's format."
+            )
         weakref.finalize(catalog, close_all, id(catalog))
         sizes = [file.size for file in files]
         known.cached_sizes = self._cached_sizes(catalog)
@@ -162,7 +166,7 @@ class ChunkedSource(IterDataPipe[T_co]):
         self._catalog()
 
     def _identity(self) -> Identity:
-        """The contents of a remote file are not sampled, since the first batch would wait for that."""
+        """Contents are not sampled where a server sends only whole files."""
         self._catalog()
         if (known := self._known).identity is None:
             files, names = self._found()
@@ -170,8 +174,8 @@ class ChunkedSource(IterDataPipe[T_co]):
             def read(ranges: list[tuple[int, int, int]]) -> list[bytes]:
                 return read_ranges([(files[number], start, stop) for number, start, stop in ranges])
 
-            remote = any(file.is_remote for file in files)
-            identity = files_identity(names, [file.size for file in files], None if remote else read)
+            whole = any(file.is_remote and not file.has_ranges for file in files)
+            identity = files_identity(names, [file.size for file in files], None if whole else read)
             identity.update(known.layout)
             known.identity = identity
         return known.identity
@@ -191,7 +195,7 @@ class ChunkedSource(IterDataPipe[T_co]):
             return name, decoded_at_once(pieces, size) if self._decodes_at_once else pieces
 
         in_parts = partly_read(self, ctx)
-        remote = known.remote and RemoteSpans(known.remote, whole_items=not in_parts)
+        remote = None if known.remote is None else RemoteSpans(known.remote, whole_items=not in_parts)
         opener, per_thread = functools.partial(self._open_chunk, catalog), self._traits.user_code
         chunks = OpenChunks(
             catalog, entry_of, opener, known.cached_sizes, remote, per_thread, self._holds_descriptors
@@ -213,7 +217,8 @@ class ChunkedSource(IterDataPipe[T_co]):
 
         def asked() -> Asked:
             numbers = chunks.catalog.chunks_of(places)
-            return Asked(numbers, chunks.remote and (spans or self._spans_of)(chunks, places, numbers))
+            parts = (spans or self._spans_of)(chunks, places, numbers) if chunks.remote else None
+            return Asked(numbers, parts)
 
         return announce(chunks if chunks.remote or chunks.has_entries else None, places, asked)
 
@@ -258,8 +263,8 @@ def copy_of(file: DataFile) -> tuple[str, Pieces]:
 
 def pin_side_by_side(pipes: Iterable[Any]) -> None:
     """List and index the remote ones among our own sources together: each mostly waits for its server."""
-    ours = [pipe for pipe in pipes if derives(pipe, ChunkedSource) and not pipe._traits.user_code]
+    ours: list[ChunkedSource[Any]] = [pipe for pipe in pipes if derives(pipe, ChunkedSource) and not pipe._traits.user_code]
     remote = {
         id(each._known): each for each in ours if each._known.catalog is None and "://" in each._paths[0]
     }
-    list(on_threads(lambda source: source._catalog(), list(remote.values()), threads=16))
+    list(on_threads(lambda source: source._identity(), list(remote.values()), threads=16))

@@ -10,7 +10,7 @@ import mmap
 import os
 import tempfile
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -93,6 +93,11 @@ class Indexer:
         path, stamp = self.cache.index_path(name), self._stamp([file.key for file in files])
         if (arrays := _cached(path, stamp)) is not None:
             return arrays
+        with self.cache.locked(name, waits=False) as is_first:
+            pass
+        if not is_first:  # another rank is at it, so this one scans from the other end
+            with paused():
+                deque(self._each([file for file in reversed(files) if self._is_kept(file)], keep=True), 0)
         # Whoever builds it is timed. Those who wait for it may have to for longer than their time-out.
         with paused(), self.cache.locked(name), paused(False):
             if (arrays := _cached(path, stamp)) is not None:
@@ -148,21 +153,25 @@ class Indexer:
 
             def index(file: DataFile) -> Arrays:
                 report = report_of(file.size)
-                kept = keep and (file.size >= _KEPT_FROM or (file.is_remote and self.scans_whole))
+                kept = keep and self._is_kept(file)
                 arrays = self._kept(file, lambda: made(file, report)) if kept else made(file, report)
                 report(1)
                 return arrays
 
             yield from on_threads(index, files, slow, 32 if remote else 8)
 
+    def _is_kept(self, file: DataFile) -> bool:
+        return file.size >= _KEPT_FROM or (file.is_remote and self.scans_whole)
+
     def _kept(self, file: DataFile, make: Callable[[], Arrays]) -> Arrays:
-        path, stamp = self.cache.index_path(entry_name(self.name, file.path)), self._stamp(file.key)
-        if (arrays := _cached(path, stamp)) is not None:
-            return arrays
-        made = make()
-        if UNSCANNED not in made:
-            write_private(path, lambda: index_pieces(stamp, made))
-        return made
+        name, stamp = entry_name(self.name, file.path), self._stamp(file.key)
+        with self.cache.locked(name):
+            if (arrays := _cached(path := self.cache.index_path(name), stamp)) is not None:
+                return arrays
+            made = make()
+            if UNSCANNED not in made:
+                write_private(path, lambda: index_pieces(stamp, made))
+            return made
 
     def _stored(self, file: DataFile) -> Arrays | None:
         if not file.size and file.partner is None:

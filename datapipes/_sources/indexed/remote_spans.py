@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 import os
-import time
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,9 @@ _PACK_BYTES, _PACK_REQUESTS = 4 << 20, 64
 _REQUEST_BYTES = 1 << 18
 # Ranges of blocks that are on their way are fetched twice, so a process stops at this share of those in use.
 _TWICE, _TWICE_FOR_A_REQUEST = 0.01, 1 << 14
-_TOUCH_SECONDS = 0.1  # how often the cache hears that a block is in use
+
+# Of one entry of the cache: the span that each part belongs to, its offset there, and its size.
+_Parts = list[tuple[int, int, int]]
 
 
 class Spans(NamedTuple):
@@ -50,18 +53,18 @@ def block_want(file: DataFile, number: int) -> Want:
     return Want(entry_name("range", file.key, start, stop), stop - start, pieces)
 
 
-def read_entry(cache: ChunkCache, want: Want, offsets: list[int], sizes: list[int]) -> list[bytes]:
-    """Spans of an entry, which is made if it is missing."""
-    return cache.open(want.name, want.pieces, lambda path: _read(path, offsets, sizes))
+def read_entry(cache: ChunkCache, want: Want, parts: _Parts) -> list[bytes]:
+    """Parts of an entry, which is made if it is missing."""
+    return cache.open(want.name, want.pieces, lambda path: _read(path, parts))
 
 
-def _read(path: str, offsets: list[int], sizes: list[int]) -> list[bytes]:
+def _read(path: str, parts: _Parts) -> list[bytes]:
     descriptor = os.open(path, READ_ONLY)
     try:
-        data = [pread(descriptor, size, offset) for offset, size in zip(offsets, sizes)]
+        data = [pread(descriptor, size, offset) for _, offset, size in parts]
     finally:
         os.close(descriptor)
-    if sum(map(len, data)) != sum(sizes):
+    if sum(map(len, data)) != sum(size for _, _, size in parts):
         raise unreadable(path, "this entry of the cache is damaged, so delete it")
     return data
 
@@ -81,14 +84,11 @@ class RemoteFiles:
         self.first_blocks = bounds_of(-(-sizes // BLOCK))  # of each file. Blocks are numbered through all
         self.chunk_blocks = self.first_blocks[files]
         self.are_loose = bool((catalog.counts <= 1).all()) and self.size < _REQUEST_BYTES * len(files)
-        self.fetched_twice = 0
         self.block = functools.lru_cache(1 << 14)(self._block)
-        self.touched: dict[int, float] = {}
 
-    def _block(self, number: int) -> tuple[Want, str]:
+    def _block(self, number: int) -> Want:
         file = int(self.first_blocks.searchsorted(number, "right")) - 1
-        want = block_want(self.catalog.files[file], number - int(self.first_blocks[file]))
-        return want, self.catalog.cache.chunk_path(want.name)
+        return block_want(self.catalog.files[file], number - int(self.first_blocks[file]))
 
     def merged(self, chunks: Places, starts: Places, stops: Places) -> tuple[list[Any], Places, Places]:
         """The ranges to ask for, and for each span its range and its offset in that."""
@@ -115,12 +115,13 @@ class RemoteSpans:
         self._files, self._cache, self.ranged = files, files.catalog.cache, files.ranged
         self._may_use_blocks = whole_items and not files.are_loose
         self._by_blocks = self._may_use_blocks and files.size <= USABLE * self._cache.limit
-        self._in_use = files.size
+        self._in_use, self._fetched_twice = files.size, 0
+        self._folder = self._cache.chunk_path("")
         self._packed: dict[tuple[int, int], tuple[Want, int, int]] = {}  # by chunk and start: offset, size
 
     def plan(self, spans: Spans, room: float, ranks: int, probes: float) -> Demand:
         files, items = self._files, np.flatnonzero(np.diff(spans.turns, prepend=-1))
-        self._in_use, files.fetched_twice = bytes_at_a_time(spans.chunks[items], files.chunk_sizes), 0
+        self._in_use = bytes_at_a_time(spans.chunks[items], files.chunk_sizes)
         by_range = probes * (int((spans.stops - spans.starts).sum()) + len(items) * _REQUEST_BYTES // 4)
         fits = min(files.size, 2 * ranks * self._in_use) <= room
         self._by_blocks = fits and by_range >= files.size and self._may_use_blocks
@@ -142,7 +143,7 @@ class RemoteSpans:
             for number in range(first, last + 1):
                 if ("block", number) not in known:
                     known.add(("block", number))
-                    yield turn, self._files.block(number)[0]
+                    yield turn, self._files.block(number)
 
     def _packs(self, spans: Spans) -> Iterator[tuple[int, Want]]:
         most = max(1, min(_PACK_BYTES, self._cache.limit // 64))
@@ -174,87 +175,49 @@ class RemoteSpans:
         return want
 
     def read(self, chunks: list[int], starts: list[int], sizes: list[int]) -> list[bytes]:
+        entries = (self._in_blocks if self._by_blocks else self._in_packs)(chunks, starts, sizes)
+        found: dict[str, list[bytes]] = {}
+        for want, parts in entries:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                found[want.name] = _read(self._folder + want.name, parts)
+                touch(self._folder + want.name)
+        awaited = [each for each in entries if each[0].name not in found and not self._hurries(*each)]
+        made = on_threads(lambda each: read_entry(self._cache, *each), awaited, threads=16)
+        found.update(zip([want.name for want, _ in awaited], list(made)))
         data = [b""] * len(chunks)
-        if self._by_blocks:
-            left = self._from_blocks(data, chunks, starts, sizes)
-        else:
-            left = self._from_packs(data, chunks, starts, sizes)
-        if left:
+        for want, parts in entries:
+            for (turn, _, _), part in zip(parts, found.get(want.name, ())):
+                data[turn] += part
+        if left := [turn for turn, size in enumerate(sizes) if len(data[turn]) < size]:
             numbers, firsts, lengths = (np.array(each, np.int64)[left] for each in (chunks, starts, sizes))
             ranges, which, offsets = self._files.merged(numbers, firsts, firsts + lengths)
-            self._files.fetched_twice += int(lengths.sum()) + len(ranges) * _TWICE_FOR_A_REQUEST
+            self._fetched_twice += int(lengths.sum()) + len(ranges) * _TWICE_FOR_A_REQUEST
             fetched = read_ranges(ranges)
             for turn, number, offset in zip(left, which.tolist(), offsets.tolist()):
                 data[turn] = fetched[number][offset : offset + sizes[turn]]
         return data
 
-    def _from_packs(
-        self, data: list[bytes], chunks: list[int], starts: list[int], sizes: list[int]
-    ) -> list[int]:
-        """Fill in `data`, and return the turns that are left."""
-        left = []
-        packs: dict[Want, list[tuple[int, int, int]]] = {}
+    def _hurries(self, want: Want, parts: _Parts) -> bool:
+        """Whether to fetch these parts of a missing block by range, and not to wait for all of it."""
+        is_large = want.size > max(_REQUEST_BYTES, 2 * sum(size for _, _, size in parts))
+        return self._by_blocks and is_large and self._fetched_twice <= _TWICE * self._in_use
+
+    def _in_packs(self, chunks: list[int], starts: list[int], sizes: list[int]) -> list[tuple[Want, _Parts]]:
+        packs: dict[Want, _Parts] = defaultdict(list)
         for turn, (chunk, start, size) in enumerate(zip(chunks, starts, sizes)):
             if (found := self._packed.get((chunk, start))) is not None and size <= found[2]:
-                packs.setdefault(found[0], []).append((turn, found[1], size))
-            elif size:
-                left.append(turn)
-        self._fill([want for want in packs if not self._cache.has(want.name)])
-        for want, parts in packs.items():
-            turns, offsets, lengths = map(list, zip(*parts))
-            for turn, part in zip(turns, read_entry(self._cache, want, offsets, lengths)):
-                data[turn] = part
-        return left
+                packs[found[0]].append((turn, found[1], size))
+        return list(packs.items())
 
-    def _from_blocks(
-        self, data: list[bytes], chunks: list[int], starts: list[int], sizes: list[int]
-    ) -> list[int]:
-        files, now = self._files, time.monotonic()
-        blocks: dict[int, tuple[list[int], list[int], list[int]]] = {}  # the turns, offsets and sizes in each
-        long: dict[int, dict[int, bytes]] = {}  # by turn and block, the parts of spans that cross blocks
-        for turn, (first, start, size) in enumerate(zip(files.chunk_blocks[chunks].tolist(), starts, sizes)):
+    def _in_blocks(self, chunks: list[int], starts: list[int], sizes: list[int]) -> list[tuple[Want, _Parts]]:
+        """In the order of the blocks, so that the parts of a span that crosses some can be joined."""
+        blocks: dict[int, _Parts] = defaultdict(list)
+        firsts = self._files.chunk_blocks[chunks].tolist()
+        for turn, (first, start, size) in enumerate(zip(firsts, starts, sizes)):
             number, offset = first + start // BLOCK, start % BLOCK
-            if offset + size > BLOCK:
-                long[turn] = {}
-            while size:
-                length = min(size, BLOCK - offset)
-                turns, offsets, lengths = blocks.get(number) or blocks.setdefault(number, ([], [], []))
-                turns.append(turn)
-                offsets.append(offset)
-                lengths.append(length)
-                number, offset, size = number + 1, 0, size - length
-
-        def take(number: int, parts: list[bytes]) -> None:
-            for turn, part in zip(blocks[number][0], parts):
-                if turn in long:
-                    long[turn][number] = part
-                data[turn] = part
-
-        missing = []
-        for number, (_, offsets, lengths) in blocks.items():
-            try:
-                take(number, _read(path := files.block(number)[1], offsets, lengths))
-            except (FileNotFoundError, NotADirectoryError):
-                missing.append(number)
-                continue
-            if now - files.touched.get(number, 0) > _TOUCH_SECONDS:
-                files.touched[number] = now
-                touch(path)
-        hurries, left = files.fetched_twice <= _TWICE * self._in_use, set()
-        awaited = {}
-        for number in missing:
-            want = files.block(number)[0]
-            if hurries and want.size > max(_REQUEST_BYTES, 2 * sum(blocks[number][2])):
-                left.update(blocks[number][0])
-            else:
-                awaited[number] = want
-        self._fill(list(awaited.values()))
-        for number, want in awaited.items():
-            take(number, read_entry(self._cache, want, *blocks[number][1:]))
-        for turn, parts in long.items():
-            data[turn] = b"".join(parts[number] for number in sorted(parts))
-        return sorted(left)
-
-    def _fill(self, wants: list[Want]) -> None:
-        if len(wants) > 1:
-            list(on_threads(lambda want: self._cache.fill(want.name, want.pieces), wants, threads=16))
+            while offset + size > BLOCK:
+                blocks[number].append((turn, offset, BLOCK - offset))
+                number, offset, size = number + 1, 0, offset + size - BLOCK
+            if size:
+                blocks[number].append((turn, offset, size))
+        return [(self._files.block(number), blocks[number]) for number in sorted(blocks)]

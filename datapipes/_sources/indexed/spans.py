@@ -95,10 +95,7 @@ def read_spans(chunks: OpenChunks, numbers: list[int], starts: list[int], sizes:
 
 def _read_opened(chunks: OpenChunks, numbers: list[int], starts: list[int], sizes: list[int]) -> list[bytes]:
     chunks.prepare(distinct := set(numbers))
-    if len(distinct) == 1:
-        handle = chunks[numbers[0]]
-        data = [pread(handle.value, size, start) for size, start in zip(sizes, starts)]
-    elif len(distinct) <= _HELD_AT_ONCE:
+    if len(distinct) <= _HELD_AT_ONCE:
         handles = {number: chunks[number] for number in distinct}
         data = list(map(pread, [handles[number].value for number in numbers], sizes, starts))
     else:

@@ -72,7 +72,7 @@ class UnpackedSource(SpanSource[T_co]):
 
         def read(start: int, stop: int) -> bytes:
             number, offset = divmod(start, BLOCK)
-            return read_entry(cache, wants[number], [offset], [min(stop - start, BLOCK - offset)])[0]
+            return read_entry(cache, wants[number], [(0, offset, min(stop - start, BLOCK - offset))])[0]
 
         return io.BufferedReader(ExactStream(file.name, file.size, read), CHUNK)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import io
 import secrets
 import weakref
 from collections import deque
@@ -20,9 +19,8 @@ from datapipes._errors.errors import never_skipped
 from datapipes._errors.masking import mask, masked, url_to_open
 from datapipes._sources.next_files import NextFiles
 from datapipes._store.download import Download
-from datapipes._store.http_store import Http, head_of
+from datapipes._store.http_store import Http
 from datapipes._store.portable import Portable
-from datapipes._store.range_stream import stream_of
 from datapipes._store.reading import CHUNK
 from datapipes._store.store import Head
 from datapipes._store.streams import StreamWrapper
@@ -66,15 +64,6 @@ class RemoteOpener(ItemStage[tuple[str, StreamWrapper]]):
             return output
 
         return read
-
-
-def opened_over_http(store: Http, url: str, head: Head | None, seekable: bool = False) -> Any:
-    if head is None:
-        download = store.download(url)
-        if (head := head_of(download, CHUNK)) is None:
-            return io.BufferedReader(download)
-        download.close()
-    return stream_of(store, url, head, seekable)
 
 
 class HttpReader(RemoteOpener):
@@ -123,7 +112,7 @@ class HttpReader(RemoteOpener):
 
     def _open(self, item: Any, head: Head | None) -> tuple[str, StreamWrapper]:
         name = masked(url := self._url(item))
-        return name, Portable(opened_over_http(self._store, url, head), name=name)
+        return name, Portable(self._store.open(url, head, CHUNK), name=name)
 
 
 class OnlineReader(HttpReader):

@@ -15,14 +15,13 @@ from datapipes._core.traits import Kind, Traits
 from datapipes._errors.checks import at_least, check_callable, require
 from datapipes._errors.masking import mask, masked, revealed, url_to_open
 from datapipes._sources.listing import Masks, as_path, check_masks, matching, named_file
-from datapipes._stages.files.http import RemoteOpener, opened_over_http
+from datapipes._stages.files.http import RemoteOpener
 from datapipes._stages.files.saving import pieces_for
 from datapipes._store.filesystems import RemoteFile, first_link, locate, url_maker, write
 from datapipes._store.http_store import Http
 from datapipes._store.items import pair
 from datapipes._store.outages import persistently
 from datapipes._store.portable import Portable
-from datapipes._store.range_stream import stream_of
 from datapipes._store.storage import storage_of
 from datapipes._store.store import Head, Store
 from datapipes._store.streams import StreamWrapper
@@ -138,18 +137,14 @@ class FSSpecFileOpener(RemoteOpener):
 
     def _head(self, item: Any) -> Head | None:
         store = self._store(url := self._url(item), 0)
-        return store and store.head(url)
+        return None if store is None else store.head(url)
 
     def _open(self, item: Any, head: Head | None) -> tuple[str, StreamWrapper]:
         name, store = masked(url := self._url(item)), self._store(url, self._retries)
-        if isinstance(store, Http):
-            stream = opened_over_http(store, url, head, seekable=True)
-        elif store is not None and (head := head or store.head(url)) is not None:
-            stream = stream_of(store, url, head, seekable=True)
-        else:
+        if store is None:
             arguments = url, self.mode, self.kwargs_for_open, self.kwargs_for_connection
             return name, persistently(lambda: RemoteFile(*arguments), url, self._retries)
-        text = self.mode == "r"
+        stream, text = store.open(url, head), self.mode == "r"
         return name, Portable(io.TextIOWrapper(stream, **self.kwargs_for_open) if text else stream, name=name)
 
 
