@@ -39,7 +39,11 @@ def tar_bytes(members, **options):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    cuts = False
+    cuts, disable_nagle_algorithm = False, True
+
+    @property
+    def protocol_version(self):
+        return "HTTP/1.1" if self.server.keeps_connections else "HTTP/1.0"
 
     def do_GET(self):
         server, name = self.server, unquote(self.path.partition("?")[0]).lstrip("/")
@@ -49,6 +53,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault := server.fault():
             server.faults.add(fault)
         self.cuts = fault == "cut"
+        self.close_connection |= fault in ("cut", "drop", "stall")
         if fault in ("drop", "stall"):
             return fault == "stall" and self.rfile.read()  # until the client gives up
         if fault in ("throttle", "fail"):
@@ -87,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
-    request_queue_size = 256
+    request_queue_size, keeps_connections = 256, False
 
     def handle_error(self, *_):
         """A client hangs up once it has seen the headers."""

@@ -214,7 +214,7 @@ class ChunkCache:
 
     def _account(self, size: int, must: bool = True) -> bool:
         """Add to the count of bytes in use. It errs upwards, and each eviction corrects it."""
-        with self._lock("usage.lock"), open(self.path("locks", "usage"), "a+b") as ledger:
+        with self._lock("usage.lock"), open(self.path("locks", "usage"), "a+b", opener=_privately) as ledger:
             ledger.seek(0)
             text = ledger.read()
             used = int(text) if text.isdigit() else self.limit
@@ -265,11 +265,13 @@ class ChunkCache:
             return is_free and not again
 
 
+def _privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 def write_private(path: str, pieces: Pieces, written: Callable[[int], object] = lambda size: None) -> None:
     """Write an entry, which appears whole and which only this user can read."""
-    with atomic(path, f"{os.path.basename(path)}-{secrets.token_hex(4)}") as file:
-        with suppress(PermissionError):
-            os.chmod(file.name, 0o600)
+    with atomic(path, f"{os.path.basename(path)}-{secrets.token_hex(4)}", 0o600) as file:
         file.writelines(pieces())
         file.flush()
         os.fsync(file.fileno())  # or a power cut could leave the name without the contents

@@ -164,8 +164,8 @@ def test_fsspec_on_local_files(tmp_path, scheme):
     assert assert_resumes(lambda: listed) == urls[:2]
     assert contents(listed.open_files_by_fsspec()) == [(url, "é") for url in urls[:2]]
     assert list(FSSpecFileLister(urls[0])) == urls[:1]
-    with pytest.warns(UserWarning, match=r"\*\.csv"):
-        assert list(FSSpecFileLister(tmp_path, "*.csv")) == []
+    with pytest.raises(FileNotFoundError, match=r"\*\.csv"):
+        list(FSSpecFileLister(tmp_path, "*.csv"))
 
 
 def test_fsspec_inside_an_archive(tmp_path):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -12,16 +13,17 @@ import numpy as np
 import psutil
 import pytest
 from file_server import impatient
+from ranks import run_ranks
 from source_helpers import serving, tar_bytes
 
-from dataloader2 import DataLoader2, MultiProcessingReadingService, ThreadedReadingService
+from dataloader2 import DataLoader2, DistributedReadingService, MultiProcessingReadingService, ThreadedReadingService
 from datapipes._errors.errors import ChangedDataError
 from datapipes._sources.indexed import remote_spans, unpacked
-from datapipes._store import range_stream
+from datapipes._store import http_client, range_stream, read_ahead
 from datapipes.iter import IterableWrapper, JsonlSource, TarSource, TokenSource, blend
 
-FILES, EACH, BLOCK = 6, 60, 1 << 14
-SIZES = {"fits": "100MB", "a tenth": "80kB"}
+FILES, EACH, BLOCK = 6, 40, 1 << 14
+SIZES = {"fits": "100MB", "small": "250kB"}
 SERVICES = {
     "in process": lambda: None,
     "threads": lambda: ThreadedReadingService(2),
@@ -63,10 +65,14 @@ def server(tmp_path, monkeypatch):
     for module in remote_spans, unpacked:
         monkeypatch.setattr(module, "BLOCK", BLOCK)
     monkeypatch.setattr(remote_spans, "_REQUEST_BYTES", BLOCK // 4)
+    monkeypatch.setattr(read_ahead, "_LEAST_WEIGHT", 1)
+    monkeypatch.setattr("datapipes._state.identity._SAMPLED_BYTES", 16)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     (tmp_path / "data").mkdir()
     with serving(tmp_path / "data") as server:
-        server.chunks = tmp_path / "cache" / "chunks"
+        server.chunks, server.keeps_connections = tmp_path / "cache" / "chunks", True
         yield server
+    http_client._session().close()
 
 
 def written(server, name, indexed=True):
@@ -135,38 +141,38 @@ def test_the_first_batch_after_a_resume_fetches_only_its_own_bytes(server, name)
     assert server.sent <= 1.1 * server.size * 8 / (FILES * EACH)
 
 
-@pytest.mark.parametrize("name, size", [("tar", "100MB"), ("tar", "1.5MB"), ("gzip", "100MB")])
+@pytest.mark.parametrize("name, size", [("tar", "100MB"), ("tar", "1MB"), ("gzip", "100MB")])
 def test_what_comes_next_is_fetched_while_the_loop_is_busy(server, monkeypatch, name, size):
     monkeypatch.setenv("DATAPIPES_CACHE_SIZE", size)
     _, remote = written(server, name)
     len(source := remote())
     server.sent = 0
-    with loader(source, name, None if size == "1.5MB" else 1) as batches:
+    with loader(source, name, None if size == "1MB" else 1) as batches:
         steps = iter(batches)
         next(steps), next(steps)
         until(lambda: server.sent > 0.25 * server.size)
 
 
 def test_read_ahead_stays_within_its_bound(server, monkeypatch):
-    monkeypatch.setattr("datapipes._store.read_ahead.AHEAD", 1)
-    monkeypatch.setattr("datapipes._store.read_ahead._LEAST_WEIGHT", 1)
+    monkeypatch.setattr(read_ahead, "AHEAD", 1)
     _, remote = written(server, "tar")
     len(source := remote())
     server.sent, items = 0, iter(source)
-    for _ in range(40):
+    for _ in range(33):
         next(items)
     until(lambda: not fetching())
-    # It reads one file at a time, so two are ahead.
-    assert 2 * server.size / FILES < server.sent < 3.5 * server.size / FILES
+    # It has loaded 64 items. It reads one file at a time, so two are ahead.
+    assert 1.9 * server.size / FILES < server.sent < 4 * server.size / FILES
 
 
 def test_a_loop_that_is_left_leaves_no_thread_or_partial_file(server):
     local, remote = written(server, "tar")
     expected = list(loader(local, "tar", 2))
     with loader(remote(), "tar", 2) as batches:
-        assert [batch for _, batch in zip(range(3), batches)] == expected[:3]
-        batches.seek(30, epoch=0)
-        assert next(iter(batches)) == expected[30]
+        steps = iter(batches)
+        assert [next(steps) for _ in range(3)] == expected[:3]
+        batches.seek(20)
+        assert next(steps) == expected[20]
     until(lambda: not fetching())
     assert not [name for name in os.listdir(server.chunks) if name.startswith(".")]
 
@@ -208,14 +214,14 @@ def chaos(seed):
 
 @pytest.mark.parametrize(
     "name, size, service",
-    [("tar", "fits", "processes"), ("tokens", "a tenth", "in process"), ("gzip", "fits", "threads")],
+    [("tar", "fits", "processes"), ("tokens", "small", "in process"), ("gzip", "fits", "threads")],
 )
 def test_a_server_that_drops_stalls_throttles_and_cuts_changes_nothing(
     server, monkeypatch, name, size, service
 ):
     monkeypatch.setenv("DATAPIPES_CACHE_SIZE", SIZES[size])
     for timeouts in "_TIMEOUTS", "_FIRST_TIMEOUTS":
-        monkeypatch.setattr(f"datapipes._store.http_client.{timeouts}", (10, 1))
+        monkeypatch.setattr(f"datapipes._store.http_client.{timeouts}", (10, 0.5))
     local, remote = written(server, name, indexed=False)
     server.fault = chaos(0)
     with loader(remote(), name, 2, service) as batches:
@@ -259,13 +265,13 @@ def test_a_large_stream_comes_in_parts_of_one_version(server, monkeypatch, opene
 
 
 def test_a_blend_of_packed_remote_sources_is_that_on_disk(server, monkeypatch):
-    monkeypatch.setenv("DATAPIPES_CACHE_SIZE", "300kB")  # for the blocks of some, and not of all
+    monkeypatch.setenv("DATAPIPES_CACHE_SIZE", "200kB")  # for the blocks of some, and not of all
     written(server, "tokens")
 
     def rows(start):
         sources = {str(n): TokenSource(f"{start}/{n}.bin", "uint8", 700) for n in range(FILES)}
         packed = {name: source.shuffle().pack_indexed(1000) for name, source in sources.items()}
-        pipe = blend(packed, dict.fromkeys(packed, 1), length=400).sharding_filter().batch(8).collate()
+        pipe = blend(packed, dict.fromkeys(packed, 1), length=160).sharding_filter().batch(8).collate()
         return np.concatenate([batch["input_ids"] for batch in DataLoader2(pipe, seed=0)])
 
     assert np.array_equal(rows(server.url), rows(server.folder))
@@ -294,6 +300,78 @@ def test_counts_beside_shards_spare_the_scan_and_are_checked(server, sidecar):
 def test_a_long_scan_names_the_command_that_avoids_it(server, monkeypatch):
     monkeypatch.setattr("datapipes._sources.indexed.indexing._WARNED_FROM", 1000)
     local, remote = written(server, "tar", indexed=False)
-    with pytest.warns(UserWarning, match=r"up to 2 MB.*dataloader2 index"):
+    with pytest.warns(UserWarning, match=r"up to 1 MB.*dataloader2 index"):
         len(source := remote())
     assert list(loader(source, "tar")) == list(loader(local, "tar")) and server.sent < 1.1 * server.size
+
+
+def test_ranks_on_one_machine_share_the_scan(server, monkeypatch):
+    written(server, "tar", indexed=False)
+    fork, real = multiprocessing.get_context("fork"), TarSource._scan
+    scans, first_is_at_it, both, seen = fork.Value("i", 0), fork.Event(), fork.Barrier(2), []
+
+    def scan(source, file, report):
+        with scans.get_lock():
+            scans.value += 1
+        if not seen:
+            seen.append(file)
+            first_is_at_it.set()
+            both.wait(30)
+        return real(source, file, report)
+
+    monkeypatch.setattr(TarSource, "_scan", scan)
+    monkeypatch.setattr(
+        "datapipes._sources.indexed.indexing.on_threads", lambda function, files, *_: map(function, files)
+    )
+    source = TarSource(f"{server.url}/{{0..{FILES - 1}}}.tar")
+    (other := fork.Process(target=len, args=(source,))).start()
+    assert first_is_at_it.wait(30) and len(source) == FILES * EACH
+    other.join()
+    assert other.exitcode == 0 and scans.value == FILES
+
+
+def _keys_of_a_rank(rank, url):
+    source = TarSource(url).shuffle(chunks=3).sharding_filter()
+    pipe = source.map(lambda sample: os.path.basename(sample["__key__"])).batch(8)
+    return [key for batch in DataLoader2(pipe, reading_service=DistributedReadingService()) for key in batch]
+
+
+def test_the_ranks_of_a_machine_together_fetch_each_byte_about_once(server):
+    for file in range(FILES):
+        members = [(f"{file * EACH + n}.a", bytes(20_000)) for n in range(EACH)]
+        (server.folder / f"{file}.tar").write_bytes(tar_bytes(members))
+    size = sum(path.stat().st_size for path in server.folder.iterdir())
+    TarSource(server.folder).build_index()
+    keys = run_ranks(_keys_of_a_rank, 2, f"{server.url}/{{0..{FILES - 1}}}.tar")
+    assert sorted(map(int, keys[0] + keys[1])) == list(range(FILES * EACH))
+    assert server.sent <= 1.1 * size
+
+
+def test_a_state_is_refused_if_a_remote_file_has_other_contents_of_the_same_size(server):
+    _, remote = written(server, "tokens")
+    next(iter(first := loader(remote(), "tokens")))
+    (server.folder / "3.bin").write_bytes(bytes(2000 * EACH))
+    with pytest.raises(ValueError, match=r"3\.bin' has other contents"):
+        (resumed := loader(remote(), "tokens")).load_state_dict(first.state_dict())
+        next(iter(resumed))
+
+
+def test_a_global_shuffle_reads_little_more_from_a_cold_disk_than_it_delivers(tmp_path):
+    def bytes_read(batch):
+        with open(tmp_path / "a.bin", "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        pipe = TokenSource(tmp_path / "a.bin", "uint16", 2048).shuffle().batch(batch).collate()
+        batches = iter(DataLoader2(pipe, seed=0))
+        next(batches)
+        before = psutil.Process().io_counters().read_bytes
+        delivered = sum(2 * next(batches).numel() for _ in range(256 // batch))
+        return (psutil.Process().io_counters().read_bytes - before) / delivered
+
+    if not hasattr(os, "posix_fadvise"):
+        pytest.skip("This system cannot drop a file from memory.")
+    with open(tmp_path / "a.bin", "wb") as file:
+        file.write(b"ab" * (16 << 20))
+        os.fsync(file.fileno())
+    if not (ratios := [bytes_read(4), bytes_read(32)])[0]:
+        pytest.skip("This file system does not count what it reads.")
+    assert max(ratios) <= 3

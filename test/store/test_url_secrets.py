@@ -268,8 +268,8 @@ def test_a_listed_url_may_be_changed_in_any_way_and_a_masked_name_is_refused(fol
         list(opened.map(lambda pair: f"{pair[0]}.json").open_files_by_fsspec())
 
 
-def test_warnings_and_refusals_have_no_secret(folder):
-    with pytest.warns(UserWarning, match=r"locked://\*\*\*@host"):
+def test_refusals_have_no_secret(folder):
+    with pytest.raises(FileNotFoundError, match=r"locked://\*\*\*@host"):
         list(FSSpecFileLister(folder, "*.csv"))
     urls = IterableWrapper([f"https://ann:{SECRET * 40}@127.0.0.1/{{2..1}}"])
     pairs = urls.map(lambda url: (url, ""))

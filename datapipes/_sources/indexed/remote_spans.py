@@ -30,6 +30,8 @@ BLOCK = 8 << 20
 _PACK_BYTES, _PACK_REQUESTS = 4 << 20, 64
 # A request costs about as much processor time as so many bytes of a body. Smaller loose files go in packs.
 _REQUEST_BYTES = 1 << 18
+# Blocks, which also serve later epochs, may cost so many times what the ranges would.
+_WORTH_BLOCKS = 1.1
 # Ranges of blocks that are on their way are fetched twice, so a process stops at this share of those in use.
 _TWICE, _TWICE_FOR_A_REQUEST = 0.01, 1 << 14
 
@@ -124,7 +126,7 @@ class RemoteSpans:
         self._in_use = bytes_at_a_time(spans.chunks[items], files.chunk_sizes)
         by_range = probes * (int((spans.stops - spans.starts).sum()) + len(items) * _REQUEST_BYTES // 4)
         fits = min(files.size, 2 * ranks * self._in_use) <= room
-        self._by_blocks = fits and by_range >= files.size and self._may_use_blocks
+        self._by_blocks = fits and _WORTH_BLOCKS * by_range >= files.size and self._may_use_blocks
         return Demand(self._in_use, files.size) if self._by_blocks else Demand(0, 0)
 
     def wants(self, spans: Spans, known: set[Any]) -> Iterator[tuple[int, Want]]:
