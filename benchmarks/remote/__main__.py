@@ -24,7 +24,7 @@ import psutil
 import torch
 
 from benchmarks.remote import loaders
-from benchmarks.remote.bucket import FORK, Bucket, serving
+from benchmarks.remote.bucket import FORK, NAME, Bucket, serving
 from benchmarks.remote.workloads import WORKLOADS, Workload
 
 STEP = 0.02
@@ -94,7 +94,9 @@ class Trial:
                     if not process.is_alive() or time.monotonic() > deadline:
                         return {"Waiting" if run == "paced" else "Samples a second": "failed"}
                     with suppress(psutil.Error, OSError):
-                        peaks = tuple(map(max, peaks, _in_use(process.pid, cache) if run == "free" else peaks))
+                        peaks = tuple(
+                            map(max, peaks, _in_use(process.pid, cache) if run == "free" else peaks)
+                        )
                 figures, self.state = ours.recv()
             finally:
                 with suppress(ProcessLookupError):
@@ -118,16 +120,24 @@ def _in_use(pid: int, cache: str) -> tuple[int, int]:
     return sum(own(each) - inherited for each in [run, *run.children()]), disk
 
 
-def _prepared(work: Workload, way: str, folder: Path) -> bool:
+def _prepared(work: Workload, way: str, bucket: Bucket) -> bool:
     """Write the data in another process, and import what `way` needs, so that neither is timed."""
     try:
         importlib.import_module(way if way in work.peers else "s3fs" if "s3" in way else "dataloader2")
     except ImportError:
         return False
+    folder = bucket.folder
     for name, write in [(work.name, work.write), (f"litdata-{work.name}", work.write_for_litdata)]:
         if not (folder / name).exists() and (name == work.name or way == "litdata"):
             (writer := FORK.Process(target=write, args=(folder,))).start()
             writer.join()
+    if (work.name, way) == ("files", "s3"):  # a stored listing serves the URL that it was made for
+        source = work.source(f"s3://{NAME}/files", {"endpoint_url": bucket.url})
+        (writer := FORK.Process(target=source.build_index)).start()
+        writer.join()
+    for path in (folder / (f"litdata-{work.name}" if way == "litdata" else work.name)).glob("[!.]*"):
+        with path.open("rb") as file, open(os.devnull, "wb") as nowhere:  # or the server waits for its disk
+            os.sendfile(nowhere.fileno(), file.fileno(), 0, path.stat().st_size)
     return True
 
 
@@ -154,7 +164,7 @@ def main() -> None:
             work = dataclasses.replace(work, **{field: max(2, int(getattr(work, field) * given.scale))})
             for way in [way for way in loaders.ways(work) if way in (given.only or [way])]:
                 trial, figures = Trial(way, work, bucket, given.limit), {COLUMNS[0]: "not installed"}
-                if _prepared(work, way, bucket.folder):
+                if _prepared(work, way, bucket):
                     figures = {name: each for run in given.runs for name, each in trial.measure(run).items()}
                 cells = [work.name, way, *(figures.get(name, "") for name in COLUMNS)]
                 print("|", " | ".join(cells), "|", flush=True)

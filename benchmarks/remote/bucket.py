@@ -40,15 +40,20 @@ class Bucket:
                 first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().splitlines()
                 await asyncio.sleep(self.latency)
                 method, target, _ = first.split()
-                ranges = [line.partition("=")[2] for line in lines if line.lower().startswith("range:")]
+                headers = dict(line.lower().split(": ", 1) for line in lines if line)
                 place, _, query = target.partition("?")
                 bucket, _, key = unquote(place)[1:].replace("..", "").partition("/")
                 if not key:
                     writer.write(self._listing(dict(parse_qsl(query))))
+                elif method == "PUT":
+                    writer.write(b"HTTP/1.1 100 Continue\r\n\r\n" * ("expect" in headers))
+                    (self.folder / key).write_bytes(await reader.readexactly(int(headers["content-length"])))
+                    writer.write(b'HTTP/1.1 200 OK\r\nETag: "0"\r\nContent-Length: 0\r\n\r\n')
                 elif any(part in key for part in _HIDDEN[bucket]) or not (self.folder / key).is_file():
                     writer.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
                 else:
-                    await self._answer(writer, self.folder / key, "".join(ranges), method == "GET")
+                    asked = headers.get("range", "").removeprefix("bytes=")
+                    await self._answer(writer, self.folder / key, asked, method == "GET")
         writer.close()
 
     def _listing(self, query: dict[str, str]) -> bytes:
@@ -65,7 +70,9 @@ class Bucket:
             text += f"<Contents><Key>{key}</Key><Size>{status.st_size}</Size><LastModified>{date}"
             text += f'</LastModified><ETag>"{status.st_mtime_ns}"</ETag></Contents>'
         if len(page) < len(keys):
-            text += f"<IsTruncated>true</IsTruncated><NextContinuationToken>{page[-1]}</NextContinuationToken>"
+            text += (
+                f"<IsTruncated>true</IsTruncated><NextContinuationToken>{page[-1]}</NextContinuationToken>"
+            )
         body = f"<ListBucketResult><KeyCount>{len(page)}</KeyCount>{text}</ListBucketResult>".encode()
         return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
 

@@ -47,6 +47,9 @@ _ATTEMPTS = 20
 _OURS = re.compile(r"\.?[0-9a-f]{32}")
 _RANDOM = random.SystemRandom()
 _swept: set[tuple[int, str]] = set()  # the processes and folders that have been cleared of partial files
+_BOOT = None  # names this run of the system, where it can be told
+with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as _file:
+    _BOOT = _file.read().strip()
 
 
 def entry_name(*parts: object) -> str:
@@ -94,6 +97,12 @@ class ChunkCache:
                     raise PermissionError(errno.EACCES, "It belongs to another user", each)
                 with suppress(PermissionError):  # some file systems have no modes
                     os.chmod(each, 0o700)
+        if _BOOT and not os.path.exists(mark := os.path.join(self.folder, "locks", _BOOT)):
+            # Nobody waits for a chunk to reach the disk, so a power cut could leave its name without it.
+            with suppress(OSError):
+                for each in filter(_OURS.match, os.listdir(os.path.join(self.folder, "chunks"))):
+                    self.remove(each)
+                os.close(_privately(mark, os.O_CREAT))
         return os.path.join(folder, name)
 
     def _is_private(self, folder: str) -> bool:
@@ -205,7 +214,7 @@ class ChunkCache:
         if (sweep := (os.getpid(), self.folder)) not in _swept:
             _swept.add(sweep)
             self._entries("chunks", only_partial=True)
-        write_private(path, pieces, self._account)
+        write_private(path, pieces, self._account, lasts=not _BOOT)
         touch(path)
 
     def reserve(self, size: int) -> bool:
@@ -269,12 +278,15 @@ def _privately(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def write_private(path: str, pieces: Pieces, written: Callable[[int], object] = lambda size: None) -> None:
-    """Write an entry, which appears whole and which only this user can read."""
+def write_private(
+    path: str, pieces: Pieces, written: Callable[[int], object] = int, lasts: bool = True
+) -> None:
+    """Write an entry, which only this user can read. It is whole, after a power cut too if it `lasts`."""
     with atomic(path, f"{os.path.basename(path)}-{secrets.token_hex(4)}", 0o600) as file:
         file.writelines(pieces())
         file.flush()
-        os.fsync(file.fileno())  # or a power cut could leave the name without the contents
+        if lasts:
+            os.fsync(file.fileno())
         written(file.tell())
 
 

@@ -54,9 +54,9 @@ class Client:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
-        # Both take longer than the request itself, so they are kept for the latest hosts and files.
+        # Both take longer than the request itself, so they are kept for the latest hosts.
         self._settings = functools.lru_cache(_MOST_HOSTS)(self._settings_for)
-        self._prepared = functools.lru_cache(1024)(self._prepare)
+        self._prepared = functools.lru_cache(_MOST_HOSTS)(self._prepare)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self.options,)
@@ -73,8 +73,11 @@ class Client:
 
     def get(self, url: str, headers: dict[str, Any]) -> Any:
         """A response whose body is not read yet. Pass it to `release` afterwards."""
-        signs = callable(self.options.get("auth"))  # then perhaps with the time
-        request = self._prepare(url) if signs else self._prepared(url).copy()
+        origin = "/".join(url.partition("?")[0].split("/", 3)[:3])
+        if callable(self.options.get("auth")) or self.options.get("cookies"):  # they may go by the path
+            request = self._prepare(url)
+        else:
+            (request := self._prepared(origin).copy()).prepare_url(url, self.options.get("params"))
         request.headers.update(headers)
         send = functools.partial(
             _session().send,
@@ -82,7 +85,7 @@ class Client:
             timeout=self.options.get("timeout")
             or (_TIMEOUTS if server_of(url).has_answered else _FIRST_TIMEOUTS),
             allow_redirects=self.options.get("allow_redirects", True),
-            **self._settings("/".join(request.url.split("/", 3)[:3])),
+            **self._settings(origin),
         )
         try:
             return send()

@@ -17,8 +17,8 @@ from datapipes._threads.watchdog import progress
 T = TypeVar("T")
 U = TypeVar("U")
 
-# With 30 ms for each, so many requests in flight are more than one core can handle.
-MOST_REQUESTS = 64
+# With 30 ms for each, so many requests in flight are about what one core can handle.
+MOST_REQUESTS = 48
 
 
 class Crew:

@@ -103,7 +103,7 @@ def test_an_index_that_was_built_ahead_serves_other_machines_until_it_is_stale(d
     assert "stale or damaged" in caplog.text
 
 
-def test_indexes_of_format_1_are_still_read(tmp_path, scans):
+def test_indexes_of_format_1_are_still_read(tmp_path, scans, caplog):
     folder = shutil.copytree(FIXTURE, tmp_path / "stored")
     for path in folder.glob("a.*"):
         os.utime(path, (1_700_000_000, 1_700_000_000))  # as when the indexes were built; git keeps no dates
@@ -111,7 +111,8 @@ def test_indexes_of_format_1_are_still_read(tmp_path, scans):
     assert list(ParquetSource(folder / "a.parquet")) == [{"n": 1}, {"n": 2}, {"n": 3}]
     assert [list(sample.values())[1:] for sample in TarSource(folder / "a.tgz")] == [[b"x", b"1"], [b"yz"]]
     assert [tokens.tolist() for tokens in TokenSource(folder / "a.bin")] == [[1, 2, 3], [4]]
-    assert scans == []
+    # The first Parquet indexes have no schema, so that comes from the footer.
+    assert set(scans) <= {"a.parquet"} and "stale" not in caplog.text
 
 
 def test_slow_indexing_shows_a_progress_bar(data, capsys, monkeypatch):
@@ -174,6 +175,25 @@ def test_the_chunks_used_longest_ago_are_evicted(cache, monkeypatch):
         JsonlSource("a.jsonl")
 
 
+def test_a_chunk_that_a_power_cut_may_have_spoiled_is_made_again(cache, monkeypatch):
+    monkeypatch.setattr(chunk_cache, "_BOOT", "before")
+    contents(ChunkCache(), "a")
+    (cache / "chunks" / entry_name("a")).write_bytes(bytes(100))
+    monkeypatch.setattr(chunk_cache, "_BOOT", "after")
+    assert contents(ChunkCache(), "a") == b"a" * 100
+
+
+def test_a_chunk_is_written_again_if_the_folder_goes_meanwhile(cache):
+    deletions = iter(range(3))
+
+    def pieces():
+        if next(deletions, None) is not None:
+            shutil.rmtree(cache)
+        yield b"chunk"
+
+    assert ChunkCache().open(entry_name("one"), pieces, os.path.getsize) == len(b"chunk")
+
+
 def test_a_killed_writer_leaves_no_entry_and_no_lock(cache, monkeypatch):
     def dying():
         yield bytes(10**5)
@@ -198,6 +218,7 @@ def test_a_full_disk_evicts_or_is_named_and_skips_nothing(data, cache, monkeypat
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(chunk_cache.os, "fsync", fsync)
+    monkeypatch.setattr(chunk_cache, "_BOOT", None)  # so that chunks are flushed too
     with pytest.raises(
         OSError, match=r"No space left on device\. Make room there, or set DATAPIPES_CACHE_DIR"
     ):

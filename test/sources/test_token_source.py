@@ -149,3 +149,12 @@ def test_a_state_is_refused_for_other_windows(data):
     next(iter(loader))
     with pytest.raises(ValueError, match=r"was TokenSource\(9, 10, 4\), and is now TokenSource\(10, 10, 4\)"):
         DataLoader2(TokenSource(data, "uint16", 10)).load_state_dict(loader.state_dict())
+
+
+def test_datatroves_metadata_gives_the_width_of_tokens(data):
+    np.arange(4, dtype="<u4").tofile(data / "a.ds")
+    (data / "a.ds.metadata").write_text("words|4\n4\n4.00 T")
+    for dtype in None, "int32":
+        assert [window.tolist() for window in TokenSource(data, dtype, 4)] == [[0, 1, 2, 3]]
+    with pytest.raises(ValueError, match="holds uint32 tokens, not dtype='uint16'"):
+        len(TokenSource(data, "uint16", 4))

@@ -56,7 +56,8 @@ def direct_and_quick(monkeypatch):
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch):
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 256)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.seen, server.over = [{}], [], threading.Event()
         server.handle_error = lambda *_: None  # clients hang up on purpose

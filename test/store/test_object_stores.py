@@ -58,7 +58,7 @@ def test_a_failed_upload_leaves_the_old_object(s3, monkeypatch, mode, compressio
     options = {"block_size": PART, "compression": compression}
     monkeypatch.setattr(fsspec.filesystem("s3", **s3), "fixed_upload_size", True)
     with pytest.raises(error, match="lost"):
-        save("s3://store/kept", [piece] * (call + 1), mode, kwargs_for_open=options, **s3)
+        save("s3://store/kept", [piece] * (call + 1), mode, kwargs_for_open=options, retries=0, **s3)
     assert contents(IterableWrapper(["s3://store/kept"]).open_files_by_fsspec("rb", **s3))[0][1] == b"old"
     assert not real("list_multipart_uploads", Bucket="store").get("Uploads")
 

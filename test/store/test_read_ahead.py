@@ -16,7 +16,12 @@ from file_server import impatient
 from ranks import run_ranks
 from source_helpers import serving, tar_bytes
 
-from dataloader2 import DataLoader2, DistributedReadingService, MultiProcessingReadingService, ThreadedReadingService
+from dataloader2 import (
+    DataLoader2,
+    DistributedReadingService,
+    MultiProcessingReadingService,
+    ThreadedReadingService,
+)
 from datapipes._errors.errors import ChangedDataError
 from datapipes._sources.indexed import remote_spans, unpacked
 from datapipes._store import http_client, range_stream, read_ahead
@@ -67,7 +72,6 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr(remote_spans, "_REQUEST_BYTES", BLOCK // 4)
     monkeypatch.setattr(read_ahead, "_LEAST_WEIGHT", 1)
     monkeypatch.setattr("datapipes._state.identity._SAMPLED_BYTES", 16)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     (tmp_path / "data").mkdir()
     with serving(tmp_path / "data") as server:
         server.chunks, server.keeps_connections = tmp_path / "cache" / "chunks", True

@@ -155,7 +155,7 @@ def test_errors_and_skips_have_no_secret(server, caplog, service, opener, fault)
 
 @openers
 def test_a_stream_that_fails_in_the_users_loop_shows_no_secret(server, opener):
-    server.play(Answer(bytes(600_000), {"ETag": '"1"'}, cut=300_000))
+    server.play(Answer(bytes(5 << 20), {"ETag": '"1"'}, cut=300_000))
     [(_, stream)] = opener(IterableWrapper(server.urls[:1]))
     server.play(Answer(status=403))
     with pytest.raises(Exception, match="403") as caught:

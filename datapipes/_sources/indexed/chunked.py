@@ -263,7 +263,9 @@ def copy_of(file: DataFile) -> tuple[str, Pieces]:
 
 def pin_side_by_side(pipes: Iterable[Any]) -> None:
     """List and index the remote ones among our own sources together: each mostly waits for its server."""
-    ours: list[ChunkedSource[Any]] = [pipe for pipe in pipes if derives(pipe, ChunkedSource) and not pipe._traits.user_code]
+    ours: list[ChunkedSource[Any]] = [
+        pipe for pipe in pipes if derives(pipe, ChunkedSource) and not pipe._traits.user_code
+    ]
     remote = {
         id(each._known): each for each in ours if each._known.catalog is None and "://" in each._paths[0]
     }

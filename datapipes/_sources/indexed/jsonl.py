@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from datapipes._formats.index_file import Arrays
 from datapipes._formats.json_text import BLANK, check_is_lines, parse_line
 from datapipes._formats.limits import MAX_SIZE
 from datapipes._formats.line_index import index_lines
-from datapipes._formats.plain_text import encoding_name
+from datapipes._formats.plain_text import encoding_name, is_plain_text, plain_text
 from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.spans import read_spans
-from datapipes._sources.indexed.text import TextSource
+from datapipes._sources.indexed.unpacked import UnpackedSource
+from datapipes._store.codecs import codec_by_name
 from datapipes._store.data_file import DataFile
 from datapipes._store.errors import too_long, unreadable
 from datapipes._store.local_file import ENCODING_FIX
@@ -30,7 +32,7 @@ _LARGEST = 2**32 - 1  # of a size in the index, and of a line's number
 _DECODER = json.JSONDecoder()
 
 
-class JsonlSource(TextSource[Any]):
+class JsonlSource(UnpackedSource[Any]):
     r"""The values on the lines of JSON Lines files, read by index. Files may be compressed.
 
     Blank lines are no items. A line that is not JSON is an error that names its file and number, and
@@ -69,6 +71,15 @@ class JsonlSource(TextSource[Any]):
         encoding = f"-{self._encoding}" * (self._encoding != "utf-8")
         return "jsonl" + encoding + f"-skip{self._skip_lines}" * bool(self._skip_lines)
 
+    def _may_be_empty(self, file: DataFile) -> bool:
+        return codec_by_name(file.path) is None
+
+    def _is_plain(self, start: bytes) -> bool:
+        return is_plain_text(start, self._encoding)
+
+    def _unpack(self, name: str, stream: IO[bytes]) -> Iterator[Any]:
+        return plain_text(name, stream, self._encoding)
+
     def _scan_plain(self, file: DataFile, stream: IO[bytes], report: Report) -> Arrays:
         starts, sizes, lines = index_lines(stream, self._skip_lines, report)
         if len(starts):
@@ -92,11 +103,8 @@ class JsonlSource(TextSource[Any]):
     def _select(self, chunks: OpenChunks, places: Places) -> Fetch:
         catalog = chunks.catalog
         firsts, lasts = self._extents(catalog, places)
-        numbers, starts, sizes = (
-            catalog.chunks_of(places).tolist(),
-            firsts.tolist(),
-            (lasts - firsts).tolist(),
-        )
+        numbers, starts = catalog.chunks_of(places).tolist(), firsts.tolist()
+        sizes = (lasts - firsts).tolist()
         scan = _DECODER.raw_decode
 
         def fetch(start: int, stop: int) -> list[Any]:

@@ -46,8 +46,8 @@ class TokenSource(SpanSource[torch.Tensor]):
     `stride` tokens, by default `length`, and never crosses the end of a file. Without `length`, an item is a
     document of a `.bin` file that has Megatron's `.idx` beside it.
 
-    `dtype` is needed only for a file with no header and no `.idx`. `paths` and `storage_options` are as for
-    `datapipes.Source`.
+    `dtype` is needed only for a file with no header, no `.idx` and no `.metadata` of datatrove. `paths` and
+    `storage_options` are as for `datapipes.Source`.
 
     >>> import numpy, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -163,8 +163,8 @@ class TokenSource(SpanSource[torch.Tensor]):
             layout = checked_idx_dtype(idx.name, idx.read, idx.size, file.size), 0
         elif (found := header_layout(file.name, file.read(0, NPY_HEADER_SIZE), file.size)) is not None:
             layout = found
-        elif self._dtype is not None:
-            layout = self._dtype, 0
+        elif (stated := self._stated_dtype(file)) is not None:
+            layout = stated, 0
         else:
             raise ValueError(
                 f"{file.name} has no header and no .idx file to give the type of its tokens. Pass the one it "
@@ -178,6 +178,16 @@ class TokenSource(SpanSource[torch.Tensor]):
                 "It is cut short, or has another dtype."
             )
         return layout
+
+    def _stated_dtype(self, file: DataFile) -> np.dtype[Any] | None:
+        """The user's, unless datatrove's `.ds.metadata` gives another width, as in "gpt2|4"."""
+        with suppress(FileNotFoundError, PermissionError):
+            if plain_name(file.path).endswith(".ds"):
+                metadata = data_file(sibling_path(file.path, "{name}.metadata"), self._options)
+                width = metadata.read(0, 4096).partition(b"\n")[0].rpartition(b"|")[2]
+                if width in (b"2", b"4") and (self._dtype is None or self._dtype.itemsize != int(width)):
+                    return np.dtype(f"<u{int(width)}")
+        return self._dtype
 
     def _cached_sizes(self, catalog: Catalog) -> Places:
         """A file that its server sends only whole is opened as its first chunk."""
@@ -193,10 +203,8 @@ class TokenSource(SpanSource[torch.Tensor]):
             starts, lengths = catalog["starts"][places], catalog["lengths"][places]
         else:
             steps = (places - catalog.chunk_starts[numbers]) * self._stride
-            starts, lengths = (
-                catalog["chunk starts"][numbers] + steps * widths,
-                np.full(len(places), self._length),
-            )
+            starts = catalog["chunk starts"][numbers] + steps * widths
+            lengths = np.full(len(places), self._length)
         if within is not None:
             starts, lengths = starts + within[0] * widths, within[1] - within[0]
         return starts, lengths, widths
@@ -214,9 +222,8 @@ class TokenSource(SpanSource[torch.Tensor]):
         catalog = chunks.catalog
         numbers = catalog.chunks_of(places)
         starts, lengths, widths = self._located(catalog, places, numbers, within)
-        opened = catalog.first_chunks[
-            catalog.chunk_files[numbers]
-        ]  # a file is opened once, as its first chunk
+        # A file is opened once, as its first chunk.
+        opened = catalog.first_chunks[catalog.chunk_files[numbers]]
         if chunks.remote is not None:
             opened = np.where(chunks.remote.ranged[numbers], numbers, opened)
         codes, scattered = catalog["dtypes"][numbers], _are_scattered(places, numbers, len(catalog.counts))
