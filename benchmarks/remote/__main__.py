@@ -106,7 +106,7 @@ class Trial:
 
 
 def _in_use(pid: int, cache: str) -> tuple[int, int]:
-    """The memory that a run's processes have taken since their fork, apart from mapped files, and its disk."""
+    """The memory that a run's processes have taken since their fork, without mapped files, and its disk."""
 
     def own(process: psutil.Process) -> int:
         return int((memory := process.memory_info()).rss - memory.shared)

@@ -102,7 +102,7 @@ class ChunkCache:
             with suppress(OSError):
                 for each in filter(_OURS.match, os.listdir(os.path.join(self.folder, "chunks"))):
                     self.remove(each)
-                os.close(_privately(mark, os.O_CREAT))
+                os.close(_privately(mark, os.O_WRONLY))
         return os.path.join(folder, name)
 
     def _is_private(self, folder: str) -> bool:
@@ -223,16 +223,15 @@ class ChunkCache:
 
     def _account(self, size: int, must: bool = True) -> bool:
         """Add to the count of bytes in use. It errs upwards, and each eviction corrects it."""
-        with self._lock("usage.lock"), open(self.path("locks", "usage"), "a+b", opener=_privately) as ledger:
-            ledger.seek(0)
+        with self._lock("usage.lock"), open(self.path("locks", "usage"), "r+b", opener=_privately) as ledger:
             text = ledger.read()
             used = int(text) if text.isdigit() else self.limit
             most = self.limit if must else int(self.limit * _EVICT_TO)
             if used + size > most:
                 used = self._evict(int(most * _EVICT_TO) - size)
             fits = must or used + size <= most
-            ledger.truncate(0)
-            ledger.write(b"%d" % (used + size * fits))
+            ledger.seek(0)  # truncating it would wait for the disk
+            ledger.write(b"%020d" % (used + size * fits))
         return fits
 
     def _evict(self, down_to: int) -> int:
@@ -275,7 +274,7 @@ class ChunkCache:
 
 
 def _privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+    return os.open(path, flags | os.O_CREAT, 0o600)
 
 
 def write_private(

@@ -27,7 +27,7 @@ from datapipes._store.side_by_side import on_threads
 # How often the cache hears which chunks are in use, and evicted ones are closed so that their space is free.
 _TIDY_SECONDS = 0.1
 # A process decodes chunks of so many bytes at a time, or one larger one. Each takes a few times its size.
-MOST_DECODED = 96 << 20
+MOST_DECODED = 64 << 20
 
 
 class Handle:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datapipes._random.permutation import Places
+from datapipes._samples.gathering import groups
 from datapipes._sources.indexed.built_in import BuiltInSource
 from datapipes._sources.indexed.catalog import Catalog
 from datapipes._sources.indexed.open_chunks import OpenChunks
@@ -109,17 +110,34 @@ def _read_opened(chunks: OpenChunks, numbers: list[int], starts: list[int], size
     return data
 
 
+def are_mapped(chunks: OpenChunks) -> bool:
+    """Whether all files are local, and so few that their maps are used often enough to pay."""
+    return len(chunks.catalog.files) <= _HELD_AT_ONCE and not chunks.catalog.are_remote.any()
+
+
+def take_spans(
+    chunks: OpenChunks, numbers: Places, starts: Places, size: int, scattered: bool
+) -> NDArray[Any]:
+    """Spans of one size of files that `are_mapped`, as the elements of an array."""
+    taken = np.empty(len(starts), f"V{size}")
+    for number, turns in groups(numbers):
+        handle = chunks[number]
+        view = handle.value.view(scattered)
+        try:
+            own = np.ndarray(len(view) - size + 1, taken.dtype, view, strides=1)[starts[turns]]
+        finally:
+            chunks.check([number])
+        if len(own) == len(taken):
+            return own
+        taken[turns] = own
+    return taken
+
+
 def join_spans(
     chunks: OpenChunks, numbers: list[int], starts: list[int], sizes: list[int], scattered: bool
 ) -> bytes:
     """The spans end to end. It is quicker than `read_spans` for many small ones."""
-    # A map must be used often to pay.
-    if (
-        len(sizes) >= _MAPPED_FROM
-        and chunks.remote is None
-        and len(chunks.catalog.files) <= _HELD_AT_ONCE
-        and all(sizes)
-    ):
+    if len(sizes) >= _MAPPED_FROM and all(sizes) and are_mapped(chunks):
         chunks.prepare(distinct := set(numbers))
         views = {}
         for number in distinct:

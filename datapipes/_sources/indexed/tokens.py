@@ -25,7 +25,7 @@ from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.finding import Found
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.remote_spans import Spans
-from datapipes._sources.indexed.spans import SpanSource, join_spans, read_spans
+from datapipes._sources.indexed.spans import SpanSource, are_mapped, join_spans, read_spans, take_spans
 from datapipes._store.codecs import codec_by_name, plain_name
 from datapipes._store.data_file import DataFile, data_file, sibling_path
 from datapipes._store.progress import Report
@@ -34,6 +34,7 @@ from datapipes._store.side_by_side import on_threads
 
 # A chunk is the items that begin within so many tokens of a file. `shuffle(chunks=)` depends on it for ever.
 CHUNK_TOKENS = 1 << 25
+_AHEAD = 1 << 19  # tokens of local windows that are loaded together
 
 # Gives the tokens of some of the selected items, one after another, in any integer dtype.
 _Load = Callable[[int, int], NDArray[Any]]
@@ -269,7 +270,31 @@ class TokenSource(SpanSource[torch.Tensor]):
 
         return fetch
 
+    def _gather_windows(self, chunks: OpenChunks, places: Places, length: int) -> FetchBatch:
+        """For mapped files of one dtype. A load has a fixed cost, so it serves several batches."""
+        catalog, dtype = chunks.catalog, np.dtype(chunks.catalog["dtypes"][0].decode())
+        numbers = catalog.chunks_of(places)
+        starts = self._located(catalog, places, numbers)[0]
+        opened = catalog.first_chunks[catalog.chunk_files[numbers]]
+        scattered = _are_scattered(places, numbers, len(catalog.counts))
+        first, windows = 0, np.zeros((0, length), dtype)
+
+        def fetch(start: int, stop: int, allocate: Allocate | None) -> torch.Tensor:
+            nonlocal first, windows
+            if start < first or stop > first + len(windows):
+                ahead = slice(start, stop + _AHEAD // length // (stop - start) * (stop - start))
+                taken = take_spans(chunks, opened[ahead], starts[ahead], length * dtype.itemsize, scattered)
+                first, windows = start, taken.view(dtype).reshape(-1, length)
+            own = windows[start - first : stop - first]
+            batch = empty_batch(own.shape, np.int64, allocate)
+            batch[...] = own
+            return torch.from_numpy(batch)
+
+        return fetch
+
     def _gather(self, chunks: OpenChunks, places: Places) -> FetchBatch:
+        if self._length is not None and are_mapped(chunks) and len(np.unique(chunks.catalog["dtypes"])) == 1:
+            return self._gather_windows(chunks, places, self._length)
         load, lengths = self._spans(chunks, places)
 
         def fetch(start: int, stop: int, allocate: Allocate | None) -> torch.Tensor | None:
