@@ -15,7 +15,7 @@ Bytes = NDArray[np.uint8]
 ALIGNMENT = 64  # what torch gives its own tensors
 
 # Below this the system's allocator reuses memory by itself.
-_RECYCLED_FROM = 1 << 17
+_RECYCLED_FROM = 1 << 19
 _KEPT = 16  # idle buffers per thread
 _LARGEST_HEAP_BLOCK = 31 << 20  # glibc learns nothing from one of 32 MiB or more
 
