@@ -146,9 +146,11 @@ class ReadContext:
 
         `runs` has all the stages that run on them. If their code is declared free of draws, it is not seeded.
         """
-        if (owner := self.seeds.owner) is None:
+        owner = self.seeds.owner
+        names = None if owner is None or owner.held else declared_names(runs)
+        if owner is None or names == "":
             return NO_STREAM
-        key, names = derive(self.key(pipe), purpose), "" if owner.held else declared_names(runs)
+        key = derive(self.key(pipe), purpose)
         return DeclaredStream(owner, key, names) if names else RngStream(owner, key, continues)
 
     def open(self, pipe: IterPipe, at: Position = None, holes: bool = False) -> Cursor:

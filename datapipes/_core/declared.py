@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
-from torch.utils.data import ConcatDataset, Subset
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from datapipes._core.base import is_stage, label, traits_of
 from datapipes._core.graph import is_built_in
@@ -70,14 +71,22 @@ def is_declared(code: object) -> bool:
     return type(code) is ConcatDataset and all(map(is_declared, code.datasets))
 
 
-def declared_names(stages: Iterable[IterPipe]) -> str:
-    """The stages that call users' code, if all of that code is declared. Otherwise empty."""
+def _only_slices(dataset: object) -> bool:
+    """Whether this is torch's own dataset of tensors, or some of its rows, which needs no declaration."""
+    if type(dataset) is TensorDataset:
+        return all(type(tensor) is Tensor for tensor in dataset.tensors)
+    return type(dataset) is Subset and _only_slices(dataset.dataset)
+
+
+def declared_names(stages: Iterable[IterPipe]) -> str | None:
+    """The stages to check, if all the users' code that these call is free of draws. Otherwise None."""
     names = []
     for stage in stages:
         if callable(on_error := vars(stage).get("on_error")) and not is_declared(on_error):
-            return ""
+            return None
         if traits_of(stage).user_code:
-            if not is_declared(stage._users_code() if is_stage(stage) and is_built_in(stage) else stage):
-                return ""
-            names.append(label(stage))
-    return " or ".join(names)
+            code = stage._users_code() if is_stage(stage) and is_built_in(stage) else stage
+            if not (_only_slices(code) or is_declared(code)):
+                return None
+            names.append("" if _only_slices(code) else label(stage))
+    return " or ".join(filter(None, names)) if names else None

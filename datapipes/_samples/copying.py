@@ -122,6 +122,8 @@ def _tensor(value: torch.Tensor, made: Made) -> Any:
         twin = torch.empty_like(value, pin_memory=True).copy_(value)
     else:
         twin = value.clone()
+    if type(twin) is not type(value):  # its `__torch_function__` gives plain tensors
+        twin = twin.as_subclass(type(value))
     if value.__dict__:
         made[id(value)] = twin
         twin.__dict__.update({name: _copy(part, made) for name, part in vars(value).items()})

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import io
 import pickle
 import sys
 import tarfile
@@ -19,7 +18,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -28,9 +26,9 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
+from cloudpickle.cloudpickle import _extract_code_globals
 
 from datapipes._random.held_generators import GENERATORS
 from datapipes._samples.buffers import IMMUTABLE, per_type
@@ -40,8 +38,6 @@ _LONG = 64  # entries. A longer container is left to pickle
 # The insides of the standard library's objects are its own affair, but for these.
 _OPEN_BOOKS = (SimpleNamespace, argparse.Namespace, tarfile.TarFile, UserDict, UserList, ChainMap)
 _CLOSED_PACKAGES = sys.stdlib_module_names | {"numpy", "PIL", "reading_service"}
-# The variables that go with a function, or None if it goes by name. Asking cloudpickle takes a millisecond.
-_named: dict[tuple[CodeType, int, int], list[str] | None] = {}
 
 
 class _Place(NamedTuple):
@@ -227,15 +223,22 @@ def _class_attributes(kind: type) -> dict[str, Any]:
     for base in reversed(kind.__mro__):
         if _is_closed(base) or str(base.__module__).startswith(("torch.", "datapipes.")):
             continue
-        module = own_attributes(sys.modules.get(base.__module__))
-        if imported := base.__module__ != "__main__" and module.get(base.__qualname__) is base:
-            named |= _generators_among(module)
+        if imported := _is_imported(base):
+            named |= _generators_among(own_attributes(sys.modules[base.__module__]))
         for name, member in vars(base).items():
             if type(member) in (staticmethod, classmethod, property):
                 member = member.fget if type(member) is property else member.__func__
             if not (imported if type(member) is FunctionType else name.startswith("__")):
                 named[name] = member
     return named
+
+
+def _is_imported(code: Any) -> bool:
+    """Whether pickle sends this function or class by its name."""
+    found: Any = sys.modules.get(code.__module__) if code.__module__ != "__main__" else None
+    for name in code.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return (found.__func__ if type(found) in (staticmethod, classmethod) else found) is code
 
 
 def _generators_among(variables: dict[str, Any]) -> dict[str, Any]:
@@ -251,10 +254,8 @@ def _variables(function: FunctionType) -> dict[str, Any]:
         with suppress(ValueError):  # not assigned yet
             named[name] = cell.cell_contents
     script = function.__globals__
-    key = function.__code__, id(script), len(script)  # a variable that it names may be assigned later
-    if key not in _named:
-        by_value = cloudpickle.Pickler(io.BytesIO()).reducer_override(function)
-        _named[key] = None if by_value is NotImplemented else sorted(by_value[2][1]["__globals__"])
-    names = _named[key]
-    variables = _generators_among(script) if names is None else {name: script.get(name) for name in names}
+    if _is_imported(function):
+        variables = _generators_among(script)
+    else:
+        variables = {name: script.get(name) for name in sorted(_extract_code_globals(function.__code__))}
     return {**variables, **vars(function), **named}
