@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from datapipes._core.base import label, traits_of, wrapped_by
 from datapipes._core.datasets import has_index
 from datapipes._core.graph import is_built_in, walk
 from datapipes._core.traits import Level
-from datapipes._sources.indexed.source import Source
+from datapipes._sources.lookup import SourceRows
 from datapipes._torch_shim import TorchIterDataPipe, pipe_in
 
 
@@ -71,27 +71,6 @@ def roots_of(source: Any) -> dict[str, Any]:
 
 def samplers_of(loader: DataLoader[Any]) -> tuple[Any, ...]:
     return loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.sampler
-
-
-class SourceRows(Dataset[Any]):
-    """An indexed source, which torch would take for an `IterableDataset`. It has the source's attributes."""
-
-    def __init__(self, source: Source[Any]) -> None:
-        self.source = source
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.source[index]
-
-    def __getitems__(self, indices: list[int]) -> list[Any]:
-        return self.source.__getitems__(indices)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "source" or name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.source, name)
 
 
 def unwrapped(dataset: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from dataloader2._driver import Loader
-from dataloader2._drop_in.arguments import Arguments, DefaultPrefetch, SourceRows, unwrapped
+from dataloader2._drop_in.arguments import Arguments, DefaultPrefetch, unwrapped
 from dataloader2._drop_in.driver import TorchDriver
 from dataloader2._drop_in.fetching import COLLATE, DATASET
 from dataloader2._drop_in.passes import TorchPass
@@ -20,6 +20,7 @@ from datapipes._core.cursor import END
 from datapipes._errors.checks import at_least
 from datapipes._errors.errors import warn
 from datapipes._sources.indexed.source import Source
+from datapipes._sources.lookup import SourceRows
 from datapipes._torch_shim import pin_as_torch
 
 T_co = TypeVar("T_co", covariant=True)

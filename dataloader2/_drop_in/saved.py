@@ -13,14 +13,16 @@ from typing import Any, TypedDict
 import torch.distributed as dist
 
 from dataloader2._driver import length_or_none
-from dataloader2._drop_in.arguments import Arguments, SourceRows
+from dataloader2._drop_in.arguments import Arguments
 from dataloader2._drop_in.keys import is_distributed
 from dataloader2._drop_in.seeds import Keys, Seeding
 from dataloader2._drop_in.source import OrderSource, OwnState, Rest, Unsaved, is_stateful
 from dataloader2._drop_in.torch_worker import LanePlace
 from dataloader2._envelope import Envelope, sealed
 from dataloader2._stored import drop_in_1
+from datapipes._core.base import has_method
 from datapipes._core.datasets import identity_of
+from datapipes._sources.lookup import SourceRows
 from datapipes._state.identity import Identity, difference
 from datapipes._state.memory import Snapshot
 
@@ -108,6 +110,8 @@ def identity(dataset: Any, source: OrderSource) -> dict[str, Any]:
     else:
         settings |= {"batch_size": source.size, "its length": length_or_none(source.items)}
         settings |= {"the digest of its keys": identity_of(source.items).get("items")}
+    if has_method(dataset, "state_settings"):
+        settings["the dataset's state_settings()"] = json.loads(_to_json(dataset.state_settings()))
     data = dataset.source._identity() if isinstance(dataset, SourceRows) else identity_of(dataset)
     if (length := length_or_none(dataset)) is not None:
         data = data | {"length": length}

@@ -534,3 +534,58 @@ def test_a_stream_that_has_changed_late_in_its_epoch_is_refused(workers):
     resumed.load_state_dict(loader.state_dict())
     with pytest.raises(RuntimeError, match="does not give what it gave before"):
         next(iter(resumed))
+
+
+def test_a_datasets_state_settings_are_compared_in_place_of_its_lists():
+    class Losses(Numbers):
+        def __init__(self, version):
+            super().__init__(8)
+            self.version, self.losses = version, [random.random() for _ in range(8)]
+
+        def state_settings(self):
+            return {"version": (self.version,)}
+
+    loader, resumed = DataLoader(Losses(1), 4), DataLoader(Losses(1), 4)
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert [batch.tolist() for batch in resumed] == [[4, 5, 6, 7]]
+    with pytest.raises(ValueError, match=r"state_settings\(\) was \{'version': \[1\]\}"):
+        DataLoader(Losses(2), 4).load_state_dict(loader.state_dict())
+
+
+class Draws:
+    """Spent after one pass, unless a state is loaded."""
+
+    def __init__(self):
+        self.generator, self.given = seeded(1), 0
+
+    def __iter__(self):
+        while self.given < 20:
+            self.given += 1
+            yield int(torch.randint(9, (), generator=self.generator))
+
+    def state_dict(self):
+        return {"given": self.given, "generator": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+        self.generator.set_state(state["generator"])
+
+
+class SavesTorchsGenerator(Numbers):
+    def state_dict(self):
+        return {"torch": torch.get_rng_state()}
+
+    def load_state_dict(self, state):
+        torch.set_rng_state(state["torch"])
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2}, WORKERS], ids=str)
+@pytest.mark.parametrize("iterable", [False, True])
+def test_a_loader_that_has_ended_goes_back_to_its_state_as_in_torchdatas_manual(iterable, workers):
+    source = {"dataset": SavesTorchsGenerator(9, "drawing"), "sampler": Draws()}
+    loader = DataLoader(**{"dataset": CursorDataset(20)} if iterable else source, batch_size=2, **workers)
+    batches, states = zip(*((plain(batch), loader.state_dict()) for batch in loader))
+    for done in (3, 1):
+        loader.load_state_dict(states[done - 1])
+        assert tuple(map(plain, loader)) == batches[done:] != ()
