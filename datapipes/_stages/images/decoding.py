@@ -60,7 +60,8 @@ class _ImageStage(MediaStage):
         if tell is not None:
             tell(View(size, picture.orientation != 1, crop, flip))
         if self._cropping.size is None:  # a later resize is quickest with the channels last in memory
-            return torch.from_numpy(pixels.copy()).permute(2, 0, 1)
+            own = pixels.ravel() if isinstance(picture, Photo) else pixels.flatten()  # a caller's are copied
+            return torch.from_numpy(own.reshape(pixels.shape)).permute(2, 0, 1)
         return torch.from_numpy(pixels.transpose(2, 0, 1).copy())
 
 

@@ -4,12 +4,22 @@ import io
 
 import numpy as np
 import pytest
+import torch
 from conformance import SERVICES
 from PIL import Image
 
 from datapipes.iter import IterableWrapper
 
 SOME_OR_ALL = [{"1 process": SERVICES["1 process"]}, pytest.param(SERVICES, marks=pytest.mark.full)]
+
+
+@pytest.fixture(scope="module")
+def one_thread():
+    """On a busy machine, torch's threads spend most of a small resize waiting for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 def textured(height, width, seed=0):

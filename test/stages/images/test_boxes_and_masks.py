@@ -7,10 +7,12 @@ import pytest
 import torch
 from conformance import check_promises
 from image_helpers import SOME_OR_ALL, decoded, saved, textured
+from image_helpers import one_thread as one_thread
 from PIL import Image, ImageOps
 
 from datapipes.iter import IterableWrapper
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 HEIGHT, WIDTH = 120, 170
 PHOTO = textured(HEIGHT, WIDTH)
 PNG = saved(PHOTO, "PNG")

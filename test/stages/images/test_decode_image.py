@@ -12,12 +12,14 @@ from conformance import check_promises
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from image_helpers import SOME_OR_ALL, centered, decoded, levels_apart, opened, resized, saved, textured
+from image_helpers import one_thread as one_thread
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from dataloader2 import DataLoader2, MultiProcessingReadingService
 from datapipes._formats.jpeg import decode_top, read_frame
 from datapipes.iter import FileLister, IterableWrapper, ParquetSource, TarSource, write_tar_shards
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 PHOTO = textured(150, 200)
 JPEG = saved(PHOTO, quality=90)
 
@@ -151,6 +153,15 @@ def test_a_page_of_text_stays_within_three_levels(points):
 def test_without_a_size_the_shape_is_kept(size, options, wanted):
     image = opened(data := saved(LARGE.crop((0, 0, *size[::-1]))))
     assert levels_apart(decoded(data, None, **options).contiguous(), resized(image, *wanted)) < 1
+
+
+@pytest.mark.parametrize("kind", ["one pixel", "3 by 5", "PNG"])
+def test_without_a_size_an_image_is_flipped_or_not(kind):
+    image = np.asarray(opened(KINDS[kind]))
+    found = {
+        decoded(KINDS[kind], None, flip=True, seed=n).permute(1, 2, 0).numpy().tobytes() for n in range(8)
+    }
+    assert found == {image.tobytes(), image[:, ::-1].tobytes()}
 
 
 def test_a_column_of_several_images_gives_a_list_with_draws_for_each():

@@ -4,12 +4,14 @@ import random
 import numpy as np
 import pytest
 import torch
+from image_helpers import one_thread as one_thread
 from image_helpers import saved
 from PIL import Image
 
 from dataloader2 import DataLoader2
 from datapipes.iter import IterableWrapper
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 DRAWS = 1500
 
 
