@@ -122,6 +122,15 @@ def test_a_sample_that_lost_a_file_is_dropped_and_counted(bad):
             assert sum(stage.dropped for stage in loader.stats().stages) == 1
 
 
+@pytest.mark.parametrize("stage", ["read_from_stream", "prefetch", "cycle"])
+def test_a_stage_that_hides_a_lost_file_is_refused(stage):
+    shards = IterableWrapper([("s", tar_bytes(SHARD))])
+    with pytest.raises(ValueError, match=rf"{stage}\(\) comes before.*half samples"):
+        samples(getattr(shards.load_from_tar(on_error="skip"), stage)().map(tuple))
+    harmless = getattr(shards.map(tuple, on_error="skip").load_from_tar(), stage)()
+    assert list(samples(harmless).header(2)) == [("s/a", ".x.y"), ("s/b", ".x.y")]
+
+
 @pytest.mark.parametrize(
     "size, kept", [(3 * 1024, "a"), (3 * 1024 + 512, "a"), (4 * 1024 + 512, "ab"), (9, "")]
 )

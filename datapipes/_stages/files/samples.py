@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from datapipes._core.base import holes_of, kind_of, stage_name
+from datapipes._core.base import holes_of, kind_of, stage_name, traits_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import HOLE, Cursor
-from datapipes._core.graph import inputs
+from datapipes._core.graph import inputs, walk
 from datapipes._core.position import Position
 from datapipes._core.seeded import Shuffling
 from datapipes._core.skips import OnError
@@ -37,6 +37,25 @@ def _check_order(pipe: IterPipe) -> None:
         raise ValueError(
             f"{name}() comes before webdataset() and separates the files of a sample, which gives half "
             f"samples. Put {name}() after webdataset(), or apply it to the shards, before open_files()."
+        )
+
+
+def _check_skips(root: IterPipe) -> None:
+    """Refuse a stage that would hide which member of an archive `on_error` has skipped."""
+    # For each stage that gives members: whether some may have been skipped, and the stages that hide which.
+    found: dict[int, tuple[bool, list[str]]] = {}
+    for pipe in walk(root):
+        earlier, traits = [found[id(each)] for each in inputs(pipe) if id(each) in found], traits_of(pipe)
+        if isinstance(pipe, ArchiveLoader):
+            found[id(pipe)] = traits.skips, []
+        elif earlier:
+            skips, hiders = max(earlier)
+            hides = skips and (traits.kind not in _ONE_BY_ONE or traits.reads_ahead)
+            found[id(pipe)] = skips or traits.skips, hiders + [stage_name(pipe)] * hides
+    if hiders := found.get(id(root), (False, []))[1]:
+        raise ValueError(
+            f"{hiders[0]}() comes before webdataset() and hides which files on_error has skipped, "
+            "which gives half samples. Put only steps such as map() and filter() between the two."
         )
 
 
@@ -97,6 +116,7 @@ class WebDataset(FallibleStage[dict[str, Any]]):
         super().__init__(source_datapipe, on_error=on_error)
         self.lowercase = lowercase
         _check_order(self.datapipe)
+        _check_skips(self.datapipe)
 
     def _cursor(self, ctx: ReadContext, at: Position) -> Cursor:
         """A group is one sample, so the position is the input's, just before the next sample's first file."""

@@ -196,9 +196,8 @@ def write_tar_shards(
             )
         if replaces:
             remove_numbered(pattern)
-        for (
-            rename
-        ) in renames:  # the first goes first, so that a later run finds whatever a killed one has left
+        # The first goes first, so that a later run finds whatever a killed one has left.
+        for rename in renames:
             rename.close()
     if paths:
         TarSource(paths).build_index()
