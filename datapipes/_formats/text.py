@@ -124,8 +124,8 @@ class Text:
         number = 1  # of the next line
         ends = (self._cr + self._lf) * keep_ends
         for lines, suspect in self._split(max_size, keep_ends):
-            first, number = max(number, skip + 1), number + len(lines)
-            lines = lines[len(lines) - (number - first) :] if number > first else []
+            start, first, number = number, max(number, skip + 1), number + len(lines)
+            del lines[: first - start]
             if not suspect:
                 yield lines
                 continue
@@ -145,13 +145,12 @@ class Text:
             mark = self._cr if self.binary and self._splits_at_cr else self._lf
             if end := 1 + chunk.rfind(mark):
                 text = empty.join([*begun, chunk[:end]])
-                if keep_ends:
-                    lines = [line + mark for line in text.split(mark)[:-1]]
-                else:
-                    has_cr = self.binary and mark == b"\n" and b"\r" in text
-                    lines = (text.replace(b"\r\n", mark) if has_cr else text).split(mark)[:-1]
+                if self.binary and not keep_ends and b"\r" in text:
+                    text = text.replace(b"\r\n", self._lf)
+                lines = text.split(mark)
+                del lines[-1], lines[:refused]
                 suspect = len(text) > max_size or (not self.binary and _MARK in text)
-                yield lines[1:] if refused else lines, suspect
+                yield [line + mark for line in lines] if keep_ends else lines, suspect
                 begun, size, refused = [], 0, False
             if not refused:
                 begun.append(chunk[end:])

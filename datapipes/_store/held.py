@@ -8,9 +8,6 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-# Beside a held file. Its bytes are locked one by one, by those who are making the item of that number.
-CLAIMS = ".claims"
-
 
 def locks() -> Any:
     """The module `fcntl`, which Windows lacks."""
@@ -21,30 +18,13 @@ def locks() -> Any:
     return fcntl
 
 
-def is_alone(descriptor: int) -> bool:
-    """Whether nobody else holds the file. If so, others wait until this one calls `hold` or closes it."""
-    try:
-        locks().flock(descriptor, locks().LOCK_EX | locks().LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def hold(descriptor: int) -> None:
     locks().flock(descriptor, locks().LOCK_SH)
 
 
-def remove(path: str) -> None:
-    for each in (path, path + CLAIMS):
-        with suppress(OSError):
-            os.unlink(each)
-
-
 def remove_unless_held(path: str) -> bool:
     """Remove a file that nobody uses, and return whether it is gone. Removing another would free no space."""
-    if path.endswith(CLAIMS):  # it has no bytes, and goes with its file
-        return False
     with suppress(OSError), open(path, "rb") as file:
-        if is_alone(file.fileno()):
-            remove(path)
+        locks().flock(file, locks().LOCK_EX | locks().LOCK_NB)
+        os.unlink(path)
     return not os.path.exists(path)

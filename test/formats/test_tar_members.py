@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import tarfile
+from itertools import islice
 
 import pytest
 import webdataset
@@ -128,7 +129,7 @@ def test_a_stage_that_hides_a_lost_file_is_refused(stage):
     with pytest.raises(ValueError, match=rf"{stage}\(\) comes before.*half samples"):
         samples(getattr(shards.load_from_tar(on_error="skip"), stage)().map(tuple))
     harmless = getattr(shards.map(tuple, on_error="skip").load_from_tar(), stage)()
-    assert list(samples(harmless).header(2)) == [("s/a", ".x.y"), ("s/b", ".x.y")]
+    assert list(islice(samples(harmless), 2)) == [("s/a", ".x.y"), ("s/b", ".x.y")]
 
 
 @pytest.mark.parametrize(

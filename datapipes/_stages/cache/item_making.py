@@ -1,7 +1,7 @@
 """Reading the input of a `cache()`: without seeds, and with an eye on what each item is made from.
 
 An item is kept with a *stamp*, `[subject, version]`, for each thing that was read to make it and that can
-change under the same name: a local file that a stage was given, or one item of a wrapped container.
+change under the same name: a local file that a source read or a stage was given, or a container's item.
 """
 
 from __future__ import annotations
@@ -76,6 +76,10 @@ def _file_stamps(item: Any) -> Iterator[Stamp]:
                 yield from _file_stamps(part)
 
 
+def _files(index: Index, place: int) -> list[str | None]:
+    return [location.file for sample in index.traced(place) for location in sample]
+
+
 def _item_version(item: Any, otherwise: str) -> str:
     try:
         return hashlib.sha256(encode(item).data).hexdigest()[:24]
@@ -118,9 +122,11 @@ class _Watching(ReadContext):
             made = pipe._index_over(self, source)
             return made if holes or not made.holes else None
         index = ReadContext.index(self, pipe, holes)
-        number = next((n for n, container in enumerate(self.containers) if container is pipe), None)
-        if index is None or number is None:
+        if index is None or kind_of(pipe) is not Kind.SOURCE:
             return index
+        number = next((n for n, container in enumerate(self.containers) if container is pipe), None)
+        if number is None:
+            return _noting(index, lambda place, item: self.stamps.extend(_file_stamps(_files(index, place))))
         return _noting(
             index,
             lambda place, item: self.stamps.append([[number, place], _item_version(item, self.version)]),

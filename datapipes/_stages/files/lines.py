@@ -138,7 +138,7 @@ class LineReader(TextStage[Any]):
                         meter.passed()
                     seen += len(block)
                     if seen > end:
-                        rest, end = iter(block[end - seen :]), seen
+                        rest, end = iter(block if seen - end == len(block) else block[end - seen :]), seen
                         yield rest
                 if seen < resume_at:
                     break

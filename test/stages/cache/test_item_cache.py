@@ -377,6 +377,14 @@ def test_a_file_that_has_changed_is_decoded_again(build, monkeypatch):
     assert before != found == str(list(build()))
 
 
+def test_a_file_that_changes_under_one_source_is_not_served_from_the_cache():
+    Path("a.jsonl").write_text("1\n2\n")
+    assert list(pipe := JsonlSource("a.jsonl").cache()) == [1, 2]
+    Path("a.jsonl").write_text("30\n40\n")
+    with pytest.raises((OSError, ValueError, RuntimeError), match=r"a\.jsonl.*changed"):
+        list(pipe)
+
+
 def test_changed_rows_and_other_selections_are_not_served_old_items():
     def rows():
         return JsonlSource("a.jsonl")
