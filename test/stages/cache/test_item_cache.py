@@ -379,7 +379,8 @@ def test_a_file_that_has_changed_is_decoded_again(build, monkeypatch):
 
 def test_a_file_that_changes_under_one_source_is_not_served_from_the_cache():
     Path("a.jsonl").write_text("1\n2\n")
-    assert list(pipe := JsonlSource("a.jsonl").cache()) == [1, 2]
+    pipe = JsonlSource("a.jsonl").cache()
+    assert list(pipe) == [1, 2]
     Path("a.jsonl").write_text("30\n40\n")
     with pytest.raises((OSError, ValueError, RuntimeError), match=r"a\.jsonl.*changed"):
         list(pipe)

@@ -79,7 +79,10 @@ def test_two_workers_never_save_two_names_as_one_file(tmp_path):
         IterableWrapper([("train/a", "1"), ("test/a", "2")]).sharding_filter(lanes=2).shuffle(buffer_size=2)
     )
     pipe = files.save_to_disk(filepath_fn=lambda name: tmp_path / os.path.basename(name))
-    with DataLoader2(pipe, reading_service=workers()) as loader, pytest.raises((ValueError, RuntimeError)):
+    with (
+        DataLoader2(pipe, reading_service=workers()) as loader,
+        pytest.raises(ValueError, match="Two inputs"),
+    ):
         list(loader)
 
 
