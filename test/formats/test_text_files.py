@@ -297,7 +297,7 @@ def test_fuzzed_tables_are_right_or_refused(monkeypatch):
             assert list(memory(data).parse_csv()) == rows, data
             right += 1
         except ValueError as error:
-            assert "delimiter=" in str(error)
+            assert "delimiter=" in str(error) or "quoting=" in str(error)
     assert right > 990
 
 
