@@ -49,10 +49,11 @@ class Trial:
 
     def _epoch(self, run: str, cache: str, results: Any) -> None:
         os.setsid()
-        os.environ["DATAPIPES_CACHE_DIR"], size = cache, self.size
-        if "tenth" in self.way:
+        copies = 10 if "tenfold" in self.way else 1
+        os.environ["DATAPIPES_CACHE_DIR"], size = cache, copies * self.size
+        if "tenth" in self.way or copies > 1:
             os.environ["DATAPIPES_CACHE_SIZE"] = str(size // 10)
-        total, numbers, waits, state = self.work.files * self.work.per_file, [], [], None
+        total, numbers, waits, state = copies * self.work.files * self.work.per_file, [], [], None
         sent, began = self.bucket.sent.value, time.monotonic()
         loader, asked = loaders.make(self.way, self.work, self.bucket, cache), began
         if run == "resumed":
@@ -68,18 +69,15 @@ class Trial:
         else:
             assert sum(map(len, numbers)) == total, f"{self.way} has lost samples."
         seen, seconds = torch.cat(numbers), asked - began
-        assert len(seen.unique()) == len(seen), f"{self.way} has repeated samples."
+        assert seen.bincount().max() <= copies, f"{self.way} has repeated samples."
         cut = "" if len(seen) == total else f" (of {len(seen) / total:.0%})"
         fetched = (self.bucket.sent.value - sent) / (size * len(seen) / total)
         figures = {
-            "paced": {
-                "First batch": f"{waits[0]:.2f} s",
-                "Waiting": f"{sum(waits[1:]) / (seconds - waits[0]):.1%}{cut}",
-            },
-            "resumed": {"Resumed": f"{waits[0]:.2f} s"},
+            "paced": {"Waiting": f"{sum(waits[1:]) / (seconds - waits[0]):.1%}{cut}"},
             "free": {"Samples a second": f"{len(seen) / seconds:,.0f}{cut}", "Bytes": f"{fetched:.2f}"},
         }
-        results.send((figures[run], state))
+        first = {"Resumed" if run == "resumed" else "First batch": f"{waits[0]:.2f} s"}
+        results.send((first | figures.get(run, {}), state))
         signal.pause()
 
     def measure(self, run: str) -> dict[str, str]:

@@ -18,11 +18,12 @@ WORKERS = 2
 CHUNKS = 7  # divides no number of files, so the streams reach new chunks at different steps
 
 # "global" is a plain `shuffle()`, and "tenth" has a cache of a tenth of the data. With "counted" there are
-# only sidecars in place of stored indexes, and with "bare" neither.
+# only sidecars in place of stored indexes, and with "bare" neither. "tenfold" has each file under ten URLs,
+# and a cache for one of each.
 MORE_WAYS = {
     "tar": [
-        *("disk-global", "http-global", "s3-global", "http-global-tenth", "http-tenth"),
-        *("http-counted", "http-bare", "http-stream"),
+        *("disk-global", "http-global", "s3-global", "http-global-tenth"),
+        *("http-counted", "http-bare", "http-stream", "http-tenfold"),
     ],
     "tokens": ["disk-global", "http-global", "s3-global", "http-global-tenth"],
     "files": ["http-stream", "s3-stream"],
@@ -41,6 +42,8 @@ def make(way: str, work: Workload, bucket: Bucket, cache: str) -> Any:
     name = next((flag for flag in flags if flag in ("counted", "bare")), NAME)
     start = {"disk": bucket.folder, "s3": f"s3://{name}", "http": f"{bucket.url}/{name}"}[where]
     urls = [f"{start}/{key}" for key in work.keys]
+    if "tenfold" in flags:
+        urls = [f"{url}?copy={copy}" for copy in range(10) for url in urls]
     options = {"endpoint_url": bucket.url} if where == "s3" else {}
     if "stream" in flags:
         pipe = dp.IterableWrapper(urls).shuffle().sharding_filter()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
@@ -54,6 +55,7 @@ class Client:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
+        self.signature: Callable[[str], dict[str, str]] = lambda url: {}  # more headers for each request
         # Both take longer than the request itself, so they are kept for the latest hosts.
         self._settings = functools.lru_cache(_MOST_HOSTS)(self._settings_for)
         self._prepared = functools.lru_cache(_MOST_HOSTS)(self._prepare)
@@ -78,7 +80,7 @@ class Client:
             request = self._prepare(url)
         else:
             (request := self._prepared(origin).copy()).prepare_url(url, self.options.get("params"))
-        request.headers.update(headers)
+        request.headers.update(headers, **self.signature(url))
         send = functools.partial(
             _session().send,
             request,

@@ -1,53 +1,37 @@
-"""S3 and the Hugging Face Hub. Their file systems list, write and sign, and our HTTP client reads.
+"""S3 and the Hugging Face Hub. Their file systems list, write and log in, and our HTTP client reads.
 
-A request through s3fs takes five times the processor time of ours, and neither file system says which version
-of a file it has read.
+A request through s3fs takes three times the processor time of ours, and neither file system says which
+version of a file it has read.
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import parse_qs, quote
 
 from datapipes._errors.checks import require
-from datapipes._errors.errors import ChangedDataError
 from datapipes._errors.masking import mask
 from datapipes._store.filesystems import locate
 from datapipes._store.fsspec_store import FileSystem
 from datapipes._store.http_store import Http
 from datapipes._store.outages import is_outage
-from datapipes._store.store import Head, Options, Status, changed
+from datapipes._store.store import Head, Options, Status
 
-T = TypeVar("T")
-
-# A signed address is used for so many seconds. It lasts far longer, so that it outlives an outage.
-_USED_SECONDS, _SIGNED_SECONDS = 60, 3600
+# Credentials and signed addresses are used for so many seconds at most. Both last far longer.
+_USED_SECONDS = 60
 _MOST_ADDRESSES = 4096
 _LOGIN = ("key", "secret", "token", "username", "password")
 # With any other option, such as a proxy or a key for encryption, s3fs makes all requests.
 _SIGNABLE = {*_LOGIN, "anon", "profile", "endpoint_url", "use_ssl", "region_name", "max_pool_connections"}
 
 
-class _Addresses:
-    """The recent HTTP addresses of files. They hold signatures, so they are not pickled."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[float, str]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Addresses, ()
-
-    def get(self, url: str) -> str | None:
-        made, address = self._known.get(url, (0, None))
-        return address if time.monotonic() - made < _USED_SECONDS else None
-
-    def put(self, url: str, address: str) -> str:
-        if len(self._known) >= _MOST_ADDRESSES:
-            self._known.clear()
-        self._known[url] = time.monotonic(), address
-        return address
+def _period() -> int:
+    return int(time.monotonic() // _USED_SECONDS)
 
 
 class S3(FileSystem):
@@ -55,9 +39,7 @@ class S3(FileSystem):
         super().__init__(options, retries)
         nested = {**options.get("client_kwargs", {}), **options.get("config_kwargs", {})}
         names = {*options, *nested} - {"client_kwargs", "config_kwargs"}
-        bundle = os.environ.get("AWS_CA_BUNDLE")
-        self._http = Http({"verify": bundle} if bundle else {}, retries) if names <= _SIGNABLE else None
-        self._addresses, self._has_worked = _Addresses(), False
+        self._is_direct = None if names <= _SIGNABLE else False  # None until a request has shown it
 
     def _identity(self, options: Options) -> str:
         """Keys change by the hour, and choose no file."""
@@ -68,27 +50,23 @@ class S3(FileSystem):
         config = {"signature_version": "s3v4", "retries": {"total_max_attempts": 1}}
         return locate(url, {**self.options, "config_kwargs": config | self.options.get("config_kwargs", {})})
 
-    def _signed(self, url: str, direct: Callable[[Http, str], T], by_s3fs: Callable[[], T]) -> T:
-        """What a signed address refuses, s3fs explains or can do, as for a bucket in another region."""
-        if (http := self._http) is None or not url.partition("://")[2].partition("/")[2].rpartition("/")[2]:
-            return by_s3fs()
+    def _direct(self, url: str) -> tuple[Http, str]:
+        """The client for an object, and its address."""
+        bucket, _, key = url.partition("://")[2].partition("/")
+        if self._is_direct is False or bucket.startswith("arn:") or not key.rpartition("/")[2]:
+            raise NotImplementedError
+        http, address = _bucket(self, bucket, _period())
+        return http, address + quote(key)
+
+    @contextmanager
+    def _or_else_by_s3fs(self) -> Iterator[None]:
+        """What our request is refused, s3fs explains or can do, as for a bucket in another region."""
         try:
-            result = direct(http, self._addresses.get(url) or self._addresses.put(url, self._sign(url)))
-        except ChangedDataError as error:
-            raise changed(url, "changed or been removed") from error
+            yield
+            self._is_direct = True
         except Exception as error:
             if is_outage(error):
                 raise
-        else:
-            self._has_worked = True
-            return result
-        result = by_s3fs()
-        self._http = http if self._has_worked else None
-        return result
-
-    def _sign(self, url: str) -> str:
-        filesystem, path = self._locate(url)
-        return str(filesystem.sign(path, _SIGNED_SECONDS))
 
     def status(self, url: str) -> Status:
         status = super().status(url)
@@ -98,17 +76,48 @@ class S3(FileSystem):
         return status
 
     def pieces(self, url: str, start: int, stop: int, status: Status) -> Iterator[bytes]:
-        by_s3fs = super().pieces
-        yield self._signed(
-            url,
-            lambda http, address: http.read(address, start, stop, status),
-            lambda: b"".join(by_s3fs(url, start, stop, status)),
-        )
+        with self._or_else_by_s3fs():
+            http, address = self._direct(url)
+            for piece in http.pieces(address, start, stop, status):
+                start += len(piece)
+                yield piece
+            return
+        yield from super().pieces(url, start, stop, status)
+        self._is_direct = bool(self._is_direct)
 
     def head(self, url: str) -> Head:
-        by_s3fs = super().head
-        head = self._signed(url, lambda http, address: http.head(address), lambda: by_s3fs(url))
-        return head if head.status.has_ranges else by_s3fs(url)
+        with self._or_else_by_s3fs():
+            http, address = self._direct(url)
+            if (head := http.head(address)).status.has_ranges:
+                return head
+        return super().head(url)
+
+
+@functools.lru_cache(64)
+def _bucket(store: S3, name: str, period: int) -> tuple[Http, str]:
+    """A client that signs as s3fs would, and the bucket's address. A forked worker inherits them."""
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from fsspec.asyn import sync
+
+    filesystem, path = store._locate(f"s3://{name}/_")
+    address, _, query = filesystem.sign(path).partition("?")
+    bundle = os.environ.get("AWS_CA_BUNDLE")
+    http = Http({"verify": bundle} if bundle else {}, store._retries)
+    if scope := parse_qs(query).get("X-Amz-Credential"):
+        credentials = sync(filesystem.loop, filesystem.s3._get_credentials().get_frozen_credentials)
+        region, service = scope[0].split("/")[-3:-1]
+
+        def signature(url: str) -> dict[str, str]:
+            S3SigV4Auth(credentials, service, region).add_auth(request := AWSRequest("GET", url))
+            return dict(request.headers)
+
+        http.client.signature = signature
+    return http, address.removesuffix("_")
+
+
+# By a file's URL and version, its address at the network that delivers large files, where they never change.
+_delivered: dict[tuple[str, str, str | None, int], str] = {}
 
 
 class Hub(FileSystem):
@@ -116,7 +125,6 @@ class Hub(FileSystem):
 
     def __init__(self, options: Options, retries: int | None = None) -> None:
         super().__init__(options, retries)
-        self._addresses = _Addresses()  # at the network that delivers large files, where they never change
         self._anonymous = Http({}, retries)
 
     def is_object_store(self, url: str) -> bool:
@@ -133,10 +141,12 @@ class Hub(FileSystem):
             if tag.strip('"') not in ("", status.etag, status.salt) and not status.is_still(self.status(url)):
                 return False
             if response.history and "Authorization" not in response.request.headers and "?" in response.url:
-                self._addresses.put(version, response.url)
+                if len(_delivered) >= _MOST_ADDRESSES:
+                    _delivered.clear()
+                _delivered[version] = response.url
             return True
 
-        if (address := self._addresses.get(version := f"{url} {status.etag}")) is not None:
+        if (address := _delivered.get(version := (self.identity, url, status.etag, _period()))) is not None:
             return self._anonymous.pieces(address, start, stop, status, lambda response: True)
         address = self._call(url, lambda filesystem, path: filesystem.url(path))
         headers = require("huggingface_hub.utils", "huggingface").build_hf_headers(

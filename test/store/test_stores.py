@@ -22,7 +22,7 @@ from file_server import Answer, file_server
 from storage_files import contents
 
 from datapipes._errors.errors import ChangedDataError
-from datapipes._store import outages
+from datapipes._store import object_stores, outages
 from datapipes._store.fsspec_store import FileSystem
 from datapipes.iter import IterableWrapper, JsonlSource, TokenSource
 
@@ -187,8 +187,9 @@ def any_s3(request):
 @pytest.mark.parametrize("more", [{}, {"requester_pays": True}], ids=["signed", "by s3fs"])
 def test_a_source_on_s3(any_s3, more, monkeypatch):
     s3 = any_s3
+    by_s3fs = FileSystem.pieces
     if not more:
-        monkeypatch.setattr(FileSystem, "pieces", lambda *_: pytest.fail("A signed address was refused."))
+        monkeypatch.setattr(FileSystem, "pieces", lambda *_: pytest.fail("Our own request was refused."))
     files, folder = fsspec.filesystem("s3", **s3), f"store/{len(more)} z"
     if s3["secret"] == "dummy":  # some tools mark a folder so, and MinIO then hides what is in it
         files.pipe_file(folder, b"")
@@ -206,6 +207,7 @@ def test_a_source_on_s3(any_s3, more, monkeypatch):
     source = TokenSource(f"s3://{key}", "uint8", 4, **options)
     assert len(source) == 2
     files.pipe_file(key, b"changed!")
+    monkeypatch.setattr(FileSystem, "pieces", by_s3fs)
     with pytest.raises(ChangedDataError, match=f"s3://{key} has changed"):
         list(source)
 
@@ -252,6 +254,7 @@ def test_a_file_on_the_hub_is_read_from_its_network_without_the_token_or_the_api
         options = {"endpoint": f"http://{server.host}", "token": "dummy"}
         return TokenSource("hf://datasets/org/set", "uint8", 4, storage_options=options)
 
+    monkeypatch.setattr(object_stores, "_period", lambda: len(versions))  # addresses expire with a version
     with file_server(monkeypatch) as network:
         server.answer, network.answer = hub, lambda request: Answer(versions[-1], {"ETag": '"other"'})
         listed, unread = source(), source()
