@@ -86,14 +86,14 @@ class MaskedName(str):
         return self
 
 
-def masked(url: str, to_open: bool = False) -> str:
+def masked(url: str) -> str:
     """The name of `url` in a sample.
 
     >>> member = masked("https://ann:hunter2@example.com/a.tar") + "/b.txt"
     >>> member, revealed(member)
     ('https://***@example.com/a.tar/b.txt', 'https://ann:hunter2@example.com/a.tar/b.txt')
     """
-    return url if to_open or "://" not in url or (shown := mask(url)) == url else MaskedName(shown, url)
+    return url if "://" not in url or (shown := mask(url)) == url else MaskedName(shown, url)
 
 
 def revealed(name: T) -> T | str:

@@ -37,9 +37,6 @@ class FileSystem(Store):
             raise IsADirectoryError(mask(url))
         return _status(info)
 
-    def is_object_store(self, url: str) -> bool:
-        return "::" not in url.partition("://")[0] and bool(self._locate(url)[0].async_impl)
-
     def below(self, url: str) -> Listing:
         def find(filesystem: Any, path: str) -> Listing:
             filesystem.invalidate_cache()

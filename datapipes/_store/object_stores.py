@@ -127,9 +127,6 @@ class Hub(FileSystem):
         super().__init__(options, retries)
         self._anonymous = Http({}, retries)
 
-    def is_object_store(self, url: str) -> bool:
-        return True
-
     def _forget(self, filesystem: Any, path: str) -> None:
         filesystem.invalidate_cache(path)
 

@@ -8,6 +8,7 @@ from datapipes._store.object_stores import S3, Hub
 from datapipes._store.store import Options, Store
 
 _BY_PROTOCOL = {"http": Http, "https": Http, "s3": S3, "s3a": S3, "hf": Hub}
+_recent: dict[tuple[type, int, int | None], Store] = {}
 
 
 def storage_of(path: str, options: Options, retries: int | None = None) -> Store | None:
@@ -17,12 +18,9 @@ def storage_of(path: str, options: Options, retries: int | None = None) -> Store
         return None
     kind = _BY_PROTOCOL.get(protocol, FileSystem)
     # The files of a source share a store, and with it what that has found out about their server.
-    for known_kind, known_options, known_retries, store in _recent:
-        if known_kind is kind and known_options is options and known_retries == retries:
-            return store
-    store = kind(options, retries)
-    _recent[:] = [(kind, options, retries, store), *_recent[:63]]
+    # It keeps the options alive, so that their id stays theirs.
+    if (store := _recent.get(key := (kind, id(options), retries))) is None:
+        if len(_recent) >= 256:
+            _recent.clear()
+        store = _recent[key] = kind(options, retries)
     return store
-
-
-_recent: list[tuple[type, Options, int | None, Store]] = []

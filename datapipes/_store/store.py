@@ -68,10 +68,6 @@ class Store:
         """Raises `FileNotFoundError` or `IsADirectoryError`."""
         raise NotImplementedError
 
-    def is_object_store(self, url: str) -> bool:
-        """Whether it is made for many requests at once."""
-        return True
-
     def below(self, url: str) -> Listing:
         """The files in a folder, at any depth, or those that fit a pattern."""
         raise NotImplementedError

@@ -191,10 +191,11 @@ class ChunkedSource(IterDataPipe[T_co]):
 
         def entry_of(chunk: int) -> tuple[str, Pieces]:
             name, pieces = self._entry(catalog, chunk)
-            size = known.cached_sizes.item(chunk)
-            return name, decoded_at_once(pieces, size) if self._decodes_at_once else pieces
+            return name, functools.partial(
+                decoded_at_once, pieces, largest
+            ) if self._decodes_at_once else pieces
 
-        in_parts = partly_read(self, ctx)
+        in_parts, largest = partly_read(self, ctx), int(known.cached_sizes.max(initial=0))
         remote = None if known.remote is None else RemoteSpans(known.remote, whole_items=not in_parts)
         opener, per_thread = functools.partial(self._open_chunk, catalog), self._traits.user_code
         chunks = OpenChunks(

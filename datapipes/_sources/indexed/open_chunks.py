@@ -11,7 +11,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,36 +78,15 @@ def _tidy(limit: int) -> None:
                 evicted += handle.size * used
 
 
-class _Decoding:
-    """Admits the chunks that are decoded in memory."""
-
-    def __init__(self) -> None:
-        self._changed, self._bytes = threading.Condition(), 0
-
-    @contextmanager
-    def admitted(self, size: int) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._bytes or self._bytes + size <= MOST_DECODED)
-            self._bytes += size
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._bytes -= size
-                self._changed.notify_all()
+@functools.lru_cache(64)
+def _decoders(count: int, process: int) -> threading.Semaphore:
+    return threading.Semaphore(count)
 
 
-_decoding = _Decoding()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _Decoding.__init__(_decoding))
-
-
-def decoded_at_once(pieces: Pieces, size: int) -> Pieces:
-    def admitted() -> Iterator[Any]:
-        with _decoding.admitted(size):
-            yield from pieces()
-
-    return admitted
+def decoded_at_once(pieces: Pieces, largest: int) -> Iterator[Any]:
+    """`pieces()`, once there is memory for a chunk of a source whose `largest` has so many bytes."""
+    with _decoders(max(1, MOST_DECODED >> largest.bit_length()), os.getpid()):
+        yield from pieces()
 
 
 def close_all(owner: int, only_cached: bool = False, keep_maps: bool = False) -> None:

@@ -82,10 +82,13 @@ class TarSource(UnpackedSource[dict[str, Any]]):
         def count(file: DataFile) -> Arrays | None:
             if (found := counts.of(file)) is None:
                 return None
-            numbers = {COUNTS: found, "plain sizes": file.size, UNSCANNED: 1}
-            return {name: np.array([each], np.int64) for name, each in numbers.items()} | {
-                "packed": np.array([True])
+            numbers = {
+                COUNTS: np.int64(found),
+                "plain sizes": np.int64(file.size),
+                UNSCANNED: 1,
+                "packed": True,
             }
+            return {name: np.array([each]) for name, each in numbers.items()}
 
         return dataclasses.replace(super()._indexer(), count=count, is_outdated=_is_outdated)
 

@@ -20,6 +20,7 @@ from datapipes._stages.files.saving import pieces_for
 from datapipes._store.filesystems import RemoteFile, first_link, locate, url_maker, write
 from datapipes._store.http_store import Http
 from datapipes._store.items import pair
+from datapipes._store.object_stores import S3, Hub
 from datapipes._store.outages import persistently
 from datapipes._store.portable import Portable
 from datapipes._store.storage import storage_of
@@ -133,7 +134,9 @@ class FSSpecFileOpener(RemoteOpener):
         store = storage_of(url, options, retries)
         if isinstance(store, Http):
             return store if set(options) <= _HTTP_OPTIONS else None
-        return store if store is not None and store.is_object_store(url) else None
+        if store is None or "::" in url.partition("://")[0]:
+            return None
+        return store if isinstance(store, S3 | Hub) or locate(url, options)[0].async_impl else None
 
     def _head(self, item: Any) -> Head | None:
         store = self._store(url := self._url(item), 0)
