@@ -84,8 +84,14 @@ def first(folder: Path, scale: float, rounds: int, clock: Clock) -> None:
         "our first batch": lambda: batch(None),
         "our first batch, chunks=16": lambda: batch(16),
     }
-    for name, start in starts.items():
-        print(f"| first | {name} | {min(seconds(start, clock) for _ in range(min(rounds, 2))):.2f} s | | |")
+    for _ in range(2):
+        rows = f"{len(ParquetSource(paths)):,}"
+        for name, start in starts.items():
+            spent = min(seconds(start, clock) for _ in range(2))
+            print(f"| first, of {rows} rows | {name} | {spent:.2f} s | | |")
+        for path in paths[:FILES] * 3:  # the same files under more names
+            paths.append(f"{path}-{len(paths)}.parquet")
+            os.link(path, paths[-1])
 
 
 def csv(folder: Path, scale: float, rounds: int, clock: Clock) -> None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from datapipes._errors.checks import require
 from datapipes._errors.errors import Failure
-from datapipes._formats.csv_table import SAMPLE_SIZE, Header, Table, as_dicts, read_header
+from datapipes._formats.csv_table import SAMPLE_SIZE, Header, Table, as_dicts, may_swallow_rows, read_header
 from datapipes._store.errors import too_long
 from datapipes._store.local_file import ENCODING_FIX
 
@@ -93,7 +93,7 @@ def block_bounds(
     opening = rb'(?<!%b) *"' if layout.options.get("skipinitialspace") else rb'"(?<!%b")'
     quoted_cell = re.compile((opening + rb'[^"]*(?:""[^"]*)*("(?!%b))?') % (inner, inner))
     stop = line_end(start + BLOCK_BYTES)
-    for cell in quoted_cell.finditer(data, start) if layout.options["quoting"] != csv.QUOTE_NONE else ():
+    for cell in quoted_cell.finditer(data, start) if layout.options.get("quoting") != csv.QUOTE_NONE else ():
         if not cell.lastindex:
             raise ValueError(
                 f"A quote at line {line_count(data[: cell.start()]) + 1} of {name} is not closed at the end "
@@ -133,7 +133,7 @@ def _parse_sound(block: bytes, header: Header, options: dict[str, Any]) -> Any:
         return None
     arrow, reader = require("pyarrow", "parquet"), require("pyarrow.csv", "parquet")
     compute, numbers = require("pyarrow.compute", "parquet"), list(map(str, range(header.width)))
-    quote = options["quoting"] != csv.QUOTE_NONE and '"'
+    quote = options.get("quoting") != csv.QUOTE_NONE and '"'
     table = reader.read_csv(
         arrow.py_buffer(block if block.endswith((b"\n", b"\r")) else block + b"\n"),
         reader.ReadOptions(use_threads=False, block_size=len(block) + 2, column_names=numbers),
@@ -144,6 +144,8 @@ def _parse_sound(block: bytes, header: Header, options: dict[str, Any]) -> Any:
     def blank(column: Any) -> Any:
         return compute.or_(compute.equal(column, ""), compute.utf8_is_space(column)).to_numpy()
 
+    if may_swallow_rows(options) and b'"' in block and table.num_rows < line_count(block.rstrip(b"\r\n")) + 1:
+        return None
     if not all(blank(column).all() for column in table.columns[len(header.names) :]):
         return None
     table = arrow.table(table.columns[: len(header.names)], header.names)

@@ -101,12 +101,24 @@ class Table:
                     raise failure.error from None
                 yield failure
                 continue
+            if self.lines_read > self.line and row and may_swallow_rows(self.options):
+                self._check_spanning(row)
             if self._failure is not None:
                 yield self._failure
             elif row is None:
                 return
             elif (row and type(row[0]) is str and row[0].strip()) or not (skip_empty and is_blank(row)):
                 yield row
+
+    def _check_spanning(self, row: list[Any]) -> None:
+        """Refuse a row of which each line would be a whole row too. A doubled quote shows real quoting."""
+        text = "\t".join(map(str, row))
+        widths = {line.count("\t") + 1 for line in text.split("\n")}
+        if widths == {len(row)} != {1} and "\n" in text and '"' not in text:
+            raise ValueError(
+                f"A quoted cell from line {self.line} of {self.name} holds what look like whole rows. Pass "
+                "quoting=csv.QUOTE_NONE if its quotes are ordinary text, and otherwise csv.QUOTE_MINIMAL."
+            )
 
     def _malformed(self, error: csv.Error) -> csv.Error:
         return csv.Error(
@@ -126,6 +138,11 @@ class Table:
                 + self.ragged_fix
             )
         )
+
+
+def may_swallow_rows(options: dict[str, Any]) -> bool:
+    """Many TSV files have no quoting, and two stray quotes would then make one row of several."""
+    return options.get("delimiter") == "\t" and bool(options.get("strict")) and "quoting" not in options
 
 
 def _remains(line: str | Failure) -> str:

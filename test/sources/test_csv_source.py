@@ -1,6 +1,7 @@
 """CsvSource gives the rows that Python's csv module and pandas wrote."""
 
 import csv
+import functools
 import gzip
 import io
 import random
@@ -32,7 +33,7 @@ def test_blocks_end_only_between_rows(data, monkeypatch, block, delimiter, end):
     writer = csv.DictWriter(file := io.StringIO(), rows[0], delimiter=delimiter, lineterminator=end)
     writer.writeheader()
     writer.writerows(rows)
-    source = read(data, file.getvalue().removesuffix(end))
+    source = read(data, file.getvalue().removesuffix(end), quoting=csv.QUOTE_MINIMAL)
     assert list(source) == rows and source.column("id").tolist() == list(range(60))
     assert (len(source._catalog().counts) > 10) == (block < 100)
 
@@ -127,6 +128,19 @@ def test_a_file_that_is_no_table_is_refused_before_the_first_row(data, texts, me
 def test_quotes_may_be_ordinary_text(data):
     source = read(data, 'path\ttext\na\t"Hello, she said\nb\t5" nail\n', quoting=csv.QUOTE_NONE)
     assert source.column("text").tolist() == ['"Hello, she said', '5" nail']
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_two_stray_quotes_in_a_tsv_file_never_join_rows_unasked(data, end):
+    read(data, end.join(["n\ttext\tage", '0\t"Go\t1', "1\ton\t2", '2\tnow"\t3', "3\tx\t4"]))
+    for rows in functools.partial(CsvSource, data), FileLister(data).open_files("b").parse_csv_as_dict:
+        with pytest.raises(ValueError, match=r"line 2 of .*whole rows.*QUOTE_NONE"):
+            list(rows())
+        assert (
+            len(list(rows(quoting=csv.QUOTE_NONE))) == 4 and len(list(rows(quoting=csv.QUOTE_MINIMAL))) == 2
+        )
+    with pytest.raises(ValueError, match="whole rows"):
+        list(CsvSource(data, on_error="skip"))
 
 
 def test_a_ragged_row_is_skipped_alone_and_counted(data):

@@ -60,6 +60,12 @@ def test_a_split_is_chosen_among_any_files(data):
             len(JsonlSource(data / folder, split=split))
 
 
+def test_a_partition_called_split_is_a_column_and_can_be_asked_for(data):
+    pq.write_to_dataset(pa.table({"x": [1, 2], "split": ["train", "test"]}), data, ["split"])
+    assert ParquetSource(data).column("split").tolist() == ["test", "train"]
+    assert list(ParquetSource(data, split="train")) == [{"x": 1, "split": "train"}]
+
+
 @pytest.mark.parametrize(
     ("names", "message"),
     [

@@ -159,7 +159,7 @@ def test_a_value_has_the_same_part_in_every_source_and_release(source):
     parts = source.split_by("meta.speaker", {"train": 3, "valid": 1, "none": 0}, seed=3)
     assert sorted(set(parts[1].column("meta.speaker"))) == GOLDEN
     assert list(parts[0]) == [row for row in ROWS if row["meta"]["speaker"] not in GOLDEN]
-    assert len(parts[2]) == 0
+    assert len(parts[2]) == len(parts[2].column("id")) == 0
 
 
 GOLDEN = ["s2", "s3", "s5", "s8", "s9"]

@@ -81,7 +81,7 @@ class CsvSource(TableSource):
         columns: Sequence[str] | None = None,
         split: str | None = None,
         delimiter: str | None = None,
-        quoting: int = csv.QUOTE_MINIMAL,
+        quoting: int | None = None,
         skipinitialspace: bool | None = None,
         fieldnames: Sequence[str] | None = None,
         skip_lines: int = 0,
@@ -98,13 +98,16 @@ class CsvSource(TableSource):
         self._types = {name: _arrow_type(name, kind) for name, kind in (types or {}).items()}
         if not (delimiter is None or (isinstance(delimiter, str) and len(delimiter.encode()) == 1)):
             raise ValueError(f"delimiter must be one ASCII character, got {delimiter!r}.")
+        if quoting not in (None, csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONE):
+            raise ValueError(f"quoting must be csv.QUOTE_MINIMAL or csv.QUOTE_NONE, got {quoting!r}.")
         self._fieldnames = checked_fieldnames(fieldnames)
-        stated: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": skipinitialspace}
-        self._format = {name: value for name, value in stated.items() if value is not None}
-        self._format |= {
+        stated = {
             "strict": True,
-            "quoting": quoting if quoting == csv.QUOTE_NONE else csv.QUOTE_MINIMAL,
+            "delimiter": delimiter,
+            "quoting": quoting,
+            "skipinitialspace": skipinitialspace,
         }
+        self._format: dict[str, Any] = {name: value for name, value in stated.items() if value is not None}
         self._skip_lines = at_least(0, "skip_lines", skip_lines)
         self._encoding = encoding_name(encoding)
         self._max_size = at_least(1, "max_size", max_size)

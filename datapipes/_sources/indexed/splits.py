@@ -58,7 +58,8 @@ def in_split(where: str, paths: Sequence[str], split: str | None, folder: str = 
     """Which of the files at `where` to read. Without a `split`, they must all be of one."""
     if split == ALL:
         return [True] * len(paths)
-    splits = splits_of(paths)
+    # A Hive partition is only a column, unless it is `split=...` and a split is asked for.
+    splits = splits_of([f"/{path}".replace("/split=", "/") for path in paths] if split else paths)
     if not any(splits):  # the folder may be that of one split
         splits = [_USUAL.get(os.path.basename(folder.rstrip("/")).lower())] * len(paths)
     examples = dict(zip(splits[::-1], paths[::-1]))

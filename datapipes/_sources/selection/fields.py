@@ -92,6 +92,8 @@ def table_of(
                 seen.add(name)
             with _of_one_type(source, name):
                 parts[name].append(arrow.table({name: arrow.array(list(map(_plain, values)))}))
+    if not all(parts.values()):  # there is no item
+        return arrow.table(dict.fromkeys(names, arrow.nulls(0)))
     columns = {}
     for name, tables in parts.items():
         if name not in seen:
