@@ -193,7 +193,7 @@ def test_data_may_move_but_not_change(tmp_path, data, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_file_that_changes_during_a_pass_is_an_error(data, name, how, monkeypatch):
     monkeypatch.setattr(table_source, "_AHEAD_ROWS", 0)  # or these few rows are all taken before the change
-    monkeypatch.setattr(tokens, "_AHEAD", 0, raising=False)
+    monkeypatch.setattr(tokens, "_AHEAD", 0)
     extension, write, make = FORMATS[name][:3]
     path = written(data, name) / f"2.{extension}"
     os.utime(path, (0, 0))

@@ -67,7 +67,7 @@ class SelectableWrapper(Selectable[T_co]):
             wanted = {name: None for each in names for name in (each, each.partition(".")[0])}
             if kept := [name for name in whole.column_names if name in wanted]:  # which spares the decoding
                 table = whole.select_columns(kept).with_format("arrow")[:]
-                return table if whole is data else table.take(data.indices)
+                return table if whole is data else table.take(arrow.array(data.indices, arrow.int64()))
         return None if table is None else arrow.table(table)
 
     def _with_places(self, places: Places) -> Any:
