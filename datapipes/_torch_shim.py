@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeGuard, TypeVar, 
 import numpy as np
 import torch
 from torch._C import DisableTorchFunctionSubclass
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataChunk, Dataset, IterableDataset, graph_settings
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import collate as collate_with
@@ -42,7 +41,6 @@ __all__ = [
     "SHARDING_PRIORITIES",
     "DataChunk",
     "DisableTorchFunctionSubclass",
-    "StorageWeakRef",
     "TorchIterDataPipe",
     "TorchMapDataPipe",
     "collate_with",

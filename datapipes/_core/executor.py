@@ -190,9 +190,9 @@ class Executor:
         if len(self._calls) != 1 or not self._simple or self.loses:
             return keep(self.run(items, numbers))
         (call,), left, start = self._calls, iter(items), perf_counter()
-        function = call.function
         try:  # the same, at half the cost for each line of a text
-            outputs = [copy_item(function(x)) for x in left] if self._lends else [function(x) for x in left]
+            if len(outputs := keep(map(call.function, left))) < len(items):
+                raise StopIteration  # the function did, and `map` took it for the end
         except Exception as error:
             place = len(items) - 1 - length_hint(left)
             raise call.blamed(error, numbers[place], items[place])  # noqa: B904

@@ -36,6 +36,7 @@ _WORTH_PINNING = 1 << 16  # bytes
 _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType, functools.partial, torch.nn.Module)
 _VALUES = (PurePath, enum.Enum, BaseException, np.number, np.bool_, str, bytes)
 _NEVER_COPIED = (*_CODE, *_VALUES, *PIPES, torch.nn.Parameter)
+_MAKING = ("__new__", "__copy__", "__reduce__", "__reduce_ex__")  # by which a class has its own way to copy
 _flat = IMMUTABLE.issuperset
 
 
@@ -45,15 +46,8 @@ def copy_item(item: Any) -> Any:
     Streams, read-only arrays, code and what cannot be copied stay as they are. What a sample holds twice is
     one object in the copy too.
     """
-    kind = type(item)
-    if kind in IMMUTABLE:
+    if (kind := type(item)) in IMMUTABLE or (kind is tuple and _flat(map(type, item))):
         return item
-    if kind is tuple:
-        for part in item:
-            if type(part) not in IMMUTABLE:
-                break
-        else:
-            return item
     try:
         return _copier(kind)(item, {})
     except RecursionError:
@@ -62,7 +56,15 @@ def copy_item(item: Any) -> Any:
 
 def copies_of(items: Iterable[Any]) -> list[Any]:
     """Each item is copied before the next is made."""
-    return [item if type(item) in IMMUTABLE else copy_item(item) for item in items]
+    copies = []
+    for item in items:
+        # A call for each line of a text would cost a tenth of the time.
+        for part in item if type(item) is tuple else (item,):
+            if type(part) not in IMMUTABLE:
+                item = copy_item(item)
+                break
+        copies.append(item)
+    return copies
 
 
 def _copy(value: Any, made: Made) -> Any:
@@ -88,7 +90,11 @@ def _copier(kind: type) -> Callable[[Any, Made], Any]:
         return lambda value, _: _deep_copy(value, ())
     # A copy of an object with `__del__` would close what both hold.
     is_stream = any(hasattr(kind, name) for name in ("read", "__next__", "__del__"))
-    return _same if is_stream or issubclass(kind, _NEVER_COPIED) else _object
+    if is_stream or issubclass(kind, _NEVER_COPIED):
+        return _same
+    # `copy.copy` would go through `__getstate__`, which may leave attributes out, and through `__getattr__`.
+    plain = all(getattr(kind, name, None) is getattr(object, name, None) for name in _MAKING)
+    return functools.partial(_object, shallow_copy if plain and not slots_of(kind) else copy.copy)
 
 
 def _same(value: Any, made: Made) -> Any:
@@ -153,8 +159,8 @@ def _image(value: Any, made: Made) -> Any:
     return twin
 
 
-def _object(value: Any, made: Made) -> Any:
-    """Any other container or object: the shallow copy that its class makes, with copies of what it holds."""
+def _object(shallow: Callable[[Any], Any], value: Any, made: Made) -> Any:
+    """Any other container or object: a `shallow` copy, with copies of what it holds."""
     kind = type(value)
     if isinstance(value, tuple):
         return kind._make(_tuple(value, made)) if hasattr(kind, "_make") else value
@@ -162,7 +168,7 @@ def _object(value: Any, made: Made) -> Any:
     if not (is_container or own_attributes(value) or slots_of(kind)):
         return value
     try:
-        twin = made[id(value)] = copy.copy(value)
+        twin = made[id(value)] = shallow(value)
     except Exception:
         return value
     if twin is not value:

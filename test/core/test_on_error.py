@@ -88,3 +88,10 @@ def test_a_function_may_skip_an_outage():
     errors = []
     assert list(IterableWrapper(range(3)).map(lambda n: n or wrapped(), on_error=errors.append)) == [1, 2]
     assert len(errors) == 1
+
+
+def test_a_stop_iteration_does_not_end_the_lines_early(tmp_path):
+    (tmp_path / "lines").write_text("a\nb\nc\n")
+    lines = IterableWrapper([tmp_path / "lines"]).open_files().readlines(return_path=False)
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(DataLoader2(lines.map(lambda line: next(iter(line.strip("b")))).batch(3)))

@@ -235,6 +235,21 @@ def test_a_copy_reaches_into_any_holder(hold, held):
     assert held(twin).untyped_storage().nbytes() == 16
 
 
+def test_what_a_class_does_for_pickling_is_no_part_of_a_copy():
+    class Light(Box):
+        def __getstate__(self):
+            return {}
+
+    class Proxy(Box):
+        def __getattr__(self, name):
+            return getattr(self.x, name)
+
+    row = np.zeros(2)
+    twins = [copy_item(Light(row)), copy_item(Proxy(row))]
+    row[:] = 1
+    assert [twin.x.tolist() for twin in twins] == [[0, 0]] * 2
+
+
 def test_what_a_copy_keeps():
     frozen, stream, row, image = np.zeros(2), io.BytesIO(), np.zeros(2), Image.new("L", (2, 2))
     frozen.flags.writeable = False
