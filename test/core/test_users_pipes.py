@@ -12,6 +12,7 @@ from datapipes.iter import IterableWrapper, IterDataPipe, Mapper, ShardingFilter
 SERVICES = {name: WITHOUT_THREADS[name] for name in ("in process", "3 processes")}
 
 
+@pytest.mark.slow
 def test_a_stored_method_of_a_users_pipe_reads_its_lanes_share():
     class Chosen(IterDataPipe):
         def __init__(self, source):

@@ -23,7 +23,10 @@ SERVICES = {
     "thread": lambda: ThreadedReadingService(1, timeout=30),
     "processes": lambda: MultiProcessingReadingService(2, "fork", timeout=30, persistent_workers=True),
 }
-everywhere = pytest.mark.parametrize("service", SERVICES.values(), ids=SERVICES)
+MARKS = {"processes": pytest.mark.slow}
+everywhere = pytest.mark.parametrize(
+    "service", [pytest.param(make, id=name, marks=MARKS.get(name, ())) for name, make in SERVICES.items()]
+)
 Pair = namedtuple("Pair", "x tag")
 
 
