@@ -21,7 +21,7 @@ from datapipes.iter import IterableWrapper
 assert "ray" not in sys.modules
 pipe = IterableWrapper(range(6)).sharding_filter().map(lambda n: n * n)
 signal.signal(signal.SIGTERM, handler := lambda *_: None)
-service, before = RayReadingService(1), random.getstate()
+service, before = RayReadingService(1, persistent_workers=True), random.getstate()
 loader = DataLoader2(pipe, reading_service=service)
 found = {"batches": list(loader), "undisturbed": [random.getstate() == before]}
 found["undisturbed"].append(signal.getsignal(signal.SIGTERM) is handler)

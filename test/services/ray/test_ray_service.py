@@ -44,8 +44,8 @@ def assert_ended(pids):
     assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 
-@pytest.mark.parametrize("actors", [1, pytest.param(2, marks=pytest.mark.full)])
-def test_an_item_pipeline_keeps_the_promises(actors):
+@pytest.mark.full
+def test_an_item_pipeline_keeps_the_promises():
     def sample(number):
         draws = [random.random(), np.random.rand(), torch.rand(()).item()]
         # Large enough for a batch to go through the object store.
@@ -54,7 +54,7 @@ def test_an_item_pipeline_keeps_the_promises(actors):
     def make():
         return IterableWrapper(range(22)).shuffle().sharding_filter().map(sample).batch(4).collate()
 
-    first, _ = check_promises(make, {"actors": lambda: on_ray(actors)})
+    first, _ = check_promises(make, {"2 actors": lambda: on_ray(2)})
     assert sorted(torch.cat([batch["id"] for batch in first]).tolist()) == list(range(22))
 
 
@@ -122,7 +122,6 @@ def test_prefetch_is_bounded_and_shutdown_ends_the_actor(tmp_path):
     assert_ended([pid])
 
 
-@pytest.mark.full
 def test_an_actor_gets_the_pipeline_again_in_each_epoch():
     labels = [0, 1, 2]
     pipe = IterableWrapper(range(3)).sharding_filter().map(labels.__getitem__)

@@ -15,6 +15,7 @@ import pytest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, sessions and /dev/shm")
 HERE = Path(__file__).parent
+SPAWN = pytest.param("spawn", marks=pytest.mark.full)
 
 
 def eventually(condition, seconds):
@@ -164,7 +165,7 @@ def under(server, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", SPAWN])
 def test_closures_main_classes_and_shared_values_reach_a_worker_with_one_thread(under, method):
     assert under(method).said("started") == [[[True, 1]]]
 
@@ -175,7 +176,7 @@ def test_after_sigterm_to_the_group_the_trainer_fetches_and_saves(under, method)
     assert under(method).said("handler") == [[under(method).pid]]
 
 
-@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+@pytest.mark.parametrize("method", ["forkserver", SPAWN])
 def test_what_cannot_be_pickled_is_named_with_its_stage(under, method):
     (text,) = under(method).said("refused")[0]
     assert all(word in text for word in ["TypeError", "map(", "cannot be sent to a worker", "SimpleQueue"])

@@ -268,7 +268,7 @@ def keeps_thousands(memory):
 def five_million_paths():
     paths = [f"/data/train/{number}.jpg" for number in range(5_000_000)]
     pipe = IterableWrapper(paths).shuffle().sharding_filter().batch(1000).header(200)
-    with on_processes(pipe, 4) as loader:
+    with on_processes(pipe, 4, persistent_workers=True) as loader:
         seen = {path for batch in loader for path in batch}
         private = max(child.memory_full_info().uss for child in psutil.Process().children())
     say("result", len(seen), private >> 20)
@@ -298,8 +298,10 @@ def runs_long(kind, epochs):
         "items": IterableWrapper(range(16)).shuffle().sharding_filter().map(large).batch(2).collate(),
         "lanes": files.map(lambda row: large(len(row[1]))).prefetch(2).batch(2).collate().header(8),
     }[kind.removesuffix("-on-threads")].prefetch(2)
-    loader = (on_threads if kind.endswith("threads") else on_processes)(pipe)
-    calm = DataLoader2(pipe, reading_service=MultiProcessingReadingService(2, "fork"), seed=0)
+    loader = (on_threads if kind.endswith("threads") else on_processes)(
+        pipe, persistent_workers=kind != "lanes"
+    )
+    calm = on_processes(pipe, persistent_workers=True)
     gc.freeze()
     measured = []
     for number in range(int(epochs)):
