@@ -104,5 +104,6 @@ def test_ranks_and_workers_share_one_fetch_of_each_chunk(data, cache, monkeypatc
         first, second = run_ranks(one_epoch, 2, server.url + "/{0..59}.jsonl")
     assert sorted(first + second) == list(range(files * lines))
     assert {n // lines for n in first}.isdisjoint(n // lines for n in second)
-    assert sum(server.fetches[f"{n}.jsonl"] for n in range(files)) <= 1.2 * files
+    sampled = 2 * 16  # each rank reads a little of so many files, for the identity of the data
+    assert sum(server.fetches[f"{n}.jsonl"] for n in range(files)) <= 1.2 * files + sampled
     assert sum(path.stat().st_size for path in (cache / "chunks").iterdir()) <= limit
