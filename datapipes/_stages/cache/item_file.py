@@ -17,7 +17,7 @@ import struct
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 
 import google_crc32c
 import numpy as np
@@ -25,12 +25,13 @@ import numpy as np
 from datapipes._stages.cache.item_codec import Bytes
 from datapipes._store import held
 from datapipes._store.atomic import atomic
-from datapipes._store.chunk_cache import SIZE_VARIABLE, ChunkCache, touch
+from datapipes._store.chunk_cache import SIZE_VARIABLE, ChunkCache, entry_name, touch
 
 PART = "items"  # the folder in the machine's cache
 
 _MAGIC, _HEADER_BYTES = b"datapipes items 1\n", 1024  # the rest of the header says whose items they are
 _SLOT = struct.Struct("<QII")  # a record's offset, size and checksum; zeros if there is none
+_LOCK = struct.Struct("hhqqi4x")  # Linux's `struct flock`
 # Room is taken from the machine's cache in steps of this share of it, which is too little to matter.
 _STEP, _LARGEST_STEP = 1 / 256, 32 * 2**20
 # Of the disk, so much stays free for checkpoints and logs.
@@ -52,7 +53,7 @@ class ItemFile:
     """One thread's use of the file, which prevents its eviction. Raises `OSError` if none can be had."""
 
     def __init__(self, cache: ChunkCache, name: str, count: int, description: str) -> None:
-        self._cache, self._name, self._room = cache, name, 0
+        self._cache, self._room, self._first_claim = cache, 0, int(entry_name(name)[:15], 16)
         self._mapped: Bytes = np.empty(0, np.uint8)
         self.refusal: OSError | None = None  # why no more is written
         held.locks()
@@ -63,11 +64,13 @@ class ItemFile:
                 with atomic(self.path, secrets.token_hex(16), 0o600) as file:
                     file.write((_MAGIC + description.encode(errors="replace"))[:_HEADER_BYTES])
                     file.truncate(least_size)
-            self._file, self._end = self._open(os.O_RDWR), self._open(os.O_WRONLY | os.O_APPEND)
+            self._file = self._open(self.path, os.O_RDWR)
+            self._end = self._open(self.path, os.O_WRONLY | os.O_APPEND)
             held.hold(self._file)
+        self._claims = self._open(cache.path("locks", "claims"), os.O_RDWR | os.O_CREAT)
 
-    def _open(self, flags: int) -> int:
-        weakref.finalize(self, os.close, descriptor := os.open(self.path, flags))
+    def _open(self, path: str, flags: int) -> int:
+        weakref.finalize(self, os.close, descriptor := os.open(path, flags, 0o600))
         return descriptor
 
     def _slot(self, number: int) -> tuple[int, int, int]:
@@ -114,11 +117,22 @@ class ItemFile:
     def claimed(self, number: int) -> Iterator[None]:
         """Wait until no other thread or process is making this item."""
         deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.0005
-        with ExitStack() as claim:
-            with suppress(OSError):
-                while not claim.enter_context(self._cache.locked(f"{self._name}-{number}", waits=False)):
-                    claim.close()
-                    if time.monotonic() > deadline:
-                        break
-                    time.sleep(pause := min(2 * pause, 0.05))
+        while not self._set_claim(number, True) and time.monotonic() < deadline:
+            time.sleep(pause := min(2 * pause, 0.05))
+        try:
             yield
+        finally:
+            self._set_claim(number, False)
+
+    def _set_claim(self, number: int, taken: bool) -> bool:
+        """Lock or free one byte of the machine's file of claims. False if another has it."""
+        locks, at = held.locks(), self._first_claim + number
+        try:
+            if hasattr(locks, "F_OFD_SETLK"):
+                kind = locks.F_WRLCK if taken else locks.F_UNLCK
+                locks.fcntl(self._claims, locks.F_OFD_SETLK, _LOCK.pack(kind, os.SEEK_SET, at, 1, 0))
+            else:  # outside Linux a lock is the whole process's, so two threads may make one item
+                locks.lockf(self._claims, locks.LOCK_EX | locks.LOCK_NB if taken else locks.LOCK_UN, 1, at)
+        except OSError as error:
+            return error.errno not in (errno.EAGAIN, errno.EACCES)
+        return True
