@@ -81,9 +81,12 @@ class KeysHere(PassHere):
         if self._failed is not None:
             del waiting[self._failed]
             self._failed, self.step = None, self.step + 1
-        if not waiting and stream.read() is END:
+        if waiting:  # after a resume
+            number = next(iter(waiting))
+        elif stream.read() is END:
             return END
-        number = next(iter(waiting))
+        else:
+            number = stream.count - 1
         try:
             batch = self._fetcher.fetch(waiting[number])
         except Exception:

@@ -107,7 +107,7 @@ class KeysOnWorkers(WorkerPass):
     """
 
     _stream: KeyStream
-    _early = 0  # so many batches can be read at any time
+    _early: int  # so many batches can be read at any time
 
     def open(self, place: Place | None) -> None:
         self.workers.start()  # as under torch, before the sampler can change the dataset
@@ -115,9 +115,9 @@ class KeysOnWorkers(WorkerPass):
 
     def launch(self) -> None:
         super().launch()
-        self._taken_at: deque[float] = deque()
         for task in self._stream.waiting.values():
             self._send([task])
+        self._early = 0  # until the loop shows its pace again
         self._read_ahead(leaving=0)
         if self.workers.in_order and not self.workers.have_places:
             self._early = self._stream.readable_early()
@@ -137,10 +137,7 @@ class KeysOnWorkers(WorkerPass):
 
     def _room(self, ahead: int) -> int:
         """How many more batches to ask for now, by the loop's pace and within the engine's budget."""
-        times, count, budget = self._taken_at, self.workers.count, self.workers.budget
-        times.append(now := perf_counter())
-        while times[0] < now - _AHEAD_SECONDS:
-            times.popleft()
+        times, count, budget = self.workers.taken_at, self.workers.count, self.workers.budget
         each = min(max(self.workers.depth, len(times) // count), budget.depth * budget.size)
         size = min(budget.size, each // 2)
         if size <= 1:
@@ -157,6 +154,10 @@ class KeysOnWorkers(WorkerPass):
         return self._lanes.next_record(next(iter(waiting)) % self.workers.count) if waiting else None
 
     def _move_on(self, lane: int, number: int) -> None:
+        times = self.workers.taken_at
+        times.append(now := perf_counter())
+        while times[0] < now - _AHEAD_SECONDS:
+            times.popleft()
         self._read_ahead(leaving=1)
         del self._stream.waiting[number]
 

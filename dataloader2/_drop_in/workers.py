@@ -53,6 +53,7 @@ class TorchWorkers:
         self.count, self.budget, self.ctx = count, PrefetchBudget(settings), ReadContext(meters=Meters(tally))
         self.depth, self.in_order = ahead or 2, given.in_order
         self.have_places = given.iterable or is_stateful(given.dataset)  # in their copies of the dataset
+        self.taken_at: deque[float] = deque()  # when the loop took its latest batches, also in the last pass
         self.pinner, self.closed = None, False
         if pins:
             device = torch.accelerator.current_device_index()
