@@ -49,6 +49,7 @@ class Errand(NamedTuple):
 
     patience: float
     cancelled: threading.Event | None = None  # only where the bytes are not needed yet
+    turn: int = 0  # work goes in this order, and 0 is for what somebody waits for
 
     def sleep(self, seconds: float) -> None:
         if self.cancelled is None:

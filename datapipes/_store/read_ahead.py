@@ -27,7 +27,7 @@ from datapipes._errors.errors import warn
 from datapipes._random.permutation import Places
 from datapipes._store.chunk_cache import SIZE_VARIABLE, ChunkCache, Pieces
 from datapipes._store.outages import present_errand
-from datapipes._store.side_by_side import Crew
+from datapipes._store.side_by_side import ARRIVALS, Crew
 from datapipes._threads.daemons import GRACE_SECONDS
 
 # A reader has so many bytes ahead, or twice those that it reads from at a time, if the cache has the room.
@@ -140,7 +140,8 @@ class Filler:
     def start(self, cache: ChunkCache, want: Want) -> None:
         while self._calls and self._calls[0].done():
             self._calls.popleft()
-        self._calls.append(_FILLS.submit(self._errand.run, self._fill, cache, want))
+        errand = self._errand._replace(turn=next(ARRIVALS))  # so the entry that is needed first is done first
+        self._calls.append(_FILLS.submit(errand.run, self._fill, cache, want))
 
     def _fill(self, cache: ChunkCache, want: Want) -> None:
         try:

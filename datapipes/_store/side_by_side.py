@@ -7,7 +7,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from itertools import islice
+from heapq import heappop, heappush
+from itertools import count, islice
 from typing import Any, TypeVar
 
 from datapipes._store.outages import present_errand
@@ -19,6 +20,7 @@ U = TypeVar("U")
 
 # With 30 ms for each, so many requests in flight are about what one core can handle.
 MOST_REQUESTS = 48
+ARRIVALS = count(1)
 
 
 class Crew:
@@ -31,17 +33,14 @@ class Crew:
     def forget(self) -> None:
         """A fork copies no thread."""
         self._lock = threading.Lock()
-        self._needed: deque[Any] = deque()
-        self._foreseen: deque[Any] = deque()
+        self._calls: list[tuple[int, int, Any]] = []  # a heap, by their errands' turns and then by arrival
         self._threads = 0
 
     def submit(self, work: Callable[..., U], *arguments: Any) -> Future[U]:
-        """Work that somebody waits for goes before work that is done ahead."""
         future: Future[U] = Future()
         errand = present_errand()
         with self._lock:
-            queue = self._needed if errand.cancelled is None else self._foreseen
-            queue.append((future, errand, work, arguments))
+            heappush(self._calls, (errand.turn, next(ARRIVALS), (future, errand, work, arguments)))
             if self._threads == self._most:
                 return future
             self._threads += 1
@@ -51,10 +50,10 @@ class Crew:
     def _serve(self) -> None:
         while True:
             with self._lock:
-                if not (queue := self._needed or self._foreseen):
+                if not self._calls:
                     self._threads -= 1
                     return
-                call = queue.popleft()
+                call = heappop(self._calls)[2]
             _complete(*call)
             del call  # its result may be large
 

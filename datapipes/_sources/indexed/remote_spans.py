@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -34,6 +35,7 @@ _REQUEST_BYTES = 1 << 18
 _WORTH_BLOCKS = 1.1
 # Ranges of blocks that are on their way are fetched twice, so a process stops at this share of those in use.
 _TWICE, _TWICE_FOR_A_REQUEST = 0.01, 1 << 14
+_TOUCH_SECONDS = 0.1  # how often the cache hears which entries are in use
 
 # Of one entry of the cache: the span that each part belongs to, its offset there, and its size.
 _Parts = list[tuple[int, int, int]]
@@ -118,7 +120,7 @@ class RemoteSpans:
         self._may_use_blocks = whole_items and not files.are_loose
         self._by_blocks = self._may_use_blocks and files.size <= USABLE * self._cache.limit
         self._in_use, self._fetched_twice = files.size, 0
-        self._folder = self._cache.chunk_path("")
+        self._folder, self._touched = self._cache.chunk_path(""), 0.0
         self._packed: dict[tuple[int, int], tuple[Want, int, int]] = {}  # by chunk and start: offset, size
 
     def plan(self, spans: Spans, room: float, ranks: int, probes: float) -> Demand:
@@ -182,7 +184,10 @@ class RemoteSpans:
         for want, parts in entries:
             with suppress(FileNotFoundError, NotADirectoryError):
                 found[want.name] = _read(self._folder + want.name, parts)
-                touch(self._folder + want.name)
+        if time.monotonic() - self._touched > _TOUCH_SECONDS:
+            self._touched = time.monotonic()
+            for name in found:
+                touch(self._folder + name)
         awaited = [each for each in entries if each[0].name not in found and not self._hurries(*each)]
         made = on_threads(lambda each: read_entry(self._cache, *each), awaited, threads=16)
         found.update(zip([want.name for want, _ in awaited], list(made)))
