@@ -36,7 +36,8 @@ AHEAD = 256 << 20
 USABLE = 0.85
 _PROBED_ITEMS, _TRIAL = 1024, 16
 _PROBES_AT_ONCE = 4  # between two loads, so that none waits long for the arithmetic
-_LEAST_WEIGHT = 1 << 18  # of an entry in the bytes ahead, which so also bound their number
+# More would take the processor from the reader, while the threads race through many small files.
+_REQUESTS_AHEAD = 512
 _FURTHEST = 1 << 28  # positions ahead
 _FILLS = Crew(16)
 _followers: weakref.WeakSet[Follower] = weakref.WeakSet()
@@ -52,6 +53,7 @@ class Want(NamedTuple):
     size: int  # about
     pieces: Pieces
     forget: Callable[[], None] | None = None  # for an entry of this pass alone, when it is removed
+    requests: int = 1
 
 
 class Demand(NamedTuple):
@@ -179,7 +181,7 @@ class Follower:
         self._waiting: deque[tuple[float, ChunkCache, Want]] = deque()
         self._ahead: deque[tuple[float, Want]] = deque()
         self._behind: deque[Want] = deque()
-        self._bytes_ahead = self._bytes_behind = self._bytes_found = 0
+        self._bytes_ahead = self._bytes_behind = self._bytes_found = self._requests_ahead = 0
         self._next = self._last_find = 0  # positions of probes
         self._has_read = False
         _followers.add(self)
@@ -270,26 +272,23 @@ class Follower:
         """Nothing starts before the first load, which so has the connections to itself."""
         while self._waiting and self._has_read:
             due, cache, want = self._waiting[0]
-            if due >= stop and self._bytes_ahead + want.size > budget:
+            is_full = self._bytes_ahead + want.size > budget or self._requests_ahead >= _REQUESTS_AHEAD
+            if due >= stop and is_full:
                 return
             self._waiting.popleft()
             self._ahead.append((due, want))
-            self._bytes_ahead += _weight(want)
+            self._bytes_ahead += want.size
+            self._requests_ahead += want.requests
             if due >= start or want.forget is None:
                 self._filler.start(cache, want)
 
     def _retire(self, start: int, budget: float) -> None:
         while self._ahead and self._ahead[0][0] < start:
             self._behind.append(want := self._ahead.popleft()[1])
-            self._bytes_ahead -= _weight(want)
+            self._bytes_ahead -= want.size
+            self._requests_ahead -= want.requests
             self._bytes_behind += want.size
         # Other workers may still read these.
-        while len(self._behind) > 4 and (
-            self._bytes_behind > budget or len(self._behind) > AHEAD // _LEAST_WEIGHT
-        ):
+        while len(self._behind) > (4 if self._bytes_behind > budget else 1024):
             self._bytes_behind -= (want := self._behind.popleft()).size
             self._filler.drop(want.name)
-
-
-def _weight(want: Want) -> int:
-    return max(want.size, _LEAST_WEIGHT)

@@ -70,7 +70,6 @@ def server(tmp_path, monkeypatch):
     for module in remote_spans, unpacked:
         monkeypatch.setattr(module, "BLOCK", BLOCK)
     monkeypatch.setattr(remote_spans, "_REQUEST_BYTES", BLOCK // 4)
-    monkeypatch.setattr(read_ahead, "_LEAST_WEIGHT", 1)
     monkeypatch.setattr("datapipes._state.identity._SAMPLED_BYTES", 16)
     (tmp_path / "data").mkdir()
     with serving(tmp_path / "data") as server:

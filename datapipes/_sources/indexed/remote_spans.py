@@ -173,7 +173,7 @@ class RemoteSpans:
 
         versions = [file.key for file in dict.fromkeys(file for file, _, _ in ranges)]
         name = entry_name("pack", versions, [(file.path, start, stop) for file, start, stop in ranges])
-        want = Want(name, int(bounds[-1]), lambda: read_ranges(ranges), forget)
+        want = Want(name, int(bounds[-1]), lambda: read_ranges(ranges), forget, len(ranges))
         for key, offset, size in zip(keys, (bounds[which] + offsets).tolist(), (stops - starts).tolist()):
             self._packed.setdefault(key, (want, offset, size))
         return want
