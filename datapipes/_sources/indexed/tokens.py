@@ -34,7 +34,7 @@ from datapipes._store.side_by_side import on_threads
 
 # A chunk is the items that begin within so many tokens of a file. `shuffle(chunks=)` depends on it for ever.
 CHUNK_TOKENS = 1 << 25
-_AHEAD = 1 << 19  # tokens of local windows that are loaded together
+_AHEAD = 1 << 17  # tokens of local windows that are loaded together
 
 # Gives the tokens of some of the selected items, one after another, in any integer dtype.
 _Load = Callable[[int, int], NDArray[Any]]
