@@ -15,14 +15,14 @@ from benchmarks.results import Results, load
 from benchmarks.rows import LOADERS, OURS, ROWS
 
 _COLUMNS = 3
-_OURS, _PEER, _REFERENCE, _TARGET = "#1f6fc4", "#b9bec6", "#70767f", "#c2410c"
+_OURS, _PEER, _REFERENCE = "#1f6fc4", "#b9bec6", "#70767f"
 
 
 def _panel(axes: Any, results: Results, name: str, slots: int) -> None:
     row = ROWS[name]
     loaders = [loader for loader in (*OURS, *LOADERS) if (name, loader) in results.cells]
     loaders = list(dict.fromkeys(loaders))
-    widest = max([row.target or 1, *(ratio for each in loaders for ratio in results.ratios(name, each))])
+    widest = max([1, *(ratio for each in loaders for ratio in results.ratios(name, each))])
     for place, loader in enumerate(loaders):
         ratios, status = results.ratios(name, loader), results.cells[name, loader]["status"]
         text = "no reference" if status == "ok" else status
@@ -40,9 +40,6 @@ def _panel(axes: Any, results: Results, name: str, slots: int) -> None:
             weight="bold" if loader in OURS else "normal",
             bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5},
         )
-    if row.target:
-        axes.vlines(row.target, -0.6, len(loaders) - 0.4, color=_TARGET, linestyle="--", linewidth=1)
-        axes.set_title(f"target {row.target:g}×", loc="right", color=_TARGET, size=9)
     labels = dict(LOADERS)
     if row.data == "tar":
         labels["torch"] = "webdataset"

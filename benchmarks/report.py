@@ -61,17 +61,13 @@ class _Report(Results):
         rates = {name: self.median(row, name, "rate") or 0.0 for name in LOADERS}
         ours = max(rates[name] for name in OURS)
         peer = max(rate for name, rate in rates.items() if name not in OURS)
-        target, reference = ROWS[row].target, rates[ROWS[row].reference]
-        goal = f"{target:g}" if target else _NONE
-        if target and ours and reference and not self.quick:
-            goal += ", met" if ours >= target * reference else ", **missed**"
-        return [goal, number(ours / peer) if ours and peer else _NONE]
+        return [number(ours / peer) if ours and peer else _NONE]
 
     def speed(self) -> list[str]:
         lines = [[row, *self.line(row, self.ratio), *self.verdict(row)] for row in self.speed_rows]
-        header = ["Workload", *self.names, "Target", "Ours ÷ best peer"]
+        header = ["Workload", *self.names, "Ours ÷ best peer"]
         parts = _table("Speed, as a ratio to DataLoader", header, lines)
-        notes = ["The last two columns take the faster of our two services."]
+        notes = ["The last column takes the faster of our two services."]
         if "tar" in self.rows:
             notes.append("On tar, DataLoader runs `webdataset`.")
         if any(ROWS[row].reference == "legacy" for row in self.rows):
@@ -94,6 +90,7 @@ class _Report(Results):
         lines = []
         if "gap" in self.rows:
             lines.append(["Gap between epochs, ms", *self.figures("gap", "gap", 1e3)])
+            lines.append(["The same with fresh workers, ms", *self.figures("gap-fresh", "gap", 1e3)])
         if "memory" in self.rows:
             lines.append(["Peak memory on images, MiB", *self.figures("memory", "pss", 2**-20)])
         if "resume" in self.rows:
@@ -128,8 +125,8 @@ class _Report(Results):
                 rows = "stats-on", "stats-off"
                 on, off = (self.median(row, loader, "rate") for row in rows)
                 rates = [self.figures(row, "rate", 1e-3, [loader])[0] for row in rows]
-                lines.append([LOADERS[loader], *rates, f"{off / on - 1:.1%}" if on and off else _NONE, "3%"])
-        header = ["Loader", "Thousands of rows per second", "Without metering", "Cost", "Limit"]
+                lines.append([LOADERS[loader], *rates, f"{off / on - 1:.1%}" if on and off else _NONE])
+        header = ["Loader", "Thousands of rows per second", "Without metering", "Cost"]
         return _table("The cost of `stats()`", header, lines)
 
     def setups(self) -> list[str]:

@@ -47,7 +47,9 @@ class Results:
     def __init__(self, cells: list[Cell]) -> None:
         self.cells = {(cell["row"], cell["loader"]): cell for cell in cells}
         self.rows = [name for name in ROWS if any(cell["row"] == name for cell in cells)]
-        self.speed_rows = [name for name in self.rows if ROWS[name].task == "speed" and not ROWS[name].group]
+        self.speed_rows = [
+            name for name in self.rows if ROWS[name].task == "speed" and ROWS[name].group != "stats"
+        ]
         self.quick = any(cell["run"]["quick"] for cell in cells)
         self.machines = list(dict.fromkeys(cell["run"]["machine"] for cell in cells))
 

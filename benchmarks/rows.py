@@ -28,7 +28,6 @@ class Row:
     samples: int  # per epoch; whole batches for every worker, so that all loaders give equally many
     batch: int | None
     workers: int = 2
-    target: float | None = None  # times the reference's speed
     task: str = "speed"  # a function of `tasks`
     cheap: bool = True  # samples come straight from memory, so that having no workers may be best
     reference: str = "torch"
@@ -37,6 +36,7 @@ class Row:
     repeats: int = 1  # measurements per round
     declared: bool = False  # the dataset is marked with `no_global_draws`, where a loader knows of that
     deepcopy: bool = True  # False spares our copy of each sample, which no peer makes
+    persistent: bool = True  # whether workers stay between epochs
     step: float = 0.0  # seconds that the consumer takes for each batch
     seconds: float = 0.4  # whole epochs are timed until this much has passed
 
@@ -58,30 +58,42 @@ class Row:
 
 _TEXT = ("legacy", *OURS)
 _BESIDE_TORCH = ("torch", *OURS)
+_PROCESSES = ("torch", "ours-processes")
 _RESUMABLE = ("torch", "nodes-threads", "grain", *OURS)
 
 # An epoch takes the reference about half a second on two cores, which keeps the whole run short.
 ROWS = {
     row.name: row
     for row in [
-        Row("images", "images", 1024, 64, target=5),
-        Row("tokens", "tokens", 6144, 16, target=5),
-        Row("rows", "rows", 32768, 64, target=5),
+        Row("images", "images", 1024, 64),
+        Row("tokens", "tokens", 6144, 16),
+        Row("rows", "rows", 32768, 64),
         Row("images-uncopied", "images", 1024, 64, loaders=_BESIDE_TORCH, group="images", deepcopy=False),
         Row("tokens-uncopied", "tokens", 6144, 16, loaders=_BESIDE_TORCH, group="tokens", deepcopy=False),
         Row("rows-uncopied", "rows", 32768, 64, loaders=_BESIDE_TORCH, group="rows", deepcopy=False),
-        Row("jpeg", "jpeg", 320, 32, target=1.15, cheap=False),
-        Row("latency", "latency", 3072, 32, workers=32, target=1.05, cheap=False),
-        Row("ints", "ints", 65536, 64, workers=0, target=1),
-        Row("ints-declared", "ints", 65536, 64, workers=0, target=1, declared=True),
+        Row("jpeg", "jpeg", 320, 32, cheap=False),
+        Row("latency", "latency", 3072, 32, workers=32, cheap=False),
+        Row("ints", "ints", 65536, 64, workers=0),
+        Row("ints-declared", "ints", 65536, 64, workers=0, declared=True),
         Row("unbatched", "rows", 1024, None),
-        Row("unbatched-declared", "rows", 1024, None, declared=True),
+        Row("unbatched-declared", "rows", 1024, None, declared=True, deepcopy=False),
         Row("uneven", "uneven", 4096, 16, cheap=False),
-        Row("tar", "tar", 4096, 64, target=1.5, loaders=_BESIDE_TORCH),
-        Row("text", "text", 65536, 64, workers=0, target=4, reference="legacy", loaders=_TEXT),
-        Row("text-workers", "text", 65536, 64, target=4, reference="legacy", loaders=_TEXT),
+        Row("tar", "tar", 4096, 64, loaders=_BESIDE_TORCH),
+        Row("text", "text", 65536, 64, workers=0, reference="legacy", loaders=_TEXT),
+        Row("text-workers", "text", 65536, 64, reference="legacy", loaders=_TEXT),
         # In these two the consumer is the slower side, as in training, so the loaders fill their buffers.
         Row("gap", "brief", 192, 16, task="gap", cheap=False, step=0.01),
+        Row(
+            "gap-fresh",
+            "brief",
+            192,
+            16,
+            task="gap",
+            step=0.01,
+            loaders=_PROCESSES,
+            group="gap",
+            persistent=False,
+        ),
         Row("memory", "images", 512, 64, task="memory", step=0.05),
         Row("resume", "ints", 20_000_000, 64, task="resume", loaders=_RESUMABLE),
         # No peer starts workers for its resume, so this is our figure to compare with theirs.

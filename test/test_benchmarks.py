@@ -38,8 +38,8 @@ def test_ours_beside_dataloader(tmp_path, capsys):
         ("stats-off", "ours-processes"): "ok",
     }
     ours, torch = (cells["rows", name]["rounds"][0]["rate"] for name in ("ours-processes", "torch"))
-    assert "| Workload | DataLoader | torchdata 0.9 | Ours, processes | Target |" in done.stdout
-    assert f"| rows | 1.00 | missing | {report.number(ours / torch)} | 5 |" in done.stdout
+    assert "| Workload | DataLoader | torchdata 0.9 | Ours, processes | Ours ÷ best peer |" in done.stdout
+    assert f"| rows | 1.00 | missing | {report.number(ours / torch)} |" in done.stdout
     assert "- torchdata 0.9 on rows: missing: pass --legacy-python" in done.stdout
 
     report.main([str(saved)])

@@ -1,4 +1,4 @@
-"""DataLoader2, with persistent workers like torch's. Threads also try working ahead on the next epoch."""
+"""DataLoader2, with persistent workers like torch's. Threads also try working ahead, and no workers."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from reading_service import InProcessReadingService, MultiProcessingReadingServi
 VERSION = "DataLoader2"
 
 _SERVICES = {
-    "processes": partial(MultiProcessingReadingService, persistent_workers=True),
-    "threads": partial(ThreadedReadingService, persistent_workers=True),
-    "threads, next epoch": partial(ThreadedReadingService, prefetch_next_epoch=True),
-    "in process": lambda workers: InProcessReadingService(),
+    "processes": lambda row: MultiProcessingReadingService(row.workers, persistent_workers=row.persistent),
+    "threads": lambda row: ThreadedReadingService(row.workers, persistent_workers=True),
+    "threads, next epoch": lambda row: ThreadedReadingService(row.workers, prefetch_next_epoch=True),
+    "in process": lambda row: InProcessReadingService(),
 }
 
 
@@ -32,11 +32,19 @@ def setups(row: Row, mode: str) -> dict[str, Any]:
         return {
             mode: Resumable(
                 "ours",
-                lambda data, steps: read_and_save(_build(row, "in process", data), steps),
+                lambda data, steps: _save(_build(row, "in process", data), steps),
                 lambda data, state: restore(_build(row, mode, data), state),
             )
         }
-    return {name: partial(_build, row, name) for name in _SERVICES if name.startswith(mode)}
+    names = [name for name in _SERVICES if name.startswith(mode)]
+    if mode == "threads" and row.cheap and row.task == "speed":
+        names.append("in process")  # as Grain tries no threads
+    return {name: partial(_build, row, name) for name in names}
+
+
+def _save(loader: DataLoader2[Any], steps: int) -> tuple[Any, Any]:
+    loader.seek(steps - 1)
+    return read_and_save(loader, 1)
 
 
 def _build(row: Row, mode: str, data: Any) -> DataLoader2[Any]:
@@ -50,7 +58,7 @@ def _build(row: Row, mode: str, data: Any) -> DataLoader2[Any]:
         pipe = samples.decode().batch(row.batch).collate()
     elif row.batch:
         pipe = pipe.batch(row.batch).collate()
-    return DataLoader2(pipe, reading_service=_SERVICES[mode](row.workers), seed=0)
+    return DataLoader2(pipe, reading_service=_SERVICES[mode](row), seed=0)
 
 
 def remove_metering() -> None:

@@ -33,12 +33,16 @@ def setups(row: Row, mode: str) -> dict[str, Any]:
         }
     if row.data == "tar":
         return {"webdataset": partial(_shards, row)}
-    return {"persistent workers" if row.workers else "no workers": partial(_plain, row)}
+    return {"workers" if row.workers else "no workers": partial(_plain, row)}
 
 
 def _plain(row: Row, data: Any) -> Any:
     return DataLoader(
-        data, row.batch, shuffle=True, num_workers=row.workers, persistent_workers=row.workers > 0
+        data,
+        row.batch,
+        shuffle=True,
+        num_workers=row.workers,
+        persistent_workers=row.persistent and row.workers > 0,
     )
 
 

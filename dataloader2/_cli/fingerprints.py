@@ -12,6 +12,7 @@ import torch
 
 Fingerprint = dict[str, str]
 
+_SHOWN = 4  # values of an array
 _DEEPEST = 12  # an object may hold itself
 
 
@@ -22,7 +23,7 @@ def fingerprint(batch: Any) -> Fingerprint:
 def _values(value: Any, path: str, depth: int) -> Iterator[tuple[str, str]]:
     if isinstance(value, torch.Tensor):
         dense = value.detach().cpu().to_dense().flatten().contiguous()
-        yield path, _array(dense[:4].tolist(), tuple(value.shape), dense.view(torch.uint8).numpy().tobytes())
+        yield path, _array(value, dense[:_SHOWN].tolist(), dense.view(torch.uint8).numpy().tobytes())
     elif isinstance(value, str | bytes):
         data = value.encode(errors="replace") if isinstance(value, str) else value
         yield path, repr(value) if len(value) < 60 else f"{value[:40]!r}... (checksum {zlib.crc32(data):08x})"
@@ -31,7 +32,7 @@ def _values(value: Any, path: str, depth: int) -> Iterator[tuple[str, str]]:
     elif depth == _DEEPEST or isinstance(value, io.IOBase) or hasattr(value, "read") or callable(value):
         yield path, type(value).__name__
     elif hasattr(value, "__array_interface__") and (array := np.asarray(value)).dtype != object:
-        yield path, _array(array.flat[:4].tolist(), array.shape, array.tobytes())
+        yield path, _array(array, array.flat[:_SHOWN].tolist(), array.tobytes())
     elif isinstance(value, Mapping | list | tuple | np.ndarray):
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _values(part, f"{path}[{key!r}]", depth + 1)
@@ -42,8 +43,11 @@ def _values(value: Any, path: str, depth: int) -> Iterator[tuple[str, str]]:
         yield path, type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
 
 
-def _array(start: list[Any], shape: tuple[int, ...], data: bytes) -> str:
-    return f"{start} at the start of shape {shape} (checksum {zlib.crc32(data):08x})"
+def _array(array: Any, start: list[Any], data: bytes) -> str:
+    kind = str(array.dtype).removeprefix("torch.")
+    if tuple(array.shape) == (len(start),):
+        return f"{start} of {kind}"
+    return f"{start} at the start of {kind}{list(array.shape)} (checksum {zlib.crc32(data):08x})"
 
 
 def difference(got: Fingerprint | None, wanted: Fingerprint | None) -> str:

@@ -90,7 +90,9 @@ class Place:
     kind: str = "processes"
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.workers}" if self.workers else "in process"
+        if self.workers == 1:
+            return "1 process" if self.kind == "processes" else "1 thread"
+        return f"{self.workers} {self.kind}" if self.workers else "in process"
 
     def loader(self, program: Any) -> Any:
         if not isinstance(program, IterDataPipe):

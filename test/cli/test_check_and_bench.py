@@ -69,7 +69,7 @@ def test_a_right_program_passes(name, call):
     status, facts = call("check", name, "--json")
     assert (status, facts["faults"]) == (0, 0), facts
     compared = [trial["trial"] for trial in facts["trials"] if trial["result"] == "same"]
-    assert "Resumed on processes: 2" in compared and ("Beside a plain loop" in compared) == (name != "draws")
+    assert "Resumed on 2 processes" in compared and ("Beside a plain loop" in compared) == (name != "draws")
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_bench_names_the_slow_stage_and_a_line_that_runs(call):
 
     status, facts = call("bench", "timed", "--seconds", "0.05", "--json")
     assert (status, facts["slowest_stage"]) == (0, "map(slow)")
-    assert {"in process", "processes: 1"} <= {trial["where"] for trial in facts["trials"]}
+    assert {"in process", "1 process"} <= {trial["where"] for trial in facts["trials"]}
     names = {name: getattr(dataloader2, name) for name in dataloader2.__all__}
     with eval(facts["line"], {**names, "pipe": range(3)}) as loader:
         assert list(loader) == [0, 1, 2]
