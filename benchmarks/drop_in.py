@@ -24,23 +24,17 @@ from benchmarks.rows import ROWS, Row
 from dataloader2 import DataLoader
 from datapipes import no_global_draws
 
-_WITH_WORKERS = [replace(ROWS[name], target=5) for name in ("images", "tokens", "rows")]
+_WITH_WORKERS = [ROWS[name] for name in ("images", "tokens", "rows")]
 _CHEAPEST = [ROWS["ints"], Row("single", "rows", 8192, 1), Row("unbatched", "rows", 8192, None)]
 CASES = {
     row.name: row
     for row in [
         *_WITH_WORKERS,
-        *(
-            replace(row, name=f"{row.name}-no-workers", workers=0, target=0.95)
-            for row in [*_WITH_WORKERS, *_CHEAPEST]
-        ),
-        *(
-            replace(row, name=f"{row.name}-declared", workers=0, target=0.95, declared=True)
-            for row in _CHEAPEST
-        ),
-        Row("tensors", "tensors", 32768, 64, workers=0, target=15),
-        Row("tensors-workers", "tensors", 32768, 64, target=15),
-        Row("start", "rows", 512, 64, target=1, task="start"),
+        *(replace(row, name=f"{row.name}-no-workers", workers=0) for row in [*_WITH_WORKERS, *_CHEAPEST]),
+        *(replace(row, name=f"{row.name}-declared", workers=0, declared=True) for row in _CHEAPEST),
+        Row("tensors", "tensors", 32768, 64, workers=0),
+        Row("tensors-workers", "tensors", 32768, 64),
+        Row("start", "rows", 512, 64, task="start"),
     ]
 }
 
@@ -82,7 +76,7 @@ def compare(row: Row, rounds: int, folder: Path) -> str:
     rate = statistics.median(rates)
     reference = f"{1000 / rate:.0f} ms" if row.task == "start" else f"{rate * row.samples:,.0f} a second"
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    return f"| {row.name} | {reference} | {statistics.median(ratios):.2f} | {spread} | {row.target:g} |"
+    return f"| {row.name} | {reference} | {statistics.median(ratios):.2f} | {spread} |"
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -92,7 +86,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--quick", action="store_true", help="just enough work to show that it runs")
     options = parser.parse_args(arguments)
     torch.set_num_threads(1)  # as in workers
-    print("| Workload | torch | Ours, as a ratio | Spread | Target |\n| --- | ---: | ---: | ---: | ---: |")
+    print("| Workload | torch | Ours, as a ratio | Spread |\n| --- | ---: | ---: | ---: |")
     with tempfile.TemporaryDirectory() as folder:
         for name in options.only:
             row = CASES[name].sized(1, options.quick)
