@@ -1174,9 +1174,7 @@ class MapMethods(Generic[T_co]):
         return map_stages.Concater(self, *datapipes)
 
     def in_memory_cache(self) -> MapDataPipe[T_co]:
-        """Remember each item that is looked up, in each process, and give copies of it. See
-        `map.InMemoryCacheHolder`.
-        """
+        """Remember each item that is looked up, and give copies of it. See `map.InMemoryCacheHolder`."""
         return map_stages.InMemoryCacheHolder(self)
 
     @overload
