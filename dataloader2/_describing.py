@@ -78,8 +78,8 @@ def _ranks_of(progress: Progress) -> str:
     ranks, lanes = len(progress.positions), progress.lanes
     if progress.only is not None:
         return f"rank {progress.only} of {ranks}"
-    same = f"any rank of {ranks}"
+    same = "one process" if ranks == 1 else f"{ranks} ranks"
     if progress.own_data is not None or progress.per_worker:
         return same
-    others = "another number" if lanes is None else f"another divisor of {lanes}"
-    return f"{same}; also of {others}, if there is a sharding point and no rank has a buffer of its own"
+    others = "any number of ranks" if lanes is None else f"any number of ranks that divides {lanes}"
+    return f"{same}. With a sharding point, and no buffer in the tail that explain() shows, on {others}"

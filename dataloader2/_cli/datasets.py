@@ -18,6 +18,8 @@ def each_split(options: Namespace) -> Iterator[tuple[str | None, DatasetInfo, An
     path, arguments = options.path, dict(options.set)
     if not (os.path.exists(path) or glob.has_magic(path) or "://" in path or "{" in path):
         raise UsageError(f"There is no file or folder {path!r}.")
+    if "on_error" in arguments:
+        raise UsageError("The commands skip nothing, so leave on_error out. `verify` names each bad item.")
     storage_options = arguments.pop("storage_options", None)
     whole = DatasetInfo(path, None, storage_options)
     if options.split not in (None, "all", *whole.splits):

@@ -92,6 +92,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(printable(f"dataloader2 {options.command}: {error}"), file=sys.stderr)
         return 2
     except (OSError, ValueError, ImportError) as error:
-        report = Report({"error": described(error)}, described(error), fault=True)
+        hint = "\nHere, pass an argument as --set NAME=VALUE." * ("set" in options and "=" in str(error))
+        report = Report({"error": described(error)}, described(error) + hint, fault=True)
     print(json.dumps(report.facts, indent=2, default=str) if options.json else printable(report.text))
     return int(report.fault)

@@ -8,6 +8,7 @@ import os
 import pickle
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,13 @@ def _contents(path: str) -> Any:
     try:
         return torch.load(path, map_location="meta", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, IndexError, KeyError) as error:
+        problem = "is no .json file, and no checkpoint that torch.load(weights_only=True) opens"
+        with suppress(ValueError, RuntimeError, pickle.UnpicklingError):
+            if names := torch.serialization.get_unsafe_globals_in_checkpoint(path):  # which runs nothing
+                problem = f"holds {', '.join(sorted(names))}, and loading that could run code"
         raise ValueError(
-            f"{path} is no .json file, and no checkpoint that torch.load(weights_only=True) opens. If you "
-            "trust it, load it yourself and pass the state to dataloader2.describe_state()."
+            f"{path} {problem}. If you trust it, load it yourself and pass the state to "
+            "dataloader2.describe_state()."
         ) from error
 
 
