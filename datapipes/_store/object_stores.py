@@ -1,6 +1,6 @@
 """S3 and the Hugging Face Hub. Their file systems list, write and log in, and our HTTP client reads.
 
-A request through s3fs takes three times the processor time of ours, and neither file system says which
+A request through s3fs takes over twice the processor time of ours, and neither file system says which
 version of a file it has read.
 """
 
