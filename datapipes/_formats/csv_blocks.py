@@ -154,16 +154,17 @@ def _parse_sound(block: bytes, header: Header, options: dict[str, Any]) -> Any:
     return table
 
 
-def fitting_types(column: Any, candidates: Sequence[str]) -> list[str]:
+def fitting_types(column: Any, candidates: Sequence[str], decimal: str) -> list[str]:
     """Those of some `TYPES` that hold all the values of a column of text. An empty cell fits any."""
     arrow, compute = require("pyarrow", "parquet"), require("pyarrow.compute", "parquet")
 
     def fits(kind: str) -> bool:
+        spelling = _SPELLINGS[kind].replace(r"\.", re.escape(decimal))
         for part in column[:16], column:
-            if compute.all(compute.match_substring_regex(part, f"^({_SPELLINGS[kind]})?$")).as_py() is False:
+            if compute.all(compute.match_substring_regex(part, f"^({spelling})?$")).as_py() is False:
                 return False
         try:
-            return kind != "int64" or converted(column, arrow.int64()) is not None
+            return kind != "int64" or converted(column, arrow.int64(), decimal) is not None
         except arrow.ArrowInvalid:  # too large
             return False
 
@@ -176,10 +177,14 @@ def common_type(fitting: list[list[str]]) -> Any:
     return require("pyarrow", "parquet").type_for_alias(kinds[0] if 0 < len(kinds) < len(TYPES) else "string")
 
 
-def converted(column: Any, kind: Any) -> Any:
+def converted(column: Any, kind: Any, decimal: str) -> Any:
     """A column of text as an Arrow type. Where that is no text, an empty cell is null."""
     arrow, compute = require("pyarrow", "parquet"), require("pyarrow.compute", "parquet")
     is_text = kind in (arrow.string(), arrow.large_string())
     if not is_text and compute.any(empty := compute.equal(column, "")).as_py():
         column = compute.if_else(empty, None, column)
+    if decimal != "." and (arrow.types.is_floating(kind) or arrow.types.is_decimal(kind)):
+        if len(pointed := column.filter(compute.match_substring(column, "."))):  # it may mark thousands
+            raise arrow.ArrowInvalid(f"{pointed[0].as_py()!r} is no number with decimal={decimal!r}")
+        column = compute.replace_substring(column, decimal, ".")
     return column.cast(kind)

@@ -32,8 +32,31 @@ def plain_text(name: str, stream: IO[bytes], encoding: str) -> Iterator[Any]:
     if is_utf8(encoding_of(start[:4], encoding)):
         return chunks(stream)
     # What cannot be decoded comes as surrogates. They are no UTF-8 either, so that line fails when read.
-    text = Text(name, Opened(stream, False), encoding, "strict")
+    text = Text(name, Opened(_NotUtf8(name, stream, encoding), False), encoding, "strict")
     return (piece.encode(errors="surrogatepass") for piece in text.chunks())
+
+
+class _NotUtf8:
+    """A stream that raises at its end if it was UTF-8 beyond ASCII, which another encoding hardly ever is."""
+
+    def __init__(self, name: str, stream: IO[bytes], encoding: str) -> None:
+        self._name, self._stream, self._encoding = name, stream, encoding
+        self._decoder = codecs.getincrementaldecoder("utf-8")()
+        self._ascii = self._utf8 = True
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        try:
+            if self._utf8:
+                self._ascii &= self._decoder.decode(data, final=not data).isascii()
+        except UnicodeDecodeError:
+            self._utf8 = False
+        if not data and self._utf8 and not self._ascii:
+            raise ValueError(
+                f"{self._name} is UTF-8 text, which encoding={self._encoding!r} would garble. An encoding "
+                "applies to all files. Save them all as UTF-8, or concat() one source for each encoding."
+            )
+        return data
 
 
 def _peeked(stream: IO[bytes]) -> tuple[bytes, IO[bytes]]:

@@ -8,6 +8,8 @@ from typing import Any
 from datapipes._errors.checks import require
 from datapipes._formats.csv_table import repeated
 
+_PANDAS_INDEXES = ("", "Unnamed: 0", "__index_level_0__")
+
 
 def chosen_columns(columns: Sequence[str] | None) -> list[str] | None:
     if columns is None:
@@ -31,6 +33,8 @@ def check_same_columns(files: Mapping[str, Sequence[str]], columns: Sequence[str
             raise ValueError(
                 f"{has} has the column {odd[0]!r}, and {lacks} does not. Choose columns= from those that "
                 f"both have, {[name for name in first_names if name in names]}, or make two sources."
+                + " That column is probably pandas' index, which index=False leaves out of a file."
+                * (odd[0] in _PANDAS_INDEXES)
             )
 
 

@@ -21,6 +21,8 @@ _MARKING, _MARK = "datapipes.mark", "\udbff"
 _MARKED_BYTES = re.compile("[\udc00-\udcff]+")
 # How gzip, bzip2, xz, zstd and zip files start. No text does.
 _PACKED = re.compile(rb"\x1f\x8b|BZh[1-9]1AY&SY|\xfd7zXZ\0|\x28\xb5\x2f\xfd|[P-_]\x2a\x4d\x18|PK\x03\x04")
+_TAR_MARKS, _TAR_MARK_AT = (b"ustar\0", b"ustar  \0"), 257
+_ALL_FILES = "An encoding applies to all files, so read those in UTF-8 apart."
 
 
 def _mark(error: Any) -> tuple[str, int]:
@@ -57,6 +59,11 @@ class Text:
             raise ValueError(
                 f"{name} is compressed. Open it with mode 'b', and put decompress() after that, or "
                 "load_from_zip() for a zip archive."
+            )
+        if not isinstance(start, str) and start.startswith(_TAR_MARKS, _TAR_MARK_AT):
+            raise ValueError(
+                f"{name} is a tar archive. Open it with mode 'b' and put load_from_tar() after that, or "
+                "leave it out with masks=."
             )
         is_str = isinstance(start, str)
         theirs = getattr(source.file, "encoding", None) if is_str else source.encoding
@@ -104,7 +111,7 @@ class Text:
                     chunk = chunk.replace("\r\n", "\n").replace("\r", "\n" if by_cr else "\r")
                 yield chunk
         except UnicodeDecodeError as error:  # from a stream that does its own decoding
-            error.reason += f" in {self.name}. {ENCODING_FIX}, where it is opened"
+            error.reason += f" in {self.name}. {ENCODING_FIX}, where it is opened. {_ALL_FILES}"
             raise
 
     def undecodable(self, text: str, first_line: int) -> UnicodeDecodeError | None:
@@ -115,7 +122,8 @@ class Text:
         bad = bytes(ord(char) - 0xDC00 for char in (marked[0] if marked else ""))
         before = text[text.rfind("\n", 0, at) + 1 : at].encode(errors="replace")
         line, encoding = first_line + text.count("\n", 0, at), self.encoding.removesuffix("-sig")
-        reason = f"line {line} of {self.name} is not {encoding} text. {ENCODING_FIX}, or errors='replace'."
+        fix = f"{ENCODING_FIX}, or errors='replace'. {_ALL_FILES}"
+        reason = f"line {line} of {self.name} is not {encoding} text. {fix}"
         after = text[at + 1 + len(bad) :].partition("\n")[0].encode(errors="replace")
         return UnicodeDecodeError(encoding, before + bad + after, len(before), len(before) + len(bad), reason)
 

@@ -6,13 +6,14 @@ import json
 import lzma
 import random
 import re
+import tarfile
 import tracemalloc
 
 import pytest
 from reader_helpers import SAVED_AS, memory, routes, stream_pipe
 
 from datapipes._formats import text as text_format
-from datapipes.iter import FileOpener, IterableWrapper
+from datapipes.iter import FileLister, FileOpener, IterableWrapper
 from datapipes.testing import assert_resumes
 
 ROWS = [["id", "text"], ["1", "café; a, b"], ["2", 'two\n"lines"']]
@@ -70,6 +71,21 @@ def test_a_file_that_is_still_compressed_is_not_read_as_text(compress, options):
     with pytest.raises(ValueError, match=r"data\.csv is compressed.*decompress\(\)"):
         list(memory(compress(b"one\ntwo\n")).readlines(**options))
     assert list(memory(b"BZh9 is text").readlines(return_path=False)) == [b"BZh9 is text"]
+
+
+@pytest.mark.parametrize("kind", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("mode", ["r", "b"])
+def test_a_tar_archive_is_not_read_as_text(tmp_path, kind, mode):
+    with tarfile.open(tmp_path / "a.tar", "w", format=kind) as tar:
+        tar.addfile(tarfile.TarInfo("a.txt"))
+    with pytest.raises(ValueError, match=r"a\.tar is a tar archive.*load_from_tar\(\)"):
+        list(FileLister(tmp_path).open_files(mode).readlines())
+    assert len(list(memory(b" " * 256 + b"mustard").readlines())) == 1
+
+
+def test_the_advice_on_a_code_page_says_that_it_is_for_all_files():
+    with pytest.raises(UnicodeDecodeError, match=r"cp1252.*applies to all files"):
+        list(memory(b"caf\xe9").readlines(decode=True))
 
 
 def test_giving_up_a_file_at_an_open_quote_is_said():

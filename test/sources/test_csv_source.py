@@ -116,6 +116,7 @@ def test_files_as_people_save_them_here_and_remotely(data, text, options):
         (["a,a\n1,2\n"], "repeats the column name 'a'"),
         ([CLEAN.encode("cp1252")], "Line 2 of .*encoding="),
         ([CLEAN, "name,m\nc,3\n"], r"1\.csv has the column 'm'"),
+        ([CLEAN, pd.DataFrame({"name": ["c"], "n": [3]}).to_csv()], "column ''.*pandas' index.*index=False"),
         ([CLEAN, ""], "no bytes"),
         ([CLEAN, "\n"], "no header"),
     ],
@@ -123,6 +124,46 @@ def test_files_as_people_save_them_here_and_remotely(data, text, options):
 def test_a_file_that_is_no_table_is_refused_before_the_first_row(data, texts, message):
     with pytest.raises(ValueError, match=message):
         len(read(data, *texts))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_code_page_never_garbles_a_utf8_file(data, pack, on_error):
+    late = "name,n\n" + ("a" * 999 + ",0\n") * 1100 + "é,1\n"
+    texts = CLEAN.encode("cp1252"), "name,n\nc,3\n", "\ufeff" + CLEAN, pack(late.encode())
+    with pytest.raises(ValueError, match=r"3\.csv is UTF-8.*'cp1252'.*all files"):
+        next(iter(read(data, *texts, encoding="cp1252", on_error=on_error)))
+    rest = CsvSource(data / "[012].csv", encoding="cp1252")
+    assert rest.column("name").tolist() == ["é", "b", "c", "é", "b"]
+
+
+def test_decimal_commas_are_read_as_pandas_reads_them(data):
+    source = read(data, "n;x;text\n1;2,5;a,b\n2;;1.234\n3;-4;2,5\n4;3,5e2;c\n")
+    with pytest.raises(ValueError, match=r"types do not fit\. 'x' holds string.*decimal=','"):
+        source.where([("x", ">", 3)])
+    with pytest.raises(ValueError, match=r"'x' of .*0\.csv.*,5.*decimal=','"):
+        list(CsvSource(data, {"x": float}))
+    source = CsvSource(data, decimal=",")
+    pd.testing.assert_frame_equal(
+        pd.DataFrame(list(source)), pd.read_csv(data / "0.csv", sep=";", decimal=",")
+    )
+    assert source.where([("x", ">", 3)]).column("n").tolist() == [4]
+    with pytest.raises(ValueError, match="decimal must be"):
+        CsvSource(data, decimal=";")
+
+
+def test_a_point_is_no_decimal_comma(data):
+    assert read(data, "x;n\n2,5;0\n1.234;1\n", decimal=",").column("x").tolist() == ["2,5", "1.234"]
+    with pytest.raises(ValueError, match=r"0\.csv.*'1\.234' is no number with decimal=','"):
+        list(CsvSource(data, {"x": float}, decimal=","))
+
+
+def test_missing_values_in_where_and_column(data):
+    source = read(data, "id,x,text\n0,1,a\n1,,\n2\n3,2,b\n", on_error="skip")
+    assert repr(source.column("id").tolist()) == "[0.0, 1.0, nan, 3.0]"
+    assert source.column("text").tolist() == ["a", "", None, "b"]
+    for test, ids in (("x", "!=", 1), [3]), (("x", "not in", [1]), [1, 3]), (("text", "!=", "a"), [1, 3]):
+        assert [row["id"] for row in source.where([test])] == ids
 
 
 def test_quotes_may_be_ordinary_text(data):

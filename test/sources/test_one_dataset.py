@@ -74,6 +74,8 @@ def test_a_partition_called_split_is_a_column_and_can_be_asked_for(data):
         ([f"x-00000-of-00001-{digit * 16}.jsonl" for digit in "ab"], "two copies"),
         ([f"x-0000{n}-of-00004.jsonl" for n in (0, 1, 3)], "3 of 4 numbered shards, and lacks x-00002-of"),
         ([f"x-0000{n}-of-00003.jsonl" for n in (1, 3)], "lacks x-00002-of"),
+        (["t-000.jsonl", "t-0000.jsonl"], r"t-000\.jsonl and t-0000\.jsonl.*two copies"),
+        (["v2/t-10-en.jsonl", "v2/t-010-en.jsonl.gz"], "two copies"),
         (["a.jsonl", "b.json"], r"'b\.json' beside 'a\.jsonl'.*/\*\.jsonl'"),
         (["a.jsonl", "b.jsonl.part"], r"'b\.jsonl\.part' beside"),
         (["a.jsonl", "part-0001"], "'part-0001' beside"),
@@ -96,6 +98,11 @@ def test_shards_may_count_from_one_or_be_chosen_by_a_pattern(data):
     assert len(JsonlSource(data / "a")) == len(JsonlSource(data / "b/x-[01]-*")) == 2
     with pytest.raises(FileNotFoundError, match="lacks x-2-of-9"):
         len(JsonlSource(data / "b/*.jsonl"))
+
+
+def test_other_numbers_are_other_shards(data):
+    stems = ["t-1", "t-10", "t-100", "t-101", "t-11", "u-01", "lr0.5", "lr0.05", "1/a", "01/a"]
+    assert len(JsonlSource(write(data, *(f"{stem}.jsonl" for stem in stems)))) == len(stems)
 
 
 def test_a_file_comes_once_but_equal_contents_are_other_files(data):

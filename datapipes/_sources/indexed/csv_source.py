@@ -32,6 +32,7 @@ from datapipes._store.data_file import DataFile
 from datapipes._store.progress import Report
 
 _PYTHON_TYPES = {int: "int64", float: "double", bool: "bool", str: "string"}
+_DECIMAL_FIX = "Where 2,5 means 2.5, pass decimal=',', with a source of their own for files that have 2.5."
 
 
 class _Files(Table):
@@ -54,10 +55,12 @@ class CsvSource(TableSource):
         types: for some columns their type, as `int`, `float`, `bool`, `str`, a pyarrow type or its name.
         columns: those to give. `column`, `where` and `split_by` may name the others too.
         delimiter: by default a comma, a semicolon or a tab, found as `parse_csv` finds it.
+        decimal: `","` if all the files write 2.5 as `2,5`.
         quoting: `csv.QUOTE_NONE` if quotes are ordinary text.
         skipinitialspace: whether spaces after a delimiter are left out. A header that has them needs it.
         fieldnames: the names of the columns of files that have no header.
         skip_lines: the lines to leave out at the start of each file, such as a title.
+        encoding: of all files that have no byte order mark. A file that is UTF-8 is refused with any other.
         max_size: the most bytes of a row.
 
     The other arguments are as for `datapipes.Source`.
@@ -71,6 +74,10 @@ class CsvSource(TableSource):
 
     _stage_name = "CsvSource"
     _scans_whole = True
+    _type_fix = (
+        f"A CSV column is text unless all its values are numbers. {_DECIMAL_FIX} "
+        "With types={name: float}, an error names the file and the value that is no number."
+    )
     extensions = (".csv", ".tsv", ".tab")
 
     def __init__(
@@ -81,6 +88,7 @@ class CsvSource(TableSource):
         columns: Sequence[str] | None = None,
         split: str | None = None,
         delimiter: str | None = None,
+        decimal: str = ".",
         quoting: int | None = None,
         skipinitialspace: bool | None = None,
         fieldnames: Sequence[str] | None = None,
@@ -98,6 +106,9 @@ class CsvSource(TableSource):
         self._types = {name: _arrow_type(name, kind) for name, kind in (types or {}).items()}
         if not (delimiter is None or (isinstance(delimiter, str) and len(delimiter.encode()) == 1)):
             raise ValueError(f"delimiter must be one ASCII character, got {delimiter!r}.")
+        if decimal not in (".", ","):
+            raise ValueError(f"decimal must be '.' or ',', got {decimal!r}.")
+        self._decimal = decimal
         if quoting not in (None, csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONE):
             raise ValueError(f"quoting must be csv.QUOTE_MINIMAL or csv.QUOTE_NONE, got {quoting!r}.")
         self._fieldnames = checked_fieldnames(fieldnames)
@@ -113,7 +124,7 @@ class CsvSource(TableSource):
         self._max_size = at_least(1, "max_size", max_size)
 
     def _index_name(self) -> str:
-        settings = self._format, self._fieldnames, self._skip_lines, self._encoding
+        settings = self._format, self._fieldnames, self._skip_lines, self._encoding, self._decimal
         return f"csv-{entry_name(settings)[:8]}"
 
     def _arguments(self) -> dict[str, Any]:
@@ -150,7 +161,7 @@ class CsvSource(TableSource):
             problem = self._skippable(problem or next((str(each.error) for each in failures.values()), ""))
             damaged += [sum(counts) + number for number in failures]
             for name, kinds in fitting.items():
-                fitting[name] = tuple(csv_blocks.fitting_types(cells[name], kinds))
+                fitting[name] = tuple(csv_blocks.fitting_types(cells[name], kinds, self._decimal))
             counts.append(cells.num_rows)
             lines += csv_blocks.line_count(block)
             report(stop / len(data))
@@ -204,11 +215,11 @@ class CsvSource(TableSource):
         columns = []
         for field in schema:
             try:
-                columns.append(csv_blocks.converted(cells[field.name], field.type))
+                columns.append(csv_blocks.converted(cells[field.name], field.type, self._decimal))
             except arrow.ArrowException as error:
                 raise ValueError(
                     f"The column {field.name!r} of {file.name} does not fit its type in types=: {error}. "
-                    "Leave it as text, and convert it in a map()."
+                    f"{_DECIMAL_FIX} Otherwise leave it as text, and convert it in a map()."
                 ) from error
         return arrow.table(columns, schema=schema)
 

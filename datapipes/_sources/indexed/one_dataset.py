@@ -18,6 +18,8 @@ _PLAIN_ENDS = {end: "" for codec in CODECS.values() for end in codec.suffixes} |
 }
 # `datasets` once put a hash of the contents after the number.
 _NUMBERED = re.compile(r"(.*?)(\d+)([-_]of[-_])(\d+)((?:-[0-9a-f]{16})?)([^/]*)")
+# The zeros before the last number in a file's name, unless that is a fraction, as in `0.05`.
+_PADDING = re.compile(r"(?<!\d)(?<!\d\.)0+(?=\d+[^\d/]*$)")
 # For each table format a path that only its folders have, and how to get the files that it now consists of.
 _TABLES = {
     "_delta_log/*": ("a Delta", "deltalake.DeltaTable(path).file_uris()"),
@@ -47,20 +49,31 @@ def check_no_table(where: str, paths: Iterable[str], local_folder: str | None) -
             )
 
 
+def _two_copies(where: str, one: str, other: str) -> ValueError:
+    return ValueError(
+        f"{where} has {one} and {other}, which are of two copies of the data. Remove one copy, or pass a "
+        "pattern or a list that fits the other."
+    )
+
+
 def check_complete(where: str, paths: Sequence[str], pattern: str) -> None:
-    """Shards named as in `00002-of-00004` are there once, if they fit `pattern`. They count from 0 or 1."""
+    """A shard's number has one spelling, and of `00002-of-00004` all that fit `pattern` are there once.
+
+    Those count from 0 or 1.
+    """
+    spelled: dict[str, str] = {}
     sets: dict[tuple[str, str], list[re.Match[str]]] = defaultdict(list)
     for path in paths:
+        stem, end = os.path.splitext(unpacked_name(path))
+        if (other := spelled.setdefault(_PADDING.sub("", stem) + end, path)) != path:
+            raise _two_copies(where, other, path)
         if ("of-" in path or "of_" in path) and (found := _NUMBERED.fullmatch(path)):
             sets[found[1], unpacked_name(found[6])].append(found)
     for first, *others in sets.values():
         total, numbers = int(first[4]), {int(first[2]): first[0]}
         for shard in others:
             if int(shard[4]) != total or int(shard[2]) in numbers:
-                raise ValueError(
-                    f"{where} has {numbers.get(int(shard[2]), first[0])} and {shard[0]}, which are of two "
-                    "copies of the data. Remove one copy, or pass a pattern or a list that fits the other."
-                )
+                raise _two_copies(where, numbers.get(int(shard[2]), first[0]), shard[0])
             numbers[int(shard[2])] = shard[0]
         start = int(total in numbers and 0 not in numbers)
         for number in range(start, start + min(total, len(numbers) + 100_000)):

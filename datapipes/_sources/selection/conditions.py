@@ -45,7 +45,7 @@ class Condition:
         found = [name for name in names if re.search(rf"(?<![\w\"]){re.escape(name)}(?![\w\"])", text)]
         return found or names[:1]
 
-    def passing(self, table: Any, explain: Callable[[], str]) -> Places:
+    def passing(self, table: Any, explain: Callable[[], str], type_fix: str) -> Places:
         """The rows of a table that pass. `explain` says which columns the source has."""
         arrow, acero = require("pyarrow", "parquet"), require("pyarrow.acero", "parquet")
         steps = [
@@ -59,7 +59,10 @@ class Condition:
         except arrow.ArrowException as error:
             types = ", ".join(f"{field.name!r} holds {field.type}" for field in table.schema)
             why = str(error).partition("\n")[0]
-            raise ValueError(f"Cannot apply the filter {self}: {why}. {types}. {explain()}") from error
+            if isinstance(error, arrow.ArrowNotImplementedError):  # "no kernel matching input types"
+                why = "the types do not fit"
+            fix = explain() if why.startswith("No match") else type_fix
+            raise ValueError(f"Cannot apply the filter {self}: {why}. {types}. {fix}") from error
         return np.asarray(require("pyarrow.compute", "parquet").indices_nonzero(mask)).view(np.int64)
 
 

@@ -66,6 +66,7 @@ class Selectable(IterDataPipe[T_co]):
     """A subclass defines `_whole_index`, and gives its length and identity to the `_chosen_` methods."""
 
     _chosen: Chosen | None = None
+    _type_fix = "Compare each column with a value of its type."
 
     def __getitem__(self, index: Any) -> T_co:
         """The item with this number. A damaged one is an error, whatever `on_error` says."""
@@ -87,8 +88,9 @@ class Selectable(IterDataPipe[T_co]):
         """One field of all items, as a read-only NumPy array.
 
         A dotted name reaches into a nested field, as `"json.width"` does into a tar sample's `.json`, and a
-        number into a tuple. Where an item has no value, a column of numbers has NaN and any other None.
-        A built-in source reads a column once for each machine, and keeps it among the indexes.
+        number into a tuple. Where an item has no value, or `on_error` skips it, a column of numbers has NaN,
+        which makes integers floats, and any other None. A built-in source reads a column once for each
+        machine, and keeps it among the indexes.
 
         >>> from datapipes.iter import IterableWrapper
         >>> IterableWrapper([{"clip": {"seconds": 1.5}}, {"clip": {"seconds": 4}}]).column("clip.seconds")
@@ -157,8 +159,8 @@ class Selectable(IterDataPipe[T_co]):
         def make() -> Places:
             places, turns = self._distinct()
             blocks = self._blocks(condition.names(self._field_names), places, condition)
-            found = [np.zeros(0, np.int64), *(at + condition.passing(table, explain) for at, table in blocks)]
-            passed = np.concatenate(found)
+            found = [at + condition.passing(table, explain, self._type_fix) for at, table in blocks]
+            passed = np.concatenate([np.zeros(0, np.int64), *found])
             if not len(passed):
                 raise ValueError(f"None of the {self._count():,} items passes {condition}. {explain()}")
             return self._in_whole(passed if turns is None else np.flatnonzero(np.isin(turns, passed)))
