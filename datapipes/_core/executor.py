@@ -19,7 +19,7 @@ from datapipes._core.base import holes_of, label
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import DROP, HOLE, Holes, Marker
 from datapipes._core.graph import is_built_in
-from datapipes._errors.errors import Origin, blame
+from datapipes._errors.errors import Origin, add_note, blame
 from datapipes._errors.retry import retry
 from datapipes._random.rng_streams import RngStream
 from datapipes._random.seeds import generator
@@ -54,6 +54,9 @@ class _Call:
         self.seconds = 0.0  # that the last timed call took
 
     def blamed(self, error: Exception, number: int, item: Any) -> Exception:
+        note = "" if self.stage._each else self.stage._batch_note
+        if note and isinstance(item, DataChunk) and isinstance(error, TypeError | AttributeError):
+            add_note(error, note)
         return blame(error, label(self.stage), self._origin(number), item)
 
     def __call__(self, item: Any, number: int, rng: Generators | None = None) -> Any:
@@ -68,7 +71,7 @@ class _Call:
                 else self._try(item, rng)
             )
         except Exception as error:
-            meter.failed(stage.on_error, error, self._origin(number), item)
+            meter.failed(stage.on_error, self.blamed(error, number, item), None, item)
             output = HOLE
         else:
             if stage.on_error != "raise":

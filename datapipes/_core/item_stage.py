@@ -42,6 +42,7 @@ class ItemStage(FallibleStage[T_co]):
     _traits = Traits(Kind.ITEM, user_code=True)
     retries = 0
     _each = False  # it takes a batch sample by sample, each with a generator and an `on_error` of its own
+    _batch_note = ""  # for an error that may come from taking a batch for a sample
 
     def __init__(self, datapipe: Any, *, on_error: OnError = "raise", retries: int = 0) -> None:
         super().__init__(datapipe, on_error=on_error)

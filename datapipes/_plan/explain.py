@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from datapipes._core.base import label, level_of, traits_of
+from datapipes._core.base import kind_of, label, level_of, traits_of
+from datapipes._core.traits import Kind
 from datapipes._plan.partition import does_work, wants_workers
 from datapipes._plan.plan import Plan
 from datapipes._torch_shim import IterPipe
 
-_WITH_MAP = (
-    " After a filter and a batch, call the function with map() in place of collate(): each worker then makes "
-    "batches of its own."
+_WITH_LANES = (
+    ", whose samples a filter or on_error may drop. If it is slow, shard with sharding_filter(lanes=N) for N "
+    "workers on all ranks together: each then makes batches of its own."
 )
 
 
@@ -64,13 +65,14 @@ def advice(plan: Plan) -> list[str]:
             "used. Move it before sharding_filter(), or after the branches meet."
         )
     slow = list(filter(wants_workers, tail))
-    collating = [stage for stage in tail if traits_of(stage).collates and traits_of(stage).user_code]
+    collating = [stage for stage in tail if traits_of(stage).collates and traits_of(stage).lends]
     for stage in (slow or collating)[:1]:
-        words = (
+        batches = [each for each in tail[: tail.index(stage)] if kind_of(each) is Kind.BATCH]
+        fix = f". Move it{' and ' + label(batches[0]) if batches else ''} before that stage."
+        found.append(
             f"{label(stage)} runs in the training process, not in the workers, because it comes after "
-            f"{label(tail[0])}. Move it before that stage."
+            f"{label(tail[0])}{_WITH_LANES if kind_of(tail[0]) is Kind.BATCH else fix}"
         )
-        found.append(words if slow else words + _WITH_MAP)
     idle = plan.body.supplied and not any(map(does_work, body)) and not any(map(level_of, plan.points))
     if idle and len(head) > 1:
         found.append(

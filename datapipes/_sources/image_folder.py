@@ -240,6 +240,7 @@ def _files_by_class(listed: Listed, folders: list[str], endings: tuple[str, ...]
     if not any(found.values()):
         raise FileNotFoundError(
             f"No folder in {listed.name} has a file that ends in {', '.join(endings)}. Each class needs a "
-            "folder, as in cat/1.jpg. For images without classes, use FileSource."
+            "folder, as in cat/1.jpg. For videos or sounds, pass extensions=, such as ['.mp4']. For files "
+            "without classes, use FileSource."
         )
     return {name: sorted(found[name], key=lambda path: path.rpartition("/")[::2]) for name in sorted(found)}

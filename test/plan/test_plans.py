@@ -16,7 +16,7 @@ from dataloader2 import (
     MultiProcessingReadingService,
     ThreadedReadingService,
 )
-from datapipes.iter import IterableWrapper
+from datapipes.iter import IterableWrapper, pad_collate
 from datapipes.utils import to_graph
 
 
@@ -128,6 +128,17 @@ def test_advice_is_given_once():
         """\
 map(str) runs in the training process, not in the workers, because it comes after header(4). Move it before that stage.""",
     )
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_advice_on_a_collate_fn_can_be_followed():
+    def batches(**options):
+        return IterableWrapper(range(9)).sharding_filter(**options).map(int, on_error="skip").batch(4)
+
+    with pytest.warns(UserWarning, match=r"on_error may drop.*lanes=N"):
+        read(batches().collate(sum))
+    assert os.getpid() not in read(batches(lanes=2).collate(lambda _: os.getpid()))
+    assert len(read(batches().collate(pad_collate))) == 3
 
 
 @pytest.mark.slow

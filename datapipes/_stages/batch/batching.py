@@ -21,8 +21,9 @@ from datapipes._core.position import Position
 from datapipes._core.stage import Stage
 from datapipes._core.traits import Kind, Traits, amended
 from datapipes._errors.checks import at_least, check_callable
+from datapipes._errors.errors import add_note
 from datapipes._random.permutation import Places
-from datapipes._samples.collate import collate_exactly
+from datapipes._samples.collate import Allocate, collate_exactly
 from datapipes._stages.batch.padding import pad_collate_into, pad_options
 from datapipes._torch_shim import DataChunk
 
@@ -120,7 +121,7 @@ def index_of_batches(
     def trace(number: int) -> Trace:
         return [sample for place in places_in(number) for sample in source.traced(place)]
 
-    return Index(length, select, lambda at: source.origin(places_in(at)[0]), source.user_code, trace=trace)
+    return Index(length, select, lambda _: None, source.user_code, trace=trace)  # a batch has no one origin
 
 
 class UnBatcher(ExpandStage[T_co]):
@@ -194,4 +195,13 @@ class Collator(ItemStage[Any]):
         allocate = ctx.links.allocate if self._stage_plan.is_last else None
         if (options := pad_options(self.fn)) is not None:
             return functools.partial(pad_collate_into, allocate, **options)
-        return functools.partial(collate_exactly, allocate) if self.fn is default_collate else self.fn
+        return functools.partial(_unpadded, allocate) if self.fn is default_collate else self.fn
+
+
+def _unpadded(allocate: Allocate | None, batch: Any) -> Any:
+    try:
+        return collate_exactly(allocate, batch)
+    except RuntimeError as error:
+        if "equal size" in str(error):  # torch's words, for tensors and for lists
+            add_note(error, "For sequences of different lengths, use collate(pad_collate).")
+        raise

@@ -120,6 +120,11 @@ class Cropping:
     def draws(self) -> bool:
         return self.flip or self.crop == "random_resized"
 
+    @property
+    def moves(self) -> bool:
+        """Whether a pixel may end up in another place."""
+        return self.flip or (self.size, self.max_side, self.multiple_of) != (None, None, 1)
+
     def __str__(self) -> str:
         return "" if self.size is None else "{}x{}".format(*self.size)
 

@@ -10,6 +10,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from datapipes._core.base import label
+from datapipes._core.graph import walk
 from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least
 from datapipes._formats.media_types import IMAGE
@@ -21,6 +23,7 @@ from datapipes._stages.images.targets import Targets, View
 from datapipes._stages.media.columns import changed, mistake
 from datapipes._stages.media.files import column_of, contents, opened
 from datapipes._stages.media.stage import Draws, MediaStage
+from datapipes._stages.transform.mapping import writes
 
 
 class _ImageStage(MediaStage):
@@ -33,7 +36,24 @@ class _ImageStage(MediaStage):
     ) -> None:
         super().__init__(datapipe, input_col, cropping.draws, on_error)
         self._cropping = cropping
-        self._targets = targets if targets.boxes is not None or targets.masks else None
+        self._targets = targets if targets.columns else None
+        for name in targets.columns:
+            self._check_in_step(name)
+
+    def _check_in_step(self, name: Any) -> None:
+        """Refuse boxes or masks that an earlier stage has left behind when it moved their image."""
+        for stage in reversed(walk(self.datapipe)):
+            if writes(stage, name):
+                return
+            if not isinstance(stage, _ImageStage) or not stage._cropping.moves:
+                continue
+            same_image = None in (stage.input_col, self.input_col) or writes(stage, self.input_col)
+            if same_image and not (stage._targets and name in stage._targets.columns):
+                raise ValueError(
+                    f"{label(stage)} resizes or flips the image without {name!r}, which then no longer fits "
+                    f"it in {label(self)}. Pass the same boxes= and masks= to both. If a map() between them "
+                    "makes that column, name it as its output_col=."
+                )
 
     def _detail(self) -> str:
         return str(self._cropping)
@@ -142,7 +162,8 @@ class ImageCropper(_ImageStage):
 
     It takes a uint8 tensor with the channels first, an array with the channels last, or a Pillow image, and
     never writes to it. The arguments and the result are those of `ImageDecoder`. Put it after
-    `decode_image(None, max_side=...)` and `cache()`, so that each file is decoded only once.
+    `decode_image(None, max_side=...)` and `cache()`, so that each file is decoded only once. Give both stages
+    the same `boxes` and `masks`.
 
     >>> [image.shape for image in ImageCropper([torch.zeros(3, 40, 60, dtype=torch.uint8)], 32, "center")]
     [torch.Size([3, 32, 32])]

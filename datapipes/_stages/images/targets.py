@@ -37,6 +37,7 @@ class Targets:
         if labels is not None and boxes is None:
             raise ValueError(f"labels={labels!r} names what each box has one of, so it needs boxes=.")
         self.boxes, self.masks, self._drops = boxes, _names(masks), labels is not None
+        self.columns = _names(boxes) + self.masks
         self._labels = [name for name in _names(labels) if name not in self.masks]
         self._check, self._oriented = partial(check_pixels, max_pixels), oriented
 

@@ -43,8 +43,8 @@ class SizeBatcher(Stage[list[T_co]]):
 
     Args:
         budget: in the unit of the sizes, such as seconds or tokens, with the padding counted.
-        sizes: the name of a column of the source, or one number for each sample in the order before any
-            `shuffle()`.
+        sizes: the name of a column, whose values are the source's and not what a `map` makes of them. Or one
+            number for each sample, in the order before any `shuffle()`.
         max_items: the most samples in a batch.
         groups: a column's name, or one value for each sample. A batch has samples of one group only.
 

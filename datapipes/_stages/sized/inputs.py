@@ -13,7 +13,7 @@ from typing import Any, Generic, NoReturn, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from datapipes._core.base import kind_of, label, level_of, stage_name
+from datapipes._core.base import kind_of, label, level_of, stage_name, traits_of
 from datapipes._core.context import ReadContext, Seeds, is_indexed
 from datapipes._core.graph import inputs, walk
 from datapipes._core.traits import Kind
@@ -25,6 +25,7 @@ from datapipes._stages.combine.combining import Concater, Cycler
 from datapipes._stages.order.counting import Header
 from datapipes._stages.order.shuffling import Shuffler
 from datapipes._stages.order.stability import varies
+from datapipes._stages.transform.mapping import writes
 from datapipes._torch_shim import IterPipe
 
 T = TypeVar("T")
@@ -61,6 +62,7 @@ class PlannedInput:
                     f"{who} makes one plan for all ranks, and {label(stage)} before it divides the samples. "
                     f"Shard after {who}, or use {self._instead}."
                 )
+        for stage in walk(self.base):
             if varies(stage) and kind_of(stage) is not Kind.ITEM:
                 raise ValueError(
                     f"{who} must know each sample's size, and {label(stage)} before {base} gives other "
@@ -70,10 +72,12 @@ class PlannedInput:
     def _refuse_stream(self, pipe: IterPipe) -> NoReturn:
         ctx = ReadContext(Seeds(0))
         first = next(stage for stage in walk(pipe) if ctx.index(stage) is None)
-        why = "may skip some" if is_indexed(first) else "cannot be read by index"
+        why = "cannot be read by index. Start from an indexed source"
+        if is_indexed(first) or (traits_of(first).skips and kind_of(first) is Kind.ITEM):
+            why = "may skip some, by its on_error. Leave on_error out"
         raise TypeError(
-            f"{self._who} looks its samples up, and {label(first)} {why}. Start from an indexed source and "
-            f"choose its samples with where() or select(), or use {self._instead}."
+            f"{self._who} looks its samples up, and {label(first)} {why} and choose the source's "
+            f"samples with where() or select(), or use {self._instead}."
         )
 
     @property
@@ -90,11 +94,18 @@ class PlannedInput:
                     f"{argument} has {len(given):,} entries, and {base} has {self.count:,} samples."
                 )
             return given
+        for stage in self._stages:
+            if writes(stage, given):
+                raise ValueError(
+                    f"{argument}={given!r} is read from {base}, and {label(stage)} changes that column. "
+                    f"Pass {argument}= an array, which you can compute from the source's column({given!r})."
+                )
         lookup = offered(self.base, lambda pipe: pipe.column(given) if isinstance(pipe, Selectable) else None)
         if lookup is None:
             raise TypeError(
                 f"{argument}={given!r} names a column, and {base} has none that can be read without loading "
-                f"its samples. Pass {argument}= an array, with one value for each sample."
+                f"its samples. Pass {argument}= an array with one value for each sample, such as a source's "
+                f"column({given!r})."
             )
         return lookup(np.arange(self.count, dtype=np.int64))
 

@@ -33,7 +33,8 @@ class IndexedPacker(Stage[Row]):
 
     The input must be indexed, and a row loads only its own documents. Their lengths come from a
     `TokenSource`, or from a list of examples. For any other input pass `lengths`: the number of tokens in
-    each document without `eos_id`, as a column's name, or as an array in the order before any `shuffle()`.
+    each document without `eos_id`, as the name of a column of the source, which no `map` changes, or as an
+    array in the order before any `shuffle()`.
 
     With `split=False` all the examples are fitted together, not a buffer at a time, and the rows come in
     a mixed order. The other arguments are as for `Packer`.
@@ -132,9 +133,7 @@ class IndexedPacker(Stage[Row]):
         def trace(row: int) -> Trace:
             return [[found for place in documents_in(row) for each in source.traced(place) for found in each]]
 
-        return Index(
-            length, select, lambda row: source.origin(documents_in(row)[0]), source.user_code, trace=trace
-        )
+        return Index(length, select, lambda _: None, source.user_code, trace=trace)
 
     def _left_out(self, ctx: ReadContext, layout: Layout, rows: int) -> int:
         """How many documents of a lap are dropped: too long, or in a last row that is not full."""

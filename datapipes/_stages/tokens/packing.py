@@ -133,9 +133,7 @@ class Packer(GroupStage[Row]):
             elif pieces:
                 yield form.row(pieces, self._tensors)
 
-        return Cursor(
-            items(), lambda: with_check((mark, offset), check if mark is None else None), source.origin
-        )
+        return Cursor(items(), lambda: with_check((mark, offset), check if mark is None else None))
 
     def group(self, feed: Feed) -> Iterator[Row]:
         """The rows of one buffer of whole examples, in a mixed order that follows from their lengths.

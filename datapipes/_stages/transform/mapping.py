@@ -8,15 +8,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from datapipes._core.base import label
+from datapipes._core.base import kind_of, label, traits_of
 from datapipes._core.context import ReadContext
 from datapipes._core.cursor import DROP
 from datapipes._core.expand_stage import ExpandStage
+from datapipes._core.graph import is_built_in
 from datapipes._core.item_stage import ItemStage
 from datapipes._core.seeded import Seeded
 from datapipes._core.skips import OnError
 from datapipes._core.traits import Kind, Traits, amended
 from datapipes._errors.checks import check_callable
+from datapipes._torch_shim import IterPipe
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -58,8 +60,20 @@ def with_result(item: Any, result: Any, input_col: Any, output_col: Any) -> Any:
     return tuple(row) if isinstance(item, tuple) else row
 
 
+def writes(stage: IterPipe, name: Any) -> bool:
+    """Whether a stage declares that its result goes into that column, or into the field that holds it."""
+    if not is_built_in(stage) or kind_of(stage) is not Kind.ITEM or traits_of(stage).filters:
+        return False
+    if (column := vars(stage).get("output_col")) is None:
+        column = vars(stage).get("input_col")
+    column = column[0] if isinstance(column, list | tuple) and column else column
+    return column is not None and f"{name}.".startswith(f"{column}.")
+
+
 class _FunctionStage(ItemStage[T_co]):
     """What `map` and `random_map` share."""
+
+    _batch_note = "This stage got a whole batch. To apply its function to each sample, pass each=True."
 
     def _take(self, fn: Callable[..., Any], each: bool, deepcopy: bool) -> None:
         self.fn = check_callable("fn", fn)

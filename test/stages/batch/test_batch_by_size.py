@@ -156,6 +156,14 @@ def test_sizes_and_budget_may_change_only_between_epochs():
         (lambda data: data.batch_by_size(0, "seconds"), "positive number"),
         (lambda data: data.zip(data).batch_by_size(9, "seconds"), "Pass sizes= an array"),
         (lambda data: data.sharding_filter().batch_by_size(9, "seconds"), "Shard after"),
+        (lambda data: data.shuffle().sharding_filter().batch_by_size(9, "seconds"), "Shard after"),
+        (lambda data: data.map(dict, on_error="skip").cache().batch_by_size(9, "seconds"), "Leave on_error"),
+        (lambda data: data.map(abs, "seconds").shuffle().batch_by_size(9, "seconds"), "changes that column"),
+        (
+            lambda data: data.map(abs, "id", "shape").batch_by_size(9, "seconds", 2, "shape"),
+            "groups= an array",
+        ),
+        (lambda data: data.map(abs, "seconds").pack_indexed(9, lengths="seconds"), "changes that column"),
         (lambda data: data.filter(len).batch_by_size(9, "seconds"), r"where\(\)"),
         (lambda data: data.cycle().batch_by_size(9, "seconds"), "input that ends"),
     ],
@@ -163,3 +171,32 @@ def test_sizes_and_budget_may_change_only_between_epochs():
 def test_bad_input_is_refused_before_the_first_batch(use, message):
     with pytest.raises((ValueError, TypeError, KeyError), match=message):
         next(iter(DataLoader2(use(IterableWrapper(rows(4))))))
+
+
+def test_a_map_may_read_the_column_of_sizes():
+    pipe = IterableWrapper(rows(4)).map(str, "seconds", "second").batch_by_size(20, "seconds")
+    assert sorted(row["id"] for batch in pipe for row in batch) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("read", [list, lambda pipe: list(DataLoader2(pipe, seed=0))])
+def test_an_error_in_a_batch_or_a_packed_row_names_no_other_sample(read):
+    data = IterableWrapper([[1], [2], [0], [3]])
+    for groups in (data.batch(4), data.batch_by_size(4, [1] * 4), data.pack(4), data.pack_indexed(4)):
+        with pytest.raises(ZeroDivisionError) as raised:
+            read(groups.sharding_filter().map(lambda _: 1 / 0))
+        assert raised.value.__notes__ == ["Raised in the pipeline stage map(<lambda>)."]
+
+
+@pytest.mark.parametrize(
+    ("use", "fix"),
+    [
+        (lambda batches: batches.map(lambda row: {**row}), "each=True"),
+        (lambda batches: batches.map(str, "id"), "each=True"),
+        (lambda batches: batches.map(lambda row: [0] * row["seconds"], each=True).collate(), "pad_collate"),
+        (lambda batches: batches.map(np.zeros, "seconds", each=True).collate(), "pad_collate"),
+    ],
+)
+def test_errors_after_batching_name_the_fix(use, fix):
+    with pytest.raises((TypeError, RuntimeError)) as raised:
+        list(DataLoader2(use(IterableWrapper(rows(4)).batch(4))))
+    assert " ".join(raised.value.__notes__).count(fix) == 1

@@ -232,3 +232,22 @@ def test_crops_with_targets_are_the_same_on_every_service(services):
 
     first, second = check_promises(pipe, services)
     assert not torch.equal(first[0]["seg"], second[0]["seg"])
+
+
+@pytest.mark.parametrize("targets", [{"boxes": "boxes"}, {"masks": "seg"}])
+@pytest.mark.parametrize("moved", [{"max_side": 85}, {"multiple_of": 16}, {"flip": True}])
+def test_targets_that_an_earlier_stage_left_behind_are_refused(moved, targets):
+    images = IterableWrapper([sample()]).decode_image(None, input_col="image", **moved).shuffle()
+    with pytest.raises(ValueError, match="same boxes= and masks= to both"):
+        images.crop_image(32, input_col="image", **targets)
+
+
+def test_boxes_may_be_named_late_if_they_still_fit():
+    samples = IterableWrapper([sample() | {"other": PNG}])
+    whole = samples.decode_image(None, input_col="image").decode_image(8, input_col="other")
+    halved = samples.decode_image(None, input_col="image", max_side=85).map(
+        lambda b: np.divide(b, 2), "boxes"
+    )
+    for images in (whole, halved):
+        (result,) = images.crop_image((HEIGHT, WIDTH), input_col="image", boxes="boxes")
+        assert result["boxes"].tolist() == BOXES

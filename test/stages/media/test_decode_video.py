@@ -15,7 +15,7 @@ from file_server import Answer, file_server
 from media_helpers import ENCODERS, HEIGHT, WIDTH, Metered, clip_of, numbered, numbers, samples_of, video
 
 from dataloader2 import DataLoader2
-from datapipes.iter import IterableWrapper, TarSource, write_tar_shards
+from datapipes.iter import ImageFolderSource, IterableWrapper, TarSource, write_tar_shards
 
 SIZE = HEIGHT, WIDTH
 UNEVEN = tuple(itertools.accumulate(random.Random(0).choices([20, 40, 70, 200], k=79), initial=0))
@@ -307,3 +307,11 @@ def test_clips_are_the_same_on_every_service_and_resume(tmp_path):
     assert first[0][".mp4"].shape == (2, 2, 3, 16, 16) and not torch.equal(
         first[0][".mp4"], second[0][".mp4"]
     )
+
+
+def test_class_folders_of_videos_name_the_argument(tmp_path):
+    (tmp_path / "cat").mkdir()
+    (tmp_path / "cat" / "1.mp4").touch()
+    with pytest.raises(FileNotFoundError, match="pass extensions="):
+        ImageFolderSource(tmp_path)
+    assert ImageFolderSource(tmp_path, extensions=[".mp4"]).targets == [0]
