@@ -155,6 +155,12 @@ def test_verify_names_bad_lines_and_files(call, tmp_path):
     assert status == 1 and "2.jpg" in text and "1 of 3 items are bad" in text
 
 
+def test_verify_names_each_ragged_row(call, tmp_path):
+    (tmp_path / "a.csv").write_text("a,b\n0,x\n1\n2,x\n3,x,y\n4,x\n")
+    status, facts = call("verify", "a.csv", "--json")
+    assert (status, facts["items"], [bad["index"] for bad in facts["bad"]]) == (1, 5, [1, 3])
+
+
 def test_index_and_cache(call, tmp_path):
     (tmp_path / "a.jsonl").write_text("1\n2\n")
     assert call("index", "a.jsonl", "--json") == (0, {"files": 1, "items": 2})

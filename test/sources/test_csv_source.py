@@ -12,7 +12,7 @@ import pytest
 from conformance import check_promises
 from source_helpers import serving
 
-from dataloader2 import DataLoader2
+from dataloader2 import DataLoader, DataLoader2
 from datapipes._formats import csv_blocks
 from datapipes.iter import CsvSource, FileLister
 
@@ -123,7 +123,7 @@ def test_files_as_people_save_them_here_and_remotely(data, text, options):
 )
 def test_a_file_that_is_no_table_is_refused_before_the_first_row(data, texts, message):
     with pytest.raises(ValueError, match=message):
-        len(read(data, *texts))
+        next(iter(read(data, *texts)))
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -189,8 +189,24 @@ def test_a_ragged_row_is_skipped_alone_and_counted(data):
     with DataLoader2(source) as loader:
         assert [row["a"] for row in loader] == [0, 1, 3] and loader.stats().skipped == 2
     assert [row["a"] for row in source.where([("a", ">", 0)])] == [1, 3]
-    with pytest.raises(ValueError, match="Line 5"):
-        len(CsvSource(data))
+
+
+def test_a_ragged_row_stops_any_reading_but_no_look_at_other_rows(data):
+    source = read(data, "a,b\n" + "0,x\n" * 5000, "a,b\n1,x\n2\n3,x\n")
+    source.build_index()
+    assert (len(source), source.fields()) == (5003, {"a": "int64", "b": "string"})
+    assert source[-1] == {"a": 3, "b": "x"} and DataLoader2(source).locate(5001)[0][0].index == 1
+    for reading in (
+        lambda: source[5001],
+        lambda: next(iter(source)),
+        lambda: next(iter(DataLoader2(source.shuffle().sharding_filter().batch(2).collate()))),
+        lambda: next(iter(DataLoader(source, 2))),
+        lambda: source.column("a"),
+        lambda: source.where([("a", "==", 0)]),
+        lambda: source.split_by("a", {"all": 1}, 0),
+    ):
+        with pytest.raises(ValueError, match=r"Line 3 of .*1\.csv has 1 cells"):
+            reading()
 
 
 @pytest.mark.parametrize("block", [9, 1 << 24])

@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from datapipes._core.base import label
-from datapipes._core.index import Fetch
+from datapipes._core.index import Fetch, FetchBatch
 from datapipes._core.skips import OnError
 from datapipes._errors.checks import at_least, require
 from datapipes._errors.errors import Failure
@@ -23,10 +23,13 @@ from datapipes._formats.limits import MAX_SIZE
 from datapipes._formats.plain_text import encoding_name, is_plain_text, plain_text
 from datapipes._formats.schemas import check_same_columns, chosen_columns
 from datapipes._random.permutation import Places
+from datapipes._samples.copying import shallow_copy
 from datapipes._sources.indexed.catalog import COUNTS, Catalog
 from datapipes._sources.indexed.open_chunks import OpenChunks
 from datapipes._sources.indexed.table_source import Table, TableSource
+from datapipes._sources.selection.conditions import Condition
 from datapipes._sources.selection.fields import check_known
+from datapipes._sources.selection.selectable import Block
 from datapipes._store.chunk_cache import entry_name
 from datapipes._store.data_file import DataFile
 from datapipes._store.progress import Report
@@ -41,6 +44,7 @@ class _Files(Table):
     layouts: list[Layout]
     types: dict[str, Any]
     damaged: Places
+    problems: list[str]  # the first of each file, if it has one
 
 
 class CsvSource(TableSource):
@@ -48,8 +52,8 @@ class CsvSource(TableSource):
 
     A column has one type in all files: integers, floats or booleans if that loses nothing of any value, and
     otherwise text. So `007` stays text. In a column that is not text, an empty cell is None. Blank rows are
-    no items. A row with the wrong number of cells or with bytes that are no text is an error, and
-    `on_error="skip"` loses that row alone.
+    no items. A row with the wrong number of cells or with bytes that are no text is an error as soon as
+    the source is read, and `on_error="skip"` loses that row alone. `source[i]` gives any sound row.
 
     Args:
         types: for some columns their type, as `int`, `float`, `bool`, `str`, a pyarrow type or its name.
@@ -74,6 +78,7 @@ class CsvSource(TableSource):
 
     _stage_name = "CsvSource"
     _scans_whole = True
+    _looks_up = False  # whether only the rows that are asked for have to be sound
     _type_fix = (
         f"A CSV column is text unless all its values are numbers. {_DECIMAL_FIX} "
         "With types={name: float}, an error names the file and the value that is no number."
@@ -158,7 +163,7 @@ class CsvSource(TableSource):
         damaged, problem = [], ""
         for start, stop in spans:
             cells, failures = csv_blocks.parse_block(file.name, block := data[start:stop], layout, lines)
-            problem = self._skippable(problem or next((str(each.error) for each in failures.values()), ""))
+            problem = problem or next((str(each.error) for each in failures.values()), "")
             damaged += [sum(counts) + number for number in failures]
             for name, kinds in fitting.items():
                 fitting[name] = tuple(csv_blocks.fitting_types(cells[name], kinds, self._decimal))
@@ -174,15 +179,13 @@ class CsvSource(TableSource):
             "described": np.frombuffer(json.dumps(described).encode(), np.uint8),
         }
 
-    def _skippable(self, problem: str) -> str:
-        if problem and self.on_error == "raise":
-            raise ValueError(problem)
-        return problem
+    def _check_sound(self) -> None:
+        if len((table := self._table(self._catalog())).damaged) and self.on_error == "raise":
+            raise ValueError(next(filter(None, table.problems)))
 
     def _join(self, catalog: Catalog) -> _Files:
         arrow, files = require("pyarrow", "parquet"), catalog.files
         described = [json.loads(catalog.of_file("described", n).tobytes()) for n in range(len(files))]
-        self._skippable(next(filter(None, (each["problem"] for each in described)), ""))
         fitting = {file.name: each["types"] for file, each in zip(files, described)}
         check_same_columns({name: list(own) for name, own in fitting.items()}, self._columns)
         types = {
@@ -196,6 +199,7 @@ class CsvSource(TableSource):
         sizes = np.diff(catalog["spans"])[::2] * len(schema) // len(types) + 8 * len(schema) * catalog.counts
         table = _Files(schema, sizes, catalog.length)
         table.layouts, table.types = [Layout(*each["layout"]) for each in described], types
+        table.problems = [each["problem"] for each in described]
         table.damaged = catalog["damaged"] + catalog.file_starts[:-1].repeat(
             np.diff(catalog.file_bounds("damaged"))
         )
@@ -230,14 +234,33 @@ class CsvSource(TableSource):
         yield self._rows(catalog, chunk, self._table(catalog).layout.schema)
 
     def _select(self, chunks: OpenChunks, places: Places) -> Fetch:
-        fetch = super()._select(chunks, places)
-        if not len(damaged := self._table(chunks.catalog).damaged):
+        fetch, catalog = super()._select(chunks, places), chunks.catalog
+        if not len((table := self._table(catalog)).damaged):
             return fetch
-        failed = np.isin(places, damaged).tolist()
+        if not self._looks_up:
+            self._check_sound()
+        failed, files = np.isin(places, table.damaged), catalog.chunk_files[catalog.chunks_of(places)]
+        fault = "The row's cells do not fit the header, or are no text. The file's first such row: "
         return lambda start, stop: [
-            Failure(ValueError("The row's cells do not fit the header, or are no text.")) if fails else row
-            for row, fails in zip(fetch(start, stop), failed[start:stop])
+            Failure(ValueError(fault + table.problems[file])) if fails else row
+            for row, fails, file in zip(fetch(start, stop), failed[start:stop], files[start:stop])
         ]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        source = self
+        if len(self._table(self._catalog()).damaged):
+            (source := shallow_copy(self))._looks_up = True
+        return TableSource.__getitems__(source, indices)
+
+    def _gather(self, chunks: OpenChunks, places: Places) -> FetchBatch:
+        self._check_sound()
+        return super()._gather(chunks, places)
+
+    def _blocks(
+        self, names: list[str], places: Places | None, condition: Condition | None
+    ) -> Iterator[Block]:
+        self._check_sound()
+        return super()._blocks(names, places, condition)
 
     def _field_names(self) -> Iterator[str]:
         return iter(self._table(self._catalog()).types)
