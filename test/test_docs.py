@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [
     ROOT / "README.md",
     ROOT / "CONTRIBUTING.md",
+    ROOT / "benchmarks/README.md",
     ROOT / "examples/README.md",
     *sorted(ROOT.glob("docs/*.md")),
 ]

@@ -12,7 +12,7 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files, InclusionLevel
 
 ROOT = Path(__file__).resolve().parents[2]
-BESIDE_DOCS = ["examples/README.md", "CONTRIBUTING.md"]
+BESIDE_DOCS = ["examples/README.md", "CHANGELOG.md", "CONTRIBUTING.md"]
 PICTURES = (".svg", ".png", ".jpg")
 LINK = re.compile(r"(?<=\]\()[^)#\s:]+(?=[)#])")
 
