@@ -61,6 +61,7 @@ class Driver(ABC, Generic[P, S]):
         self.coming: Start[S] = Start(0)
         self.profile, self.times = profile, LoopTimes()
         self.earlier: deque[tuple[int, Bookmark]] = deque(maxlen=0)  # from before each of the latest reads
+        self._first_loop: object = None  # the first that was opened on the coming start
         self._waiting = f"{name}.wait_for_batch"
 
     @property
@@ -84,11 +85,30 @@ class Driver(ABC, Generic[P, S]):
         """Have the next pass leave an epoch that is begun, here or by the run that saved the loaded state."""
 
     def move_to(self, start: Start[S]) -> None:
-        self.current, self.coming = None, start
+        self.current, self.coming, self._first_loop = None, start, None
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
             self.move_to(Start(epoch))
+
+    def open_loop(self) -> object:
+        """A token for a new iterator."""
+        loop = object()
+        self._first_loop = self._first_loop or loop
+        return loop
+
+    def forget_loops(self) -> None:
+        self._first_loop = None
+
+    def check_loop(self, loop: object) -> None:
+        """A loop that was never read may have been a test of `iter`, or the empty rest of a `zip`."""
+        if self.coming.step and self._first_loop not in (None, loop):
+            epoch = self.coming.epoch
+            raise RuntimeError(
+                f"The loader stands at step {self.coming.step} of epoch {epoch}, and an earlier loop over it "
+                "read nothing, as in zip() with a loader that had ended. So this loop may mean the rest of "
+                f"that epoch, or epoch {epoch + 1}. Call loader.set_epoch(epoch) right before each loop."
+            )
 
     def leave_used_pass(self) -> None:
         """Before a pass begins. One that nobody asked for a batch has not spent its epoch."""
@@ -173,6 +193,7 @@ class Loader:
         `DataLoader` also tells the samplers and the dataset that have a `set_epoch`.
         """
         self._driver.set_epoch(at_least(0, "epoch", epoch))
+        self._driver.forget_loops()
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """The position after the last batch received. It reads nothing and sends no message.

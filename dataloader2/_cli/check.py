@@ -32,7 +32,7 @@ _UNSEEDED = (
     "random, numpy.random or torch, from a generator that the object holds, or through random_map."
 )
 _SHARED = (
-    "Threads share what a function holds. Keep a scratch buffer in a threading.local(), and no count of "
+    "Threads share what a function holds. Keep a scratch buffer for each thread, and no count of "
     "earlier items; or use MultiProcessingReadingService."
 )
 _DRAWS = (

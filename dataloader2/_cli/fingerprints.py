@@ -55,4 +55,7 @@ def difference(got: Fingerprint | None, wanted: Fingerprint | None) -> str:
     if got is None or wanted is None:
         return "the epoch has ended too early" if got is None else "the epoch should have ended"
     path = next(path for path in wanted | got if got.get(path) != wanted.get(path))
-    return f"{path} is {got.get(path, 'missing')}, and should be {wanted.get(path, 'missing')}"
+    ours, theirs = got.get(path, "missing"), wanted.get(path, "missing")
+    if (start := ours.partition(" (checksum")[0]) == theirs.partition(" (checksum")[0]:
+        return f"{path} differs after {start}"
+    return f"{path} is {ours}, and should be {theirs}"

@@ -168,6 +168,7 @@ class DataLoaderIterator(Iterator[T_co]):
         """torch's `DataLoader.__iter__` calls it for each further pass of persistent workers."""
         self._driver, self._sampler = loader._driver, loader._index_sampler
         self._begin(self._pass)
+        self._loop = self._driver.open_loop()
 
     def _begin(self, previous: TorchPass | None) -> TorchPass:
         this = self._pass = self._driver.begin(previous, self._pins)
@@ -182,9 +183,11 @@ class DataLoaderIterator(Iterator[T_co]):
         assert this is not None
         if this.closed:
             raise StopIteration
-        if not this.used and driver.coming.saved is not None and this.start is not driver.coming:
-            self._shutdown_workers()  # it was made before the load, as by a subclass's constructor
-            this = self._begin(None)
+        if not this.used and driver.coming.saved is not None:
+            driver.check_loop(self._loop)
+            if this.start is not driver.coming:
+                self._shutdown_workers()  # it was made before the load, as by a subclass's constructor
+                this = self._begin(None)
         if (batch := driver.next(this)) is END:
             if not self._persistent:
                 self._shutdown_workers()

@@ -132,9 +132,11 @@ def open_container(file: Ranges, demuxers: tuple[str, ...], kind: str) -> Any:
     """The contents choose among `demuxers`, of which none is a playlist."""
     av = av_module()
     options = _OPTIONS | {"format_whitelist": ",".join(demuxers)}
+    # Before version 19, PyAV raises for a tag that is not UTF-8.
+    tags = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
         file.seek(0)
-        return av.open(file, "r", container_options=options, metadata_errors="ignore", buffer_size=_PAGE)
+        return av.open(file, "r", container_options=options, buffer_size=_PAGE, **tags)
     except av.FFmpegError:
         raise ValueError(
             f"This is no whole {kind} file in one of the formats {', '.join(demuxers)}: its {file.size:,} "

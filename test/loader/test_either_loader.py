@@ -81,3 +81,28 @@ def test_a_state_is_described_without_its_loader(name, kind):
     assert between.loads_on == "any rank of any number" != inside.loads_on
     with pytest.raises(ValueError, match="damaged"):
         describe_state({"model": torch.ones(1)})
+
+
+@pytest.mark.parametrize("kind", ["pipe", "workers", "stream"])
+def test_zipped_loaders_that_resume_at_the_last_step_go_on_exactly_or_raise(kind):
+    def pair(states=()):
+        seed_everything(0)
+        loaders = DataLoader(range(3)), LOADERS[kind]()
+        for load, state in zip([*(each.load_state_dict for each in loaders), torch.set_rng_state], states):
+            load(state)
+        return loaders
+
+    def epoch(loaders, number):
+        for loader in loaders:
+            loader.set_epoch(number)
+        return [plain(batch) for batch in zip(*loaders)]
+
+    whole = pair()
+    states = [[*(each.state_dict() for each in whole), torch.get_rng_state()] for _ in zip(*whole)][-1]
+    following = epoch(whole, 1)
+    resumed = pair(states)
+    assert epoch(resumed, 0) == [] and epoch(resumed, 1) == following and len(following) == 3
+    untold = pair(states)
+    assert list(zip(*untold)) == []
+    with pytest.raises(RuntimeError, match=r"step 3 of epoch 0.*set_epoch"):
+        list(zip(*untold))

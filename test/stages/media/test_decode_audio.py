@@ -218,3 +218,9 @@ def test_crops_are_the_same_on_every_service_and_resume(tmp_path):
 
     first, second = check_promises(pipe)
     assert not any(torch.equal(a, b) for a in first[0][".flac"] for b in second[0][".flac"])
+
+
+def test_a_tag_that_is_not_utf8_is_no_damage():
+    whole = file("AAC")
+    assert whole.count(b"Lavf")
+    assert samples_of(whole.replace(b"Lavf", b"L\xe9vf"), 44_100).equal(samples_of(whole, 44_100))
