@@ -110,6 +110,7 @@ def cases():
 @pytest.mark.parametrize(("version", "name"), list(cases()))
 def test_it_gives_what_it_gave_and_continues_what_it_saved(version, name):
     case = stored(version)[name]
+    seed_everything(0)
     if name == "weighted by generator" and list(ORDERS[name](9)["sampler"])[:2] != case["seen"][0][0][2]:
         pytest.skip("this torch's own WeightedRandomSampler gives other indices than the recorded one")
     compared = samples if name in OTHER_DRAWS and version == 1 else list

@@ -63,6 +63,7 @@ class Condition:
                 why = "the types do not fit"
             fix = explain() if why.startswith("No match") else type_fix
             raise ValueError(f"Cannot apply the filter {self}: {why}. {types}. {fix}") from error
+        mask = mask.combine_chunks()  # pyarrow 25 crashes on one without chunks
         return np.asarray(require("pyarrow.compute", "parquet").indices_nonzero(mask)).view(np.int64)
 
 
