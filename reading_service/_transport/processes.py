@@ -71,8 +71,10 @@ def _preload_in_fork_server() -> None:
     from multiprocessing import forkserver
 
     modules = getattr(getattr(forkserver, "_forkserver", None), "_preload_modules", None)
-    if modules is not None and "torch" not in modules:
-        forkserver.set_forkserver_preload([*modules, "torch"])
+    # An older server may lack our `sys.path`, and could find another copy of this library.
+    wanted = ["torch", "datapipes.iter", __name__] if sys.version_info >= (3, 14) else ["torch"]
+    if modules is not None:
+        forkserver.set_forkserver_preload(list(dict.fromkeys([*modules, *wanted])))
 
 
 class _PickledLater:

@@ -169,7 +169,7 @@ def test_a_context_of_threads_gives_the_batches_of_workers():
         return plain(list(kind(Numbers(9), 2, sampler=range(5, 15), num_workers=2, **arguments)))
 
     with pytest.warns(UserWarning, match="are threads"):
-        assert run(DataLoader, Threads()) == run(torch.utils.data.DataLoader, None)
+        assert run(DataLoader, Threads()) == run(torch.utils.data.DataLoader, "fork")
     assert worker()[0] == -1
 
 

@@ -91,6 +91,8 @@ def test_ranks_that_seed_one_global_generator_differently_differ_in_its_draws_al
         init = lambda worker: seed(100 * rank + worker)  # noqa: E731
         loader = DataLoader(Numbers(8, "drawing"), 2, None, None, None, workers, worker_init_fn=init)
         loader.generator = seeded(0)
+        if workers:  # pickle would send `np.random.seed` with a copy of its generator
+            loader.multiprocessing_context = "fork"
         return [set(torch.cat(parts).tolist()) for parts in zip(*loader)]
 
     first, second = run(1), run(2)
