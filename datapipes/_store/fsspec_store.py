@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any, TypeVar
 
+from datapipes._errors.errors import add_note
 from datapipes._errors.masking import mask
 from datapipes._store.filesystems import locate, url_maker
 from datapipes._store.outages import persistently
@@ -22,7 +23,11 @@ class FileSystem(Store):
 
     def _call(self, url: str, action: Callable[[Any, str], T]) -> T:
         filesystem, path = self._locate(url)
-        return persistently(lambda: action(filesystem, path), url, self._retries)
+        try:
+            return persistently(lambda: action(filesystem, path), url, self._retries)
+        except (PermissionError, FileNotFoundError) as error:
+            add_note(error, f"While asking for {mask(url)}. Check the URL, the keys and storage_options.")
+            raise
 
     def _forget(self, filesystem: Any, path: str) -> None:
         """Or it would answer from an earlier listing."""

@@ -200,8 +200,9 @@ def test_a_source_on_s3(any_s3, more, monkeypatch):
     assert len(files.ls(f"{folder}/.datapipes", refresh=True)) == 3
     for path in folder, f"{folder}/", f"{folder}/*.jsonl":
         assert list(JsonlSource(f"s3://{path}", **options)) == [0, 0, 1, 1, 2, 2]
-    with pytest.raises(FileNotFoundError):
-        len(JsonlSource(f"s3://{folder}/absent.jsonl", **options))
+    for absent in f"s3://{folder}/absent.jsonl", "s3://no-bucket/data":
+        with pytest.raises(FileNotFoundError, match=absent):
+            len(JsonlSource(absent, **options))
 
     files.pipe_file(key := f"store/{len(more)}.bin", bytes(8))
     source = TokenSource(f"s3://{key}", "uint8", 4, **options)

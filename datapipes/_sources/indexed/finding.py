@@ -219,7 +219,9 @@ def data_paths(listed: Listed, extensions: Sequence[str], loose: bool = False) -
     if ".parquet" in ends and listed.folder is not None:
         check_no_table(listed.name, listed.files, None if "://" in listed.path else listed.folder)
     if not paths:
-        raise FileNotFoundError(f"There is no data file at {listed.name}. Check the path or pattern.")
+        raise FileNotFoundError(
+            f"There is no data file at {listed.name}. Check the path, or end a prefix with *."
+        )
     if not ends or "." in last:  # such a pattern says which kind is wanted
         return paths
     fitting = [
