@@ -29,8 +29,9 @@ def main() -> None:
     def numbers(row: dict) -> torch.Tensor:
         return torch.tensor([float(str(row[name]).replace(args.decimal, ".")) for name in columns])
 
-    sheets = FileLister(args.folder, "*.csv").open_files().parse_csv_as_dict()
-    rows = sheets.concat(FileLister(args.folder, "*.parquet").read_parquet(columns)).map(numbers)
+    sheets = FileLister(args.folder, "*.csv", allow_empty=True).open_files().parse_csv_as_dict()
+    tables = FileLister(args.folder, "*.parquet", allow_empty=True).read_parquet(columns)
+    rows = sheets.concat(tables).map(numbers)
     # A row's part follows from its position, so split first. A CSV file does not know its length.
     count = sum(1 for _ in rows)
     train, valid = rows.random_split({"train": 0.8, "valid": 0.2}, seed=0, total_length=count)

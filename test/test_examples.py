@@ -228,6 +228,8 @@ def test_tables_score_each_row_once(tmp_path):
     output = run("tables", tmp_path, *options, ranks=2)
     assert output.count("129 of 645 rows scored") == 5  # three batches on one rank, two on the other
     assert figures("mean error", output)[-1] < 0.1
+    (tmp_path / "more.parquet").unlink()
+    assert "60 of 300 rows scored" in run("tables", tmp_path, *options)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -32,4 +32,4 @@ def run(options: Namespace) -> Report:
         "bytes": total,
         "entries": [entry._asdict() for entry in entries],
     }
-    return Report(facts, f"{title}\n{table(rows)}" if entries else title)
+    return Report(facts, f"{title}\n{table(rows)}" if entries and not options.clear else title)

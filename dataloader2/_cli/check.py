@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
@@ -109,10 +110,12 @@ class Subject:
 
     def plain_loop(self, seed: int = 0, workers: int = 0) -> Batches:
         built = self.build(lanes=1)
-        is_pipe = isinstance(built, IterDataPipe)
         seed_globally(seed)
+        if isinstance(built, IterDataPipe):
+            return self._read(Shuffle(False)(built))
+        context = "fork" if workers else None  # torch's workers could not import the program
         return self._read(
-            Shuffle(False)(built) if is_pipe else rebuilt(built, torch.utils.data.DataLoader, workers)
+            rebuilt(built, torch.utils.data.DataLoader, workers, multiprocessing_context=context)
         )
 
     def draws(self) -> bool:
@@ -190,7 +193,7 @@ def _findings(subject: Subject) -> Iterable[Finding]:
     stream = not isinstance(built, IterDataPipe) and isinstance(
         built.dataset, torch.utils.data.IterableDataset
     )
-    for workers in (0, 2) if stream else (0,):
+    for workers in (0, 2) if stream and hasattr(os, "fork") else (0,):
         name = "Beside a plain loop" if not workers else f"Beside torch's loader, {processes}"
         if draws:
             yield Finding(
