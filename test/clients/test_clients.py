@@ -1,7 +1,7 @@
 """A usual training set-up of each package gives torch's samples, and resumes exactly in its second epoch.
 
 A set-up is a function of `base`, torch's loader or ours. A package's own subclass of torch's loader gets ours
-as a second base.
+as a second base. `make test-clients` installs the packages.
 """
 
 import importlib.util
@@ -18,6 +18,14 @@ import torch
 from dataloader2 import DataLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def no_update_checks(monkeypatch):
+    for name in "NO_ALBUMENTATIONS_UPDATE", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY":
+        monkeypatch.setenv(name, "1")
+
+
 TorchLoader = torch.utils.data.DataLoader
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
 

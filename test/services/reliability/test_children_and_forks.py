@@ -63,7 +63,7 @@ def test_children_end_with_their_worker_whether_it_dies_or_is_shut_down():
         pids[not first] = subprocess.Popen(["sleep", "30"]).pid
         return die() if first else item
 
-    with on_processes(SHAPES["items"](1, load), 1) as loader:
+    with on_processes(SHAPES["items"](1, load), 1, persistent_workers=True) as loader:
         assert list(loader) == [0]
         assert has_ended(pids[0]) and psutil.Process(pids[1]).status() != psutil.STATUS_ZOMBIE
     assert has_ended(pids[1])
