@@ -56,12 +56,14 @@ class Pass(ABC, Generic[S]):
 
 
 class Driver(ABC, Generic[P, S]):
+    _empty_resumes = 0  # the passes of this process that a state had left at their very end
+
     def __init__(self, name: str, profile: Profile) -> None:
         self.current: P | None = None
         self.coming: Start[S] = Start(0)
         self.profile, self.times = profile, LoopTimes()
         self.earlier: deque[tuple[int, Bookmark]] = deque(maxlen=0)  # from before each of the latest reads
-        self._first_loop: object = None  # the first that was opened on the coming start
+        self._loops: set[int] = set()  # that count, at each `iter` since the coming start was set
         self._waiting = f"{name}.wait_for_batch"
 
     @property
@@ -85,24 +87,21 @@ class Driver(ABC, Generic[P, S]):
         """Have the next pass leave an epoch that is begun, here or by the run that saved the loaded state."""
 
     def move_to(self, start: Start[S]) -> None:
-        self.current, self.coming, self._first_loop = None, start, None
+        self.current, self.coming, self._loops = None, start, set()
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
             self.move_to(Start(epoch))
 
-    def open_loop(self) -> object:
-        """A token for a new iterator."""
-        loop = object()
-        self._first_loop = self._first_loop or loop
-        return loop
+    def open_loop(self) -> None:
+        self._loops.add(Driver._empty_resumes)
 
     def forget_loops(self) -> None:
-        self._first_loop = None
+        self._loops.clear()
 
-    def check_loop(self, loop: object) -> None:
-        """A loop that was never read may have been a test of `iter`, or the empty rest of a `zip`."""
-        if self.coming.step and self._first_loop not in (None, loop):
+    def check_loop(self) -> None:
+        """An unread loop spends no epoch. But that of a `zip` whose first loader had ended was meant to."""
+        if self.coming.step and len(self._loops) > 1:
             epoch = self.coming.epoch
             raise RuntimeError(
                 f"The loader stands at step {self.coming.step} of epoch {epoch}, and an earlier loop over it "
@@ -141,6 +140,7 @@ class Driver(ABC, Generic[P, S]):
         else:
             batch = read()
         if batch is END:
+            Driver._empty_resumes += 0 < this.start.step == this.step
             self.finish(this)
         else:
             self.times.delivered(asked)

@@ -268,7 +268,7 @@ class DataLoader2Iterator(Iterator[T_co]):
 
     def __init__(self, dataloader: DataLoader2[T_co], iterator_id: int | None) -> None:
         self.dataloader, self.iterator_id = dataloader, iterator_id
-        self._loop = dataloader._driver.open_loop()
+        dataloader._driver.open_loop()
         self._limit: int | None = None
         self._given = 0
         self._ended = False
@@ -281,7 +281,7 @@ class DataLoader2Iterator(Iterator[T_co]):
         if self._limit is not None and self._given >= self._limit:
             raise PauseIteration
         if self.iterator_id is None or (driver.sought and self.iterator_id == driver.iterator_id):
-            driver.check_loop(self._loop)
+            driver.check_loop()
             loader._start_reading()
             try:
                 self.iterator_id = driver.begin()

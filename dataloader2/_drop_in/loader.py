@@ -168,7 +168,7 @@ class DataLoaderIterator(Iterator[T_co]):
         """torch's `DataLoader.__iter__` calls it for each further pass of persistent workers."""
         self._driver, self._sampler = loader._driver, loader._index_sampler
         self._begin(self._pass)
-        self._loop = self._driver.open_loop()
+        self._driver.open_loop()
 
     def _begin(self, previous: TorchPass | None) -> TorchPass:
         this = self._pass = self._driver.begin(previous, self._pins)
@@ -184,7 +184,7 @@ class DataLoaderIterator(Iterator[T_co]):
         if this.closed:
             raise StopIteration
         if not this.used and driver.coming.saved is not None:
-            driver.check_loop(self._loop)
+            driver.check_loop()
             if this.start is not driver.coming:
                 self._shutdown_workers()  # it was made before the load, as by a subclass's constructor
                 this = self._begin(None)
