@@ -251,7 +251,9 @@ class Stack:
 def stacked(capacity: int, allocate: Allocate | None, samples: Iterator[Any]) -> Stack | list[Any]:
     """Copies of at most `capacity` samples: a stack if they are alike and hold arrays, or else a list."""
     for first in samples:
-        if type(first) in _SCALARS or not (stack := Stack(first, capacity, allocate)).has_buffers:
+        if (kind := type(first)) in _SCALARS:
+            return [first] + [sample if type(sample) is kind else copy_item(sample) for sample in samples]
+        if not (stack := Stack(first, capacity, allocate)).has_buffers:
             return [copy_item(first), *copies_of(samples)]
         unlike = stack.fill(chain([first], samples))
         return [*stack, *copies_of(chain(unlike, samples))] if unlike else stack
