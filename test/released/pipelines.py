@@ -688,7 +688,7 @@ def parquet_sharded_before(at):
     return at.paths("parquet").read_parquet()
 
 
-@pinned()
+@pinned(ranks={"uneven": "drop"})  # the default when it was recorded
 def parquet_sharded_after(at):
     return at.shard(FileLister("data/parquet").read_parquet(["y"]))
 
