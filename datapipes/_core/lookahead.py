@@ -24,9 +24,16 @@ class Lookahead:
     """
 
     def __init__(
-        self, ctx: Any, pipe: IterPipe, index: Index, places: Callable[[int, int], Places], length: int | None
+        self,
+        ctx: Any,
+        pipe: IterPipe,
+        index: Index,
+        places: Callable[[int, int], Places],
+        length: int | None,
+        ranks: int | None = None,
     ) -> None:
         self.ctx, self.pipe, self.index, self.places, self.length = ctx, pipe, index, places, length
+        self.ranks: int = ranks or ctx.reader.ranks  # that each read so many positions
         self._reach: Reach | None = None
         self._quiet = range(0)
 

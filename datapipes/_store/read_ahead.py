@@ -63,13 +63,18 @@ class Demand(NamedTuple):
     in_all: int
 
 
+class Ranks(NamedTuple):
+    here: int  # on this machine, which share its cache
+    in_all: int
+
+
 class Fetcher:
     """What a follower needs of a source."""
 
     cache: ChunkCache
 
-    def plan(self, asked: Any, room: float, ranks: int, probes: float) -> Demand:
-        """Choose how to fetch. A pass is so many `probes` like `asked`, and `ranks` share the `room`."""
+    def plan(self, asked: Any, room: float, ranks: Ranks, probes: float) -> Demand:
+        """Choose how to fetch. A rank's pass is so many `probes` like `asked`."""
         raise NotImplementedError
 
     def wants(self, asked: Any, known: set[Any]) -> Iterable[tuple[float, Want]]:
@@ -173,8 +178,7 @@ class Follower:
 
     def __init__(self, way: Lookahead) -> None:
         self._way, self._filler = way, Filler(way.ctx)
-        ranks = way.ctx.reader.ranks
-        self._ranks = min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE") or ranks))  # on this machine
+        self._ranks = Ranks(min(way.ranks, int(os.environ.get("LOCAL_WORLD_SIZE") or way.ranks)), way.ranks)
         self._known: dict[Fetcher, set[Any]] = {}
         self._demand, self._room = Demand(0, 0), float("inf")
         # Each has the position that needs it first. They pass through these three in turn.
@@ -204,15 +208,13 @@ class Follower:
 
     def _plan(self, announced: list[tuple[Fetcher, Places, Any]]) -> None:
         way, had_room = self._way, self._room > 0
-        probes = (
-            float("inf") if way.length is None else max(1, way.length / self._size) * way.ctx.reader.ranks
-        )
+        probes = float("inf") if way.length is None else max(1, way.length / self._size)
         for fetcher, _, asked in announced:
             if fetcher not in self._known:
                 self._known[fetcher] = set()
                 self._room = min(self._room, USABLE * fetcher.cache.limit)
                 demand = fetcher.plan(asked, self._room, self._ranks, probes)
-                self._room -= min(demand.in_all, demand.at_a_time * self._ranks)
+                self._room -= min(demand.in_all, demand.at_a_time * self._ranks.here)
                 self._demand = Demand(*(a + b for a, b in zip(self._demand, demand)))
         # For one source, `shuffle` has said it already.
         if had_room and self._room < 0 and len(self._known) > 1:
@@ -229,7 +231,7 @@ class Follower:
         """Half of the free room, since what has been read stays for a while too."""
         most = max(AHEAD / max(len(_followers), 1), 2 * self._demand.at_a_time)
         fits = 0 < self._demand.in_all <= self._demand.at_a_time + self._room
-        return most if fits else min(most, self._room / (2 * self._ranks))
+        return most if fits else min(most, self._room / (2 * self._ranks.here))
 
     def reach(self, start: int, stop: int) -> int:
         size, budget, length = self._size, self._budget(), self._way.length

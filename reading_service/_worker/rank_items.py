@@ -59,7 +59,7 @@ class RankItems:
         # Call it with the bounds of this rank's items before they are loaded.
         self.reach: Callable[[int, int], None] = lambda start, stop: None
         if self.index is not None:
-            self.reach = Lookahead(self.ctx, self.head, self.index, self.places, self.length).reach
+            self.reach = Lookahead(self.ctx, self.head, self.index, self.places, self.length, job.ranks).reach
 
     def places(self, start: int, stop: int) -> Places:
         """Where this rank's items `start` to `stop` are in the head."""

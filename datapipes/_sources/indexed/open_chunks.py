@@ -20,7 +20,7 @@ from datapipes._random.permutation import Places
 from datapipes._sources.indexed.catalog import Catalog
 from datapipes._sources.indexed.remote_spans import RemoteSpans, Spans
 from datapipes._store.chunk_cache import Pieces, touch
-from datapipes._store.read_ahead import Demand, Fetcher, Want, bytes_at_a_time
+from datapipes._store.read_ahead import Demand, Fetcher, Ranks, Want, bytes_at_a_time
 from datapipes._store.reading import close
 from datapipes._store.side_by_side import on_threads
 
@@ -124,7 +124,7 @@ class OpenChunks(Fetcher):
         self._handles = _handles if holds_descriptors else _maps
         self.has_entries = bool(sizes.any())
 
-    def plan(self, asked: Asked, room: float, ranks: int, probes: float) -> Demand:
+    def plan(self, asked: Asked, room: float, ranks: Ranks, probes: float) -> Demand:
         own = Demand(bytes_at_a_time(asked.chunks, self._sizes), int(self._sizes.sum()))
         if self.remote is None or asked.spans is None:
             return own

@@ -22,7 +22,7 @@ from datapipes._sources.indexed.catalog import Catalog, bounds_of
 from datapipes._store.chunk_cache import ChunkCache, entry_name, touch
 from datapipes._store.data_file import DataFile, read_ranges
 from datapipes._store.errors import unreadable
-from datapipes._store.read_ahead import USABLE, Demand, Want, bytes_at_a_time
+from datapipes._store.read_ahead import USABLE, Demand, Ranks, Want, bytes_at_a_time
 from datapipes._store.reading import READ_ONLY, pread
 from datapipes._store.side_by_side import on_threads
 
@@ -123,11 +123,13 @@ class RemoteSpans:
         self._folder, self._touched = self._cache.chunk_path(""), 0.0
         self._packed: dict[tuple[int, int], tuple[Want, int, int]] = {}  # by chunk and start: offset, size
 
-    def plan(self, spans: Spans, room: float, ranks: int, probes: float) -> Demand:
+    def plan(self, spans: Spans, room: float, ranks: Ranks, probes: float) -> Demand:
         files, items = self._files, np.flatnonzero(np.diff(spans.turns, prepend=-1))
         self._in_use = bytes_at_a_time(spans.chunks[items], files.chunk_sizes)
         by_range = probes * (int((spans.stops - spans.starts).sum()) + len(items) * _REQUEST_BYTES // 4)
-        fits = min(files.size, 2 * ranks * self._in_use) <= room
+        # If all chunks are in use at once, every machine would fetch all blocks. Otherwise they divide them.
+        by_range *= ranks.here if 2 * self._in_use > files.size else ranks.in_all
+        fits = min(files.size, 2 * ranks.here * self._in_use) <= room
         self._by_blocks = fits and _WORTH_BLOCKS * by_range >= files.size and self._may_use_blocks
         return Demand(self._in_use, files.size) if self._by_blocks else Demand(0, 0)
 
