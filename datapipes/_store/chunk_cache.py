@@ -99,10 +99,11 @@ class ChunkCache:
                     os.chmod(each, 0o700)
         if _BOOT and not os.path.exists(mark := os.path.join(self.folder, "locks", _BOOT)):
             # Nobody waits for a chunk to reach the disk, so a power cut could leave its name without it.
-            with suppress(OSError):
-                for each in filter(_OURS.match, os.listdir(os.path.join(self.folder, "chunks"))):
-                    self.remove(each)
-                os.close(_privately(mark, os.O_WRONLY))
+            with suppress(OSError), file_lock(os.path.join(self.folder, "locks", "boot.lock"), True):
+                if not os.path.exists(mark):  # or we would remove what the first to come has fetched since
+                    for each in filter(_OURS.match, os.listdir(os.path.join(self.folder, "chunks"))):
+                        self.remove(each)
+                    os.close(_privately(mark, os.O_WRONLY))
         return os.path.join(folder, name)
 
     def _is_private(self, folder: str) -> bool:
